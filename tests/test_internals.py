@@ -1,0 +1,74 @@
+"""Each private name of Thunder or torch still means what `_internals` takes it to mean."""
+
+import ast
+from pathlib import Path
+
+import thunder
+import thunder.torch as ltorch
+import torch
+import torch.nn.functional as F
+from thunder.core.transform_common import Transform
+from thunder.dynamo import thunderfx
+from thunder.extend import OperatorExecutor
+
+from thunder_lossfuse import _internals
+
+
+def while_tracing(observe):
+    """The result of `observe`, called from a lookaside."""
+    seen, executor = [], OperatorExecutor("observer")
+    _internals.lookasides(executor)[torch.sin] = lambda x: (seen.append(observe()), ltorch.sin(x))[1]
+    thunder.jit(lambda x: torch.sin(x), executors=[executor])(torch.ones(1))
+    return seen[0]
+
+
+def test_tables():
+    assert _internals.torch_to_thunder[torch.softmax] is _internals.stock_softmax
+    assert _internals.torch_to_thunder[F.cross_entropy] is ltorch.cross_entropy
+    assert {ltorch.view, ltorch.reshape, ltorch.contiguous, ltorch.getitem} <= _internals.view_symbols
+    assert [_internals.legacy_reduction(*flags) for flags in [(None, False), (False, None)]] == ["none", "sum"]
+
+
+def test_a_transform_added_while_tracing_runs_once():
+    runs = []
+
+    class Counter(Transform):
+        def transform_traces_pre_prologue(self, *traces, **kwargs):
+            runs.append(self)
+            return traces
+
+    while_tracing(lambda: [_internals.add_transform_once(Counter) for _ in range(2)])
+    assert len(runs) == 1
+
+
+def test_autocast_state():
+    assert not while_tracing(lambda: _internals.autocast_is_on("cpu"))
+    with torch.autocast("cpu"):
+        assert while_tracing(lambda: _internals.autocast_is_on("cpu"))
+
+
+def test_frames():
+    assert (__name__, __file__) in [frame[:2] for frame in while_tracing(lambda: list(_internals.traced_frames()))]
+
+
+def test_thunderfx():
+    assert _internals.thunderfx_backend(thunderfx(torch.sin)).subgraph_infos == []
+    assert thunder.dynamo.splitter.is_node_supported_by_thunder.__module__.startswith("thunder_lossfuse")
+    examples = []
+
+    def backend(graph, inputs):
+        examples.extend(node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder"))
+        return graph
+
+    torch.compile(lambda x: x.sin(), backend=backend)(torch.ones(1))
+    assert _internals.stands_for_plain_tensor(examples[0]) and not _internals.stands_for_plain_tensor(1)
+
+
+def test_no_other_module_uses_a_private_name():
+    for path in Path(_internals.__file__).parent.rglob("*.py"):
+        nodes = [] if path.name == "_internals.py" else list(ast.walk(ast.parse(path.read_text())))
+        names = [n.attr for n in nodes if isinstance(n, ast.Attribute) and getattr(n.value, "id", "") != "self"]
+        for node in nodes:
+            if isinstance(node, ast.ImportFrom) and not node.module.startswith("thunder_lossfuse"):
+                names += [*node.module.split("."), *(alias.name for alias in node.names)]
+        assert [name for name in names if name.startswith("_") and not name.endswith("__")] == [], path

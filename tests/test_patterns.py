@@ -1,0 +1,237 @@
+"""Chains that fuse, and chains that must not."""
+
+import pytest
+import thunder
+import torch
+import torch.nn.functional as F
+from thunder.core import prims
+from torch.utils.checkpoint import checkpoint
+
+from tests.helpers import check, distribution, leaf, rewritten_operations, saved_for_backward
+from thunder_lossfuse import explain
+from thunder_lossfuse._sites import sites_within, walk
+
+
+def loss_input_shape(compiled):
+    return next(b for b in rewritten_operations(compiled) if b.sym.name == "lossfuse_cross_entropy").args[0].shape
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda x, y: (x.log_softmax(-1).view(-1, 7), y.view(-1)),
+        lambda x, y: (x.flatten(0, 2).log_softmax(1), y.flatten()),
+        lambda x, y: (x.log_softmax(3).movedim(3, 1).contiguous(), y),
+        lambda x, y: (x.log_softmax(3).permute(2, 3, 0, 1).contiguous(), y.permute(2, 0, 1)),
+        lambda x, y: (x.log_softmax(3).permute(1, 2, 0, 3).reshape(-1, 7), y.permute(1, 2, 0).reshape(-1)),
+        lambda x, y: (x.log_softmax(3).view(6, 4, 7).transpose(1, 2), y.view(6, 4)),
+    ],
+)
+def test_log_softmax_then_nll_loss_is_cross_entropy(device, prepare, reduction):
+    def fn(x, y, w):
+        return F.nll_loss(*prepare(x, y), w, reduction=reduction)
+
+    compiled = check(fn, leaf(2, 3, 4, 7), torch.randint(7, (2, 3, 4)), torch.rand(7), uses="cross_entropy")
+    assert loss_input_shape(compiled) == (2, 3, 4, 7)
+
+
+def test_the_causal_shift_saves_the_narrow_logits(device, via):
+    def fn(x, y):
+        return F.cross_entropy(x.float()[:, :-1].contiguous().view(-1, 40), y[:, 1:].contiguous().view(-1))
+
+    compiled = check(fn, leaf(2, 6, 40, dtype=torch.bfloat16), torch.randint(40, (2, 6)), uses="cross_entropy", via=via)
+    if via == "jit":
+        assert saved_for_backward(compiled, at_least=40) == [torch.bfloat16]
+
+
+@pytest.mark.parametrize(
+    "log_probabilities",
+    [
+        lambda x: x.log_softmax(0),
+        lambda x: x.log_softmax(1).T,
+        lambda x: x.view(3, 12).log_softmax(1).view(6, 6),
+        lambda x: x.log_softmax(1) * 2,
+        lambda x: x.log_softmax(1).neg(),
+    ],
+)
+def test_log_softmax_over_other_classes_is_not_absorbed(log_probabilities):
+    def fn(x, y):
+        return F.nll_loss(log_probabilities(x), y)
+
+    check(fn, leaf(6, 6), torch.randint(6, (6,)), uses=["log_softmax", "nll_loss"])
+
+
+def test_a_view_that_mixes_classes_stays():
+    compiled = check(
+        lambda x, y: F.cross_entropy(x.view(4, 6), y), leaf(6, 4), torch.randint(6, (4,)), uses="cross_entropy"
+    )
+    assert loss_input_shape(compiled) == (4, 6)
+
+
+def test_a_downcast_stays():
+    def fn(x, y):
+        return F.cross_entropy(x.to(torch.bfloat16).float(), y)
+
+    x = torch.tensor([[1000.0, 1001.0]])
+    assert check(fn, x, torch.tensor([0]), uses="cross_entropy")(x, torch.tensor([0])).item() == pytest.approx(
+        0.6931, abs=1e-4
+    )
+
+
+def test_shared_log_probabilities_stay_separate(device):
+    def fn(x, y):
+        log_probabilities = x.log_softmax(-1)
+        return F.nll_loss(log_probabilities, y), log_probabilities
+
+    compiled = check(fn, leaf(4, 5), torch.randint(5, (4,)), uses=["log_softmax", "nll_loss"])
+    assert "also used elsewhere" in explain(compiled)
+
+
+@pytest.mark.parametrize("returned", [False, True])
+def test_a_shared_upcast(device, returned):
+    def fn(x, y):
+        wide = x.float()
+        loss = F.cross_entropy(wide.view(-1, 40), y) + wide.logsumexp(-1).square().mean()
+        return (loss, wide) if returned else loss
+
+    args = leaf(2, 4, 40, dtype=torch.bfloat16), torch.randint(40, (8,))
+    compiled = check(fn, *args, uses=["cross_entropy", "logsumexp"])
+    if not returned:
+        assert saved_for_backward(compiled, at_least=40) == [torch.bfloat16]
+
+
+def _under_no_grad(x):
+    with torch.no_grad():
+        return x.softmax(-1)
+
+
+@pytest.mark.parametrize(
+    "teacher", [_under_no_grad, lambda x: x.softmax(-1).detach(), lambda x: x.detach().softmax(-1)]
+)
+def test_no_gradient_reaches_a_frozen_teacher(device, teacher, via):
+    def fn(s, t):
+        return F.kl_div(s.log_softmax(-1), teacher(t * 2), reduction="sum") + t.sum()
+
+    check(fn, leaf(4, 5), leaf(4, 5), uses="kl_div", via=via, scale=1)
+
+
+def test_no_gradient_crosses_a_log_softmax_made_under_no_grad(device):
+    def fn(x, y):
+        with torch.no_grad():
+            log_probabilities = x.log_softmax(-1)
+        return F.nll_loss(log_probabilities, y) + x.sum()
+
+    check(fn, leaf(4, 5), torch.randint(5, (4,)), uses="cross_entropy", scale=10)
+
+
+def test_a_loss_under_no_grad_has_no_gradient(device):
+    def fn(x, y):
+        with torch.no_grad():
+            losses = F.cross_entropy(x.view(-1, 5), y, reduction="none")
+        return losses * x.sum(-1).view(-1)
+
+    check(fn, leaf(2, 2, 5), torch.randint(5, (4,)), uses="cross_entropy")
+
+
+class ReverseGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def test_a_custom_gradient_is_not_crossed():
+    def fn(x, y):
+        return F.nll_loss(ReverseGradient.apply(x.log_softmax(-1)), y)
+
+    check(fn, leaf(4, 5), torch.randint(5, (4,)), uses=["log_softmax", "nll_loss"])
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("through_view", [False, True])
+def test_logits_overwritten_before_the_loss(device, through_view, training):
+    def fn(x, y):
+        logits = x + 1
+        log_probabilities = logits.log_softmax(-1)
+        (logits.view(-1) if through_view else logits).mul_(3)
+        return F.nll_loss(log_probabilities, y)
+
+    # In training log_softmax keeps a copy of the logits, which the loss may then read.
+    uses = "cross_entropy" if training else ["log_softmax", "nll_loss"]
+    check(fn, leaf(4, 5).requires_grad_(training), torch.randint(5, (4,)), uses=uses)
+
+
+def test_log_probabilities_overwritten_before_the_loss(device):
+    def fn(x, y):
+        log_probabilities = x.log_softmax(-1)
+        log_probabilities.mul_(3)
+        return F.nll_loss(log_probabilities, y)
+
+    check(fn, torch.randn(4, 5), torch.randint(5, (4,)), uses=["log_softmax", "nll_loss"])
+
+
+def test_logits_overwritten_after_the_loss(device, via):
+    def fn(x, y):
+        logits = x + 1
+        loss = F.cross_entropy(logits, y)
+        logits.mul_(3)
+        return loss + logits.sum()
+
+    check(fn, leaf(4, 5), torch.randint(5, (4,)), uses="cross_entropy", via=via, scale=100)
+
+
+SECOND_CONSUMERS = {
+    "pointwise before": lambda x, u, loss: (x * u[:, 0]).sum() + loss(x),
+    "pointwise after": lambda x, u, loss: loss(x) + (x * u[:, 0]).sum(),
+    "matmul before": lambda x, u, loss: (x @ u).sin().sum() + loss(x),
+    "matmul after": lambda x, u, loss: loss(x) + (x @ u).sin().sum(),
+    "returned": lambda x, u, loss: (loss(x), x),
+}
+
+
+@pytest.mark.parametrize("consumer", SECOND_CONSUMERS)
+@pytest.mark.parametrize("target", ["labels", "probabilities"])
+def test_gradients_are_summed_in_the_loss_kernel(device, consumer, target):
+    def fn(hidden, head, u, y):
+        return SECOND_CONSUMERS[consumer](hidden @ head, u, lambda x: F.cross_entropy(x.view(-1, 24), y))
+
+    y = torch.randint(24, (6,)) if target == "labels" else distribution(6, 24)
+    uses = "cross_entropy" if target == "labels" else "soft_cross_entropy"
+    compiled = check(fn, leaf(2, 3, 4), leaf(4, 24), torch.randn(24, 5) / 9, y, uses=uses, scale=100)
+
+    backward = thunder.last_backward_traces(compiled)[-1].bound_symbols
+    ours = [index for index, bsym in enumerate(backward) if sites_within(bsym) and bsym.sym is not prims.python_del]
+    sums = [
+        index
+        for index, bsym in enumerate(backward)
+        for inner in walk(bsym)
+        if inner.sym is prims.add
+        and inner.output.shape == (2, 3, 24)
+        and not any(map(sites_within, (inner, *_cpu(bsym))))
+    ]
+    assert len(sums) == 1
+    if device == "cuda":
+        assert ours == sums
+    else:
+        assert not any(inner.sym is prims.matmul for bsym in backward[ours[0] : sums[0]] for inner in walk(bsym))
+
+
+def _cpu(bsym):
+    return () if bsym.sym.is_fusion else (bsym,)
+
+
+def test_activation_checkpointing(device, via):
+    def block(x, y, t):
+        smoothed = F.cross_entropy(x.tanh(), y, label_smoothing=0.3)
+        return smoothed + F.kl_div(x, t, reduction="sum") + x.softmax(-1).square().sum()
+
+    def fn(x, y, t):
+        return checkpoint(block, x * 2, y, t, use_reentrant=False) * 3
+
+    args = leaf(4, 5), torch.tensor([1, -100, 0, 4]), distribution(4, 5)
+    compiled = check(fn, *args, uses=["cross_entropy", "kl_div", "softmax"], via=via, scale=10)
+    assert explain(compiled).count("test_patterns.py") == 3

@@ -1,0 +1,114 @@
+"""Row statistics and gradients in Thunder prims: nvFuser fuses them on a GPU, torch runs them elsewhere.
+
+Each function widens the logits afresh and returns only what it was asked for. A widened tensor shared between
+the forward and the backward pass would be saved, at twice the size of the logits.
+"""
+
+import math
+from dataclasses import dataclass
+
+from thunder import clang
+from thunder.core import dtypes, prims
+from thunder.core.proxies import TensorProxy
+
+from thunder_lossfuse._backends.primitives import Dims, cast, filled, is_empty, per_class, per_row, row_shape, sum_over
+
+
+@dataclass(frozen=True)
+class Logits:
+    """A tensor read as rows of class scores."""
+
+    tensor: TensorProxy
+    dims: Dims  # the class dimensions
+    dtype: dtypes.dtype  # of the arithmetic
+
+    def spread(self, values: TensorProxy) -> TensorProxy:
+        return per_row(values, self.tensor.shape, self.dims)
+
+    def filled_rows(self, value: float) -> TensorProxy:
+        return filled(row_shape(self.tensor.shape, self.dims), value, self.tensor, self.dtype)
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """One value a row. The max stays apart from the sum: at 1e8, adding the two would round the sum away."""
+
+    max: TensorProxy
+    sum_exp: TensorProxy  # Σ exp(x - max)
+
+    @property
+    def log_sum(self) -> TensorProxy:
+        return prims.log(self.sum_exp)
+
+
+def statistics(logits: Logits) -> Statistics:
+    if is_empty(logits.tensor.shape):
+        return Statistics(logits.filled_rows(-math.inf), logits.filled_rows(1.0))
+    wide = cast(logits.tensor, logits.dtype)
+    row_max = prims.amax(wide, logits.dims) if logits.dims else wide
+    return Statistics(row_max, sum_over(prims.exp(wide - logits.spread(row_max)), logits.dims))
+
+
+def at_label(logits: Logits, labels: TensorProxy) -> TensorProxy:
+    """The logit at each row's label, which must be in range."""
+    if is_empty(logits.tensor.shape):
+        return logits.filled_rows(0.0)
+    (dim,) = logits.dims
+    picked = prims.take_along_axis(logits.tensor, clang.unsqueeze(labels, dim), dim)
+    return cast(prims.squeeze(picked, (dim,)), logits.dtype)
+
+
+def shifted(logits: Logits, stats: Statistics) -> TensorProxy:
+    return cast(logits.tensor, logits.dtype) - logits.spread(stats.max)
+
+
+def weighted_sum(logits: Logits, stats: Statistics, coefficients: TensorProxy | None) -> TensorProxy:
+    """Σ coefficient·(x - max) of each row; no coefficients means ones."""
+    terms = shifted(logits, stats)
+    return sum_over(terms if coefficients is None else terms * coefficients, logits.dims)
+
+
+def log_probabilities(logits: Logits, stats: Statistics) -> TensorProxy:
+    return shifted(logits, stats) - logits.spread(stats.log_sum)
+
+
+def probabilities(logits: Logits, stats: Statistics, scale: TensorProxy | None = None) -> TensorProxy:
+    """The softmax, times one `scale` a row."""
+    factor = prims.reciprocal(stats.sum_exp) if scale is None else scale / stats.sum_exp
+    return prims.exp(shifted(logits, stats)) * logits.spread(factor)
+
+
+def one_hot(logits: Logits, labels: TensorProxy, scale: TensorProxy) -> TensorProxy:
+    """`scale` at each row's label and 0 elsewhere. A comparison fuses into a pointwise kernel; a scatter does not."""
+    shape = logits.tensor.shape
+    if is_empty(shape):
+        return logits.spread(scale)
+    (dim,) = logits.dims
+    count = shape[dim]
+    index_dtype = dtypes.int32 if type(count) is int and count < 2**31 else dtypes.int64
+    classes = prims.iota(count, start=0, step=1, device=labels.device, dtype=index_dtype)
+    is_label = per_class(classes, shape, dim) == logits.spread(cast(labels, index_dtype))
+    return prims.where(is_label, logits.spread(scale), 0.0)
+
+
+def gradient(
+    logits: Logits,
+    stats: Statistics,
+    softmax_scale: TensorProxy,
+    *,
+    at_labels: tuple[TensorProxy, TensorProxy] | None = None,
+    dense: TensorProxy | None = None,
+    live: TensorProxy | None = None,
+) -> TensorProxy:
+    """softmax_scale·softmax + one_hot(*at_labels) + dense, exactly 0 outside the `live` rows.
+
+    Pointwise, and rounded to the logits' dtype only at the end.
+    """
+    result = probabilities(logits, stats, softmax_scale)
+    if at_labels is not None:
+        result = result + one_hot(logits, *at_labels)
+    if dense is not None:
+        result = result + dense
+    if live is not None:
+        result = prims.where(logits.spread(live), result, 0.0)
+    return cast(result, logits.tensor.dtype)

@@ -1,0 +1,59 @@
+"""Reasons, in plain words, to leave a call to the other executors. None means that there is no such reason."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from thunder.core import dtypes
+from thunder.core.devices import DeviceType
+from thunder.core.proxies import TensorProxy
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import get_tracectx
+from thunder.extend import Executor
+
+from thunder_lossfuse._environment import active_executors, is_gpu, nvfuser_runs_on, why_no_nvfuser
+from thunder_lossfuse._rules.operators import registry
+
+
+def unsupported_operands(loss: str, tensors: Sequence[TensorProxy]) -> str | None:
+    if any(type(tensor) is not TensorProxy for tensor in tensors):
+        return "an operand is a tensor subclass, such as a DTensor"
+    if len({tensor.device for tensor in tensors}) > 1:
+        return "the operands are on different devices"
+    for tensor in tensors:
+        if tensor.device.devicetype not in (DeviceType.CPU, DeviceType.CUDA):
+            return f"the operands are on the {tensor.device.type} device"
+        if dtypes.is_complex_dtype(tensor.dtype):
+            return "an operand is complex"
+        if loss == "logsumexp" and not dtypes.is_float_dtype(tensor.dtype):
+            return "the input is not floating point"
+    return None
+
+
+def slower_than_stock(loss: str, tensor: TensorProxy) -> str | None:
+    """Unfused, a decomposed softmax would slow attention down. The losses stay: stock Thunder gets some wrong."""
+    if loss in ("softmax", "log_softmax") and is_gpu(tensor.device) and not nvfuser_runs_on(tensor.device):
+        return why_no_nvfuser()
+    return None
+
+
+def earlier_executors() -> Sequence[Executor]:
+    executors = active_executors()
+    return executors[: executors.index(registry)]
+
+
+def earlier_claimant(trace_stock: Callable[[], Any]) -> Executor | None:
+    """The first executor ahead of ours in the list that implements this call of Thunder's symbol."""
+    candidates = [executor for executor in earlier_executors() if executor.implmap]
+    if not candidates:
+        return None
+    trace = get_tracectx()
+    depth = len(trace.scopes)
+    bsyms: list[BoundSymbol] = []
+    trace.push_scope(bsyms)
+    try:
+        trace_stock()
+    except Exception:  # Thunder's symbol refuses the call, so no executor of that symbol can take it
+        return None
+    finally:
+        del trace.scopes[depth:]  # a symbol that raises leaves its own scope open
+    return next((executor for executor in candidates if executor.can_execute(bsyms[-1])), None)

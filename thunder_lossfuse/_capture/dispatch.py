@@ -1,0 +1,92 @@
+"""Decides who runs a caught call, and traces it accordingly."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from thunder.core import dtypes, prims
+from thunder.core.proxies import TensorProxy
+from thunder.core.trace import get_tracectx
+
+from thunder_lossfuse import _internals
+from thunder_lossfuse._capture import checkers, eager, source
+from thunder_lossfuse._capture.guards import pinned
+from thunder_lossfuse._capture.signatures import FUNCTIONS, parse
+from thunder_lossfuse._environment import is_gpu, nvfuser_runs_on, why_no_nvfuser
+from thunder_lossfuse._patterns.transform import LossFuseTransform
+from thunder_lossfuse._rules.operators import is_operator
+from thunder_lossfuse._sites import Site, walk
+
+# CUDA autocast runs every caught function in fp32; CPU autocast only these.
+_FP32_UNDER_CPU_AUTOCAST = ("cross_entropy", "nll_loss", "kl_div")
+
+
+def lookasides() -> dict[Callable[..., Any], Callable[..., Any]]:
+    def lookaside(callee: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(value, (tuple, list)) for value in (*args, *kwargs.values())):
+            args, kwargs = _internals.guarded_lookaside_arguments()
+        return capture(callee, source.of_traced_call(), args, kwargs)
+
+    return {callee: partial(lookaside, callee) for callee in FUNCTIONS}
+
+
+def capture(callee: Callable[..., Any], called_at: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Traces one call of a caught function, and tags the operations it becomes with a `Site`."""
+    _internals.add_transform_once(LossFuseTransform)
+    site = Site(FUNCTIONS[callee].loss, called_at)
+    scope = get_tracectx().peek_scope()
+    start = len(scope)
+    result = _trace(callee, site, args, kwargs)
+    added = scope[start:]
+    ours = [bsym for bsym in added if is_operator(bsym.sym)]
+    for bsym in ours or added[-1:]:
+        for inner in walk(bsym):
+            inner.tags.add(site)
+    return result
+
+
+def _trace(callee: Callable[..., Any], site: Site, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    function = FUNCTIONS[callee]
+    for executor in checkers.earlier_executors():
+        if replacement := _internals.lookasides(executor).get(callee):
+            _yield_to(executor.name, site)
+            return replacement(*args, **kwargs)
+
+    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, TensorProxy)]
+    site.fallback = checkers.unsupported_operands(site.loss, tensors)
+    if site.fallback:
+        return _internals.torch_to_thunder[function.eager](*args, **kwargs)
+
+    args = [_autocast(site.loss, pinned(value)) for value in args]
+    kwargs = {name: _autocast(site.loss, pinned(value)) for name, value in kwargs.items()}
+    dtype = eager.result_dtype(function.eager, args, kwargs)
+    call = parse(function, args, kwargs)
+    if claimant := checkers.earlier_claimant(call.stock):
+        _yield_to(claimant.name, site)
+        return call.stock()
+
+    device = tensors[0].device
+    if is_gpu(device) and not nvfuser_runs_on(device):
+        site.notes.append(why_no_nvfuser())
+        _warn(f"losses on the GPU run unfused, slowly and in much memory: {why_no_nvfuser()}")
+    site.fallback = checkers.slower_than_stock(site.loss, tensors[0])
+    return call.stock() if site.fallback else call.ours(dtype)
+
+
+def _autocast(loss: str, value: Any) -> Any:
+    if isinstance(value, TensorProxy):
+        is_half = dtypes.is_float_dtype(value.dtype) and value.dtype.bytes < 4
+        listed = is_gpu(value.device) or loss in _FP32_UNDER_CPU_AUTOCAST
+        if is_half and listed and _internals.autocast_is_on(value.device.type):
+            return prims.convert_element_type(value, dtypes.float32)
+    return value
+
+
+def _yield_to(executor_name: str, site: Site) -> None:
+    site.fallback = f"the executor '{executor_name}' comes earlier in the list and takes it"
+    _warn(f"{site.loss} at {site.source} is not fused: {site.fallback}. Put lossfuse_ex first.")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"thunder_lossfuse: {message}", stacklevel=1)

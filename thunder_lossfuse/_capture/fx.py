@@ -1,0 +1,98 @@
+"""Keeps losses inside Thunder under `thunderfx`.
+
+Its splitter judges each node by Thunder's own symbols, without asking any executor, and sends `kl_div` and every
+signature that they refuse to Inductor. The wrapper below changes its answer only when `lossfuse_ex` is in use.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.fx
+from thunder.core.trace import get_tracectx
+
+from thunder_lossfuse import _internals
+from thunder_lossfuse._capture import source
+from thunder_lossfuse._capture.dispatch import capture
+from thunder_lossfuse._capture.signatures import FUNCTIONS, Function
+from thunder_lossfuse._rules.operators import registry
+
+_Check = Callable[[torch.fx.Node, dict[str, Any]], tuple[bool, Any]]
+_CALLEES = list(FUNCTIONS)
+
+
+def install() -> None:
+    _internals.wrap_splitter_check(_aware_of_losses)
+    _internals.torch_to_thunder[_call_in_checkpoint] = _call_in_checkpoint
+
+
+def _callee(node: torch.fx.Node) -> Any:
+    if node.op == "call_method":
+        return getattr(torch.Tensor, str(node.target), None)
+    return node.target if node.op == "call_function" else None
+
+
+def caught_function(node: torch.fx.Node) -> Function | None:
+    return FUNCTIONS.get(_callee(node))
+
+
+def _aware_of_losses(stock_check: _Check, top_level: bool) -> _Check:
+    def check(node: torch.fx.Node, thunder_options: dict[str, Any]) -> tuple[bool, Any]:
+        executors = thunder_options.get("executors") or ()
+        if registry not in executors and registry.name not in executors:
+            return stock_check(node, thunder_options)
+        if _is_ordinary_loss(node) or _detaches_for_kl_div(node):
+            return True, None
+        supported, reason = stock_check(node, thunder_options)
+        if supported and top_level and node.target is torch.ops.higher_order.tag_activation_checkpoint:
+            _redirect_losses(node)
+        return supported, reason
+
+    return check
+
+
+def _is_ordinary_loss(node: torch.fx.Node) -> bool:
+    """Whether the call is one that the checkers accept. The others are left to the splitter."""
+    if caught_function(node) is None or node.kwargs.get("out") is not None:
+        return False
+    values = [operand.meta.get("example_value") for operand in node.all_input_nodes]
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    return (
+        len(tensors) == len(values)
+        and all(_internals.stands_for_plain_tensor(tensor) for tensor in tensors)
+        and len({tensor.device for tensor in tensors}) == 1
+        and tensors[0].device.type in ("cpu", "cuda")
+        and any(tensor.is_floating_point() for tensor in tensors)
+    )
+
+
+def _detaches_for_kl_div(node: torch.fx.Node) -> bool:
+    """A teacher's `detach` would go to Inductor, and cut the graph between the student's softmax and the loss."""
+    if _callee(node) not in (torch.detach, torch.Tensor.detach):
+        return False
+    if not _internals.stands_for_plain_tensor(node.meta.get("example_value")):
+        return False
+    pending, seen = list(node.users), set(node.users)
+    while pending:
+        user = pending.pop()
+        if (function := caught_function(user)) and function.loss == "kl_div":
+            return True
+        pending += [later for later in user.users if later not in seen]
+        seen.update(user.users)
+    return False
+
+
+def _redirect_losses(checkpoint: torch.fx.Node) -> None:
+    """Thunder calls a checkpointed graph without its interpreter, so no lookaside would see these calls."""
+    body = getattr(checkpoint.graph.owning_module, str(checkpoint.all_input_nodes[0].target))
+    for node in body.graph.nodes:
+        if caught_function(node):
+            node.args = (_CALLEES.index(_callee(node)), source.of_node(node), *node.args)
+            node.op, node.target = "call_function", _call_in_checkpoint
+    body.recompile()
+
+
+def _call_in_checkpoint(callee_index: int, called_at: str, /, *args: Any, **kwargs: Any) -> Any:
+    callee = _CALLEES[callee_index]
+    # The splitter also keeps a copy of the graph, which its reports run on real tensors.
+    return capture(callee, called_at, args, kwargs) if get_tracectx() else callee(*args, **kwargs)

@@ -1,0 +1,25 @@
+"""Options are fixed at compile time, so a cached trace must not serve a call whose options differ."""
+
+from typing import Any
+
+from thunder import clang
+from thunder.core.jit_ext import get_jit_ctx
+from thunder.core.proxies import NumberProxy, StringProxy, pyval
+from thunder.core.trace import get_tracectx
+
+
+def pinned(value: Any) -> Any:
+    """The plain value of an option. Under `cache="symbolic values"` Thunder checks only its type."""
+    if isinstance(value, (tuple, list)):
+        return tuple(map(pinned, value))
+    if not isinstance(value, (NumberProxy, StringProxy)):
+        return value
+    if value.history is not None:  # an input, or the size of one
+        check = clang.check_string_value if isinstance(value, StringProxy) else clang.check_number_type_and_value
+        get_jit_ctx().add_constraint((check, value, pyval(value)))
+    else:
+        for scope in get_tracectx().scopes:
+            for bsym in scope:
+                if any(output.name == value.name for output in bsym.flat_proxy_outs):
+                    pinned([arg for arg in bsym.flat_proxy_args if arg.name != value.name])
+    return pyval(value)

@@ -1,0 +1,34 @@
+"""Finds the line of the user's program that called a loss."""
+
+import linecache
+import re
+
+import torch.fx
+from thunder.core.compile_data import get_compile_data
+
+from thunder_lossfuse import _internals
+
+UNKNOWN = "unknown"
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_TORCH_FILE = re.compile(r"[/\\]torch[/\\](nn|utils|amp|_dynamo)[/\\]")
+
+
+def of_node(node: torch.fx.Node) -> str:
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return next((f"{file}:{line}" for file, line in reversed(frames) if not _TORCH_FILE.search(file)), UNKNOWN)
+
+
+def of_traced_call() -> str:
+    for module, file, line in _internals.traced_frames():
+        if file.startswith("<eval_with_key>"):
+            return _of_generated_line(linecache.getline(file, line))
+        if module.partition(".")[0] not in ("torch", "thunder"):
+            return f"{file}:{line}"
+    return UNKNOWN
+
+
+def _of_generated_line(code: str) -> str:
+    """Under thunderfx Thunder traces code generated from a graph: one assignment for each node."""
+    name = code.partition("=")[0].strip()
+    graph = getattr(get_compile_data().fn, "graph", None)
+    return next((of_node(node) for node in getattr(graph, "nodes", ()) if node.name == name), UNKNOWN)

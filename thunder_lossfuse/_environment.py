@@ -1,0 +1,26 @@
+"""What the compilation in progress can rely on."""
+
+from thunder.core.compile_data import get_compile_data
+from thunder.core.devices import Device, DeviceType
+from thunder.extend import Executor, get_executor
+
+NVFUSER = "nvfuser"
+
+
+def active_executors() -> tuple[Executor, ...]:
+    compile_data = get_compile_data()
+    return () if compile_data is None else tuple(compile_data.executors_list)
+
+
+def is_gpu(device: Device) -> bool:
+    return device.devicetype is DeviceType.CUDA
+
+
+def nvfuser_runs_on(device: Device) -> bool:
+    return is_gpu(device) and any(executor.name == NVFUSER for executor in active_executors())
+
+
+def why_no_nvfuser() -> str:
+    if get_executor(NVFUSER) is None:
+        return "nvFuser is not installed or does not import"
+    return "nvFuser is not in the executor list; use executors=[lossfuse_ex, *thunder.get_default_executors()]"

@@ -1,0 +1,87 @@
+"""Every private Thunder or torch name that the package uses. tests/test_internals.py fails when one moves."""
+
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import thunder
+import thunder.dynamo.splitter
+import thunder.dynamo.utils
+import thunder.torch as ltorch
+import torch
+from thunder.core import prims
+from thunder.core.compile_data import get_compile_data
+from thunder.core.interpreter import get_interpreterruntimectx, unwrap
+from thunder.core.jit_ext import get_jit_ctx, recursively_proxy, should_register_for_prologue
+from thunder.core.proxies import AnyProxy
+from thunder.core.symbol import Symbol
+from thunder.core.transform_common import Transform
+from thunder.extend import Executor
+
+stock_softmax: Symbol = ltorch._softmax
+view_symbols: frozenset[Symbol] = frozenset(ltorch._syms_returning_views | ltorch._syms_that_may_return_views)
+torch_to_thunder: dict[Callable[..., Any], Callable[..., Any]] = ltorch._torch_to_thunder_function_map
+
+
+def lookasides(executor: Executor) -> dict[Callable[..., Any], Callable[..., Any]]:
+    return executor._lookasides
+
+
+def thunderfx_backend(compiled: Any) -> Any:
+    """The `ThunderCompiler` behind what `thunderfx` returned, or None for anything else."""
+    return compiled._backend if isinstance(compiled, thunder.dynamo.compiler.ThunderFXCompiledObject) else None
+
+
+def add_transform_once(kind: type[Transform]) -> None:
+    """Puts a transform first in the compilation in progress, leaving the list that the user passed untouched."""
+    build = get_compile_data().apply_transforms_and_build_cache_entry
+    cell = build.__closure__[build.__code__.co_freevars.index("transforms")]
+    if not any(isinstance(transform, kind) for transform in cell.cell_contents):
+        cell.cell_contents = [kind(), *cell.cell_contents]
+
+
+def autocast_is_on(device_type: str) -> bool:
+    """Whether the code being traced runs under autocast for this device type."""
+    for device, dtype, enabled in reversed(get_compile_data().autocast_stack.stack):
+        # `with torch.autocast` in traced code pushes a torch dtype. The other entries come from the callers' own
+        # autocast, and are never popped, so they may be stale.
+        if device == device_type and isinstance(dtype, torch.dtype):
+            return bool(enabled)
+    return torch.is_autocast_enabled(device_type)
+
+
+def traced_frames() -> Iterator[tuple[str, str, int]]:
+    """Module name, file and line of the frames that Thunder's interpreter is running, innermost first."""
+    for frame in reversed(get_interpreterruntimectx().frame_stack):
+        if frame.positions is not None:
+            yield unwrap(frame.globals).get("__name__", ""), frame.code.co_filename, frame.positions.lineno
+
+
+def guarded_lookaside_arguments() -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The running lookaside's arguments, with cache guards on the items and length of those that are sequences.
+
+    Thunder adds such guards for its own symbols only, and hands an executor's lookaside the unwrapped values.
+    """
+    frame = next(frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "wrapping_wrapper")
+    args, kwargs = frame.f_locals["args"], frame.f_locals["kwargs"]
+    recursively_proxy(*args, **kwargs)
+    for wrapped in (*args, *kwargs.values()):
+        if isinstance(wrapped.value, (tuple, list)) and should_register_for_prologue(wrapped.provenance):
+            sequence = AnyProxy(wrapped.value, history=wrapped.provenance)
+            get_jit_ctx().add_constraint((prims.check_len, sequence, len(wrapped.value)))
+    return tuple(map(unwrap, args)), {unwrap(name): unwrap(value) for name, value in kwargs.items()}
+
+
+def legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
+    return torch.nn._reduction.legacy_get_string(size_average, reduce, emit_warning=False)
+
+
+def wrap_splitter_check(wrap: Callable[[Callable[..., Any], bool], Callable[..., Any]]) -> None:
+    """Replaces the check by which `thunderfx` chooses between Thunder and Inductor with `wrap(check, top_level)`."""
+    for module, top_level in ((thunder.dynamo.splitter, True), (thunder.dynamo.utils, False)):
+        module.is_node_supported_by_thunder = wrap(module.is_node_supported_by_thunder, top_level)
+
+
+def stands_for_plain_tensor(example_value: Any) -> bool:
+    """Whether Dynamo's example for a node is a dense tensor of no subclass."""
+    return type(example_value) is torch._subclasses.FakeTensor and example_value.layout is torch.strided

@@ -1,0 +1,134 @@
+"""Lets a loss read the tensor from before the casts, views and softmax that lead up to it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from thunder import clang
+from thunder.core import prims
+from thunder.core.proxies import ProxyTag, TensorProxy
+from thunder.core.symbol import BoundSymbol
+from thunder.core.utils import same_shape
+
+from thunder_lossfuse._backends.primitives import row_shape
+from thunder_lossfuse._patterns.dataflow import Dataflow
+from thunder_lossfuse._patterns.steps import Kind, Step, is_detached, step_before
+from thunder_lossfuse._rules import cross_entropy, kl_div
+from thunder_lossfuse._sites import Site, own_site
+
+LABEL_LOSSES = (cross_entropy.cross_entropy, cross_entropy.nll_loss)
+
+
+class Absorber:
+    """Rewrites one operator, a step at a time. Whatever it traces goes just before the operator."""
+
+    def __init__(self, bsym: BoundSymbol, flow: Dataflow) -> None:
+        self.operator = bsym.sym
+        *self.operands, self.options = bsym.args
+        self.changed = False
+        self._flow = flow
+        self._site = own_site(bsym) or Site(bsym.sym.name, "")
+        # From the result of the rewritten operator back to the shape of the original's, last step first.
+        self._restore: list[Callable[[TensorProxy], TensorProxy]] = []
+
+    def absorb(self) -> None:
+        self._absorb_into(0)
+        if self.operator in (kl_div.kl_div, cross_entropy.soft_cross_entropy):
+            self._absorb_into(1)
+
+    def trace(self) -> TensorProxy:
+        result = self.operator(*self.operands, self.options)
+        if self._restore and self.options.reduction == "none":
+            for restore in reversed(self._restore):
+                result = restore(result)
+        return result
+
+    def _absorb_into(self, index: int) -> None:
+        exclusive, frozen = True, False
+        fused: list[str] = []
+        while step := step_before(self.operands[index], self._flow):
+            exclusive = exclusive and self._flow.has_one_reader(step.result)
+            if not self._cross(step, index, exclusive):
+                break
+            self.operands[index] = step.source
+            self.changed = True
+            frozen = frozen or is_detached(step.result)
+            if step.kind is not Kind.SAME:
+                inner = own_site(step.bsym)
+                fused[:0] = [*(inner.fused if inner else ()), step.kind.value]
+        self._site.fused += fused
+        if frozen:
+            self.operands[index] = prims.shallow_copy(self.operands[index])
+            self.operands[index].tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
+
+    def _cross(self, step: Step, index: int, exclusive: bool) -> bool:
+        """Adapts the operator to read the step's source, or returns False."""
+        match step.kind:
+            case Kind.SAME:
+                return True
+            case Kind.UPCAST:
+                # With other readers, the gradients must be summed before they are rounded.
+                return exclusive
+            case Kind.RESHAPE:
+                return self.operator in LABEL_LOSSES and self._cross_reshape(step)
+            case Kind.PERMUTE:
+                return self.operator in LABEL_LOSSES and self._cross_permute(step)
+            case Kind.SOFTMAX | Kind.LOG_SOFTMAX:
+                return self._cross_softmax(step, index, exclusive)
+        return False
+
+    def _cross_reshape(self, step: Step) -> bool:
+        """Reshapes the labels instead: nvFuser is half as fast when the logits are reshaped inside its kernel."""
+        before, after = step.source.shape, step.result.shape
+        is_static = all(type(size) is int for size in (*before, *after))
+        if not (is_static and len(before) > 1 and self.options.dim == len(after) - 1 and before[-1] == after[-1]):
+            return False
+        labels = self.operands[1]
+        earlier = step_before(labels, self._flow)
+        if earlier and earlier.kind is Kind.RESHAPE:
+            labels = earlier.source
+        self.operands[1] = clang.reshape(labels, before[:-1])
+        self.options = replace(self.options, dim=len(before) - 1)
+        self._restore.append(partial(clang.reshape, shape=after[:-1]))
+        return True
+
+    def _cross_permute(self, step: Step) -> bool:
+        permutation = step.bsym.args[1]
+        if not all(type(dim) is int for dim in permutation):
+            return False
+        permutation = [dim % len(permutation) for dim in permutation]
+        # Where each dimension of the labels comes from in the source.
+        origins = row_shape(permutation, (self.options.dim,))
+        to_source = sorted(range(len(origins)), key=origins.__getitem__)
+        if to_source != sorted(to_source):
+            self.operands[1] = prims.transpose(self.operands[1], tuple(to_source))
+            back = tuple(map(to_source.index, range(len(origins))))
+            self._restore.append(partial(prims.transpose, permutation=back))
+        self.options = replace(self.options, dim=permutation[self.options.dim])
+        return True
+
+    def _cross_softmax(self, step: Step, index: int, exclusive: bool) -> bool:
+        rewritten = self._with_softmax(step, index)
+        if rewritten is None:
+            return False
+        if not exclusive:
+            self._site.notes.append(f"{step.kind.value} stays separate, as its result is also used elsewhere")
+            return False
+        self.operator, self.options = rewritten
+        return True
+
+    def _with_softmax(self, step: Step, index: int) -> tuple[Any, Any] | None:
+        """The operator and options that take this softmax themselves."""
+        options, dims, is_log = self.options, step.bsym.args[-1].dims, step.kind is Kind.LOG_SOFTMAX
+        if self.operator is cross_entropy.nll_loss and is_log and dims == (options.dim,):
+            return cross_entropy.cross_entropy, options
+        if self.operator is not kl_div.kl_div or not dims or options.dims not in ((), dims):
+            return None
+        if not same_shape(step.result.shape, clang.compute_broadcast_shape(*(each.shape for each in self.operands))):
+            return None
+        if index == 0 and is_log and not options.input_is_logits:
+            return self.operator, replace(options, input_is_logits=True, dims=dims)
+        if index == 1 and is_log == options.log_target and not options.target_is_logits:
+            return self.operator, replace(options, target_is_logits=True, dims=dims)
+        return None

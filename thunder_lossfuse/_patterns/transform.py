@@ -1,0 +1,93 @@
+"""The trace transform: rewrites before autodiff, and comments that name our operations in the final traces."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from thunder.core import dtypes
+from thunder.core.proxies import ProxyTag, TensorProxy, variableify
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx, TraceProvenance, TraceTag, from_trace, tracectx
+from thunder.core.transform_common import Transform, dce
+
+from thunder_lossfuse._patterns.absorb import Absorber
+from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs, tensor_outputs
+from thunder_lossfuse._patterns.saved import recompute_from_narrow_source, snapshot
+from thunder_lossfuse._patterns.steps import DETACH, is_detached
+from thunder_lossfuse._rules import softmax
+from thunder_lossfuse._rules.operators import is_operator
+from thunder_lossfuse._sites import sites_within
+
+_REWRITTEN = "lossfuse patterns"
+
+
+def rewritten_trace(traces: Sequence[TraceCtx]) -> TraceCtx:
+    """Of one compilation's traces, the one after our rewrites; the first if there were none."""
+    return next((trace for trace in traces if getattr(trace.get_provenance(), "pss", "") == _REWRITTEN), traces[0])
+
+
+def with_operations(trace: TraceCtx, bsyms: Sequence[BoundSymbol], provenance: str) -> TraceCtx:
+    result = from_trace(trace)
+    result.bound_symbols = list(bsyms)
+    result.set_provenance(TraceProvenance(provenance))
+    return result
+
+
+class LossFuseTransform(Transform):
+    def transform_traces_pre_prologue(
+        self, prologue_trace: TraceCtx, computation_trace: TraceCtx, epilogue_trace: TraceCtx, **kwargs: Any
+    ) -> tuple[TraceCtx, TraceCtx, TraceCtx]:
+        trace = dce(computation_trace)
+        _stop_gradients_at_detach(trace.bound_symbols)
+        trains = any(isinstance(arg, TensorProxy) and arg.requires_grad for arg in trace.args)
+        flow = Dataflow(trace.bound_symbols)
+        for position, bsym in enumerate(trace.bound_symbols):
+            if is_operator(bsym.sym):
+                flow.replace(position, _rewritten(bsym, position, flow, from_trace(trace), trains))
+        trace = dce(with_operations(trace, flow.operations(), _REWRITTEN))
+        return prologue_trace, with_operations(trace, trace.bound_symbols, _REWRITTEN), epilogue_trace
+
+    def transform_trace_post_optimization(self, computation_trace: TraceCtx, **kwargs: Any) -> TraceCtx:
+        direction = " backward" if TraceTag.BACKWARD in computation_trace.tags else ""
+        named, bsyms = set(), []
+        for bsym in computation_trace.bound_symbols:
+            sites = [site for site in sites_within(bsym) if not site.fallback]
+            lines = [
+                f"lossfuse: {s.loss}{direction}, {s.source}" for s in sites if bsym.sym.is_fusion or s not in named
+            ]
+            named.update(sites)
+            bsyms.append(bsym.from_bsym(header=lines) if lines else bsym)
+        return with_operations(computation_trace, bsyms, "lossfuse comments") if named else computation_trace
+
+
+def _stop_gradients_at_detach(bsyms: Sequence[BoundSymbol]) -> None:
+    """Thunder differentiates `detach` to zeros at run time, so a loss would compute a gradient just for that."""
+    feeding_a_loss: set[str] = set()
+    for bsym in reversed(bsyms):
+        if is_operator(bsym.sym) or any(output.name in feeding_a_loss for output in tensor_outputs(bsym)):
+            feeding_a_loss.update(tensor.name for tensor in tensor_inputs(bsym))
+            if bsym.sym in DETACH:
+                bsym.output.tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
+
+
+def _rewritten(bsym: BoundSymbol, position: int, flow: Dataflow, scratch: TraceCtx, trains: bool) -> list[BoundSymbol]:
+    with tracectx(scratch):
+        absorber = Absorber(bsym, flow)
+        absorber.absorb()
+        if trains and not is_detached(bsym.output):
+            for index, operand in enumerate(absorber.operands):
+                if operand is None:
+                    continue
+                if flow.is_overwritten_after(operand, position):
+                    absorber.operands[index], absorber.changed = snapshot(operand), True
+                elif bsym.sym is not softmax.softmax and dtypes.is_float_dtype(operand.dtype):
+                    recompute_from_narrow_source(operand, flow)
+        if not absorber.changed:
+            return [bsym]
+        result = absorber.trace()
+    rename = {variableify(result): bsym.output}
+    bsyms = [new.from_bsym_swap_proxies(rename) for new in scratch.bound_symbols]
+    for new in bsyms:
+        new.source_filename, new.source_positions = bsym.source_filename, bsym.source_positions
+        if is_operator(new.sym):
+            new.tags |= bsym.tags
+    return bsyms

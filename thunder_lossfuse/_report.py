@@ -1,0 +1,123 @@
+"""`explain`: what became of each loss in a compiled function."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import astuple, dataclass
+from typing import Any
+
+import thunder
+from tabulate import tabulate
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx
+from thunder.dynamo import ThunderCompiler
+from thunder.dynamo.utils import CompilerType
+
+from thunder_lossfuse import _internals
+from thunder_lossfuse._capture import fx, source
+from thunder_lossfuse._capture.signatures import FUNCTIONS
+from thunder_lossfuse._environment import NVFUSER
+from thunder_lossfuse._executor import lossfuse_ex
+from thunder_lossfuse._patterns.transform import rewritten_trace
+from thunder_lossfuse._sites import Site, own_site, sites_within
+
+_HEADERS = ("loss", "source", "calls", "fused with", "back end", "note")
+
+
+@dataclass(frozen=True)
+class _Row:
+    loss: str
+    source: str
+    fused: str
+    backend: str
+    note: str
+
+
+class _Table(str):
+    """Shows as a table in a REPL or a notebook too."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def explain(fn: Callable[..., Any]) -> str:
+    """Returns a table of the losses in a compiled function: what was fused, where it runs, and why not.
+
+    Args:
+        fn: what `thunder.jit`, `thunder.compile` or `thunderfx` returned, or the `ThunderCompiler` given to
+            `torch.compile`. It must have been called.
+
+    Raises:
+        TypeError: if Thunder did not compile `fn`.
+        RuntimeError: if `fn` has not been called.
+    """
+    backend = fn if isinstance(fn, ThunderCompiler) else _internals.thunderfx_backend(fn)
+    if backend is None and thunder.compile_data(fn) is None:
+        raise TypeError(f"explain takes the result of thunder.jit or thunderfx, not a {type(fn).__name__}")
+    if not (backend.subgraph_infos if backend else thunder.compile_stats(fn).last_traces):
+        raise RuntimeError("Call the compiled function before explain: Thunder compiles on the first call")
+    rows = list(_rows_of_graphs(backend) if backend else _rows_of_jit(fn))
+    if not rows:
+        return _Table("No loss, softmax or logsumexp was found in the compiled function.")
+    # Every layer of a model calls softmax from the same line.
+    cells = [[*astuple(row)[:2], rows.count(row), *astuple(row)[2:]] for row in dict.fromkeys(rows)]
+    return _Table(tabulate(cells, headers=_HEADERS))
+
+
+def _rows_of_graphs(backend: ThunderCompiler) -> Iterator[_Row]:
+    for info in backend.subgraph_infos:
+        for graph_module, compiled in info.submodule_to_compiled_functions.items():
+            if compiled.compiler is CompilerType.THUNDER:
+                yield from _rows_of_jit(compiled.compiled_fn)
+                continue
+            for module in graph_module.modules():
+                for node in module.graph.nodes if hasattr(module, "graph") else ():
+                    if function := fx.caught_function(node):
+                        note = "thunderfx sent this part of the graph to Inductor"
+                        yield _row(Site(function.loss, source.of_node(node), fallback=note), "Inductor")
+
+
+def _rows_of_jit(fn: Callable[..., Any]) -> Iterator[_Row]:
+    traces = thunder.compile_stats(fn).last_traces
+    if not traces:
+        return
+    for bsym in rewritten_trace(traces).bound_symbols:
+        for site in _sites(bsym, thunder.compile_data(fn)):
+            yield _row(site, _backend(site, traces[-1]))
+
+
+def _sites(bsym: BoundSymbol, compile_data: Any) -> Iterator[Site]:
+    if site := own_site(bsym) or _missed(bsym, compile_data):
+        yield site
+    else:
+        for inner in bsym.subsymbols:
+            yield from _sites(inner, compile_data)
+
+
+def _missed(bsym: BoundSymbol, compile_data: Any) -> Site | None:
+    """A site for a loss that no lookaside of ours saw."""
+    for callee, function in FUNCTIONS.items():
+        if bsym.sym is compile_data.executor_lookasides.get(callee):
+            reason = f"the executor '{bsym.sym.executor.name}' replaces this function"
+        elif bsym.sym is not _internals.torch_to_thunder.get(callee):
+            continue
+        elif lossfuse_ex in compile_data.executors_list:
+            reason = "it is called inside another of Thunder's operations"
+        else:
+            reason = "lossfuse_ex is not in the executor list"
+        line = getattr(bsym.source_positions, "lineno", bsym.source_positions)
+        return Site(function.loss, f"{bsym.source_filename}:{line}" if line else source.UNKNOWN, fallback=reason)
+    return None
+
+
+def _backend(site: Site, final: TraceCtx) -> str:
+    if site.fallback:
+        return "other executors"
+    names = {
+        bsym.sym.executor.name for bsym in final.bound_symbols if bsym.sym.is_fusion and site in sites_within(bsym)
+    }
+    return ", ".join(sorted("nvFuser" if name == NVFUSER else name for name in names)) or "torch"
+
+
+def _row(site: Site, backend: str) -> _Row:
+    note = f"fallback: {site.fallback}" if site.fallback else "; ".join(dict.fromkeys(site.notes))
+    return _Row(site.loss, os.path.basename(site.source), ", ".join(site.fused) or "-", backend, note)

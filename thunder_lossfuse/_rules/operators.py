@@ -1,0 +1,74 @@
+"""Turns a rule into a Thunder operator with an execution transform and a gradient transform."""
+
+from collections.abc import Callable
+from typing import Any
+
+import thunder.torch as ltorch
+from thunder.core import prims
+from thunder.core.langctxs import Languages, langctx
+from thunder.core.proxies import TensorProxy
+from thunder.core.symbol import Symbol
+from thunder.extend import OperatorExecutor
+
+from thunder_lossfuse._environment import nvfuser_runs_on
+
+# Holds the symbols, so that rules need not import the executor, which shares this name and these tables.
+registry = OperatorExecutor("lossfuse")
+
+# From the result's gradient to one gradient, or None, for each leading argument of the rule.
+Backward = Callable[[TensorProxy], tuple[TensorProxy | None, ...]]
+Rule = Callable[..., tuple[TensorProxy, Backward]]
+
+_operators: set[Symbol] = set()
+
+
+def is_operator(symbol: Symbol) -> bool:
+    return symbol in _operators
+
+
+def operator(rule: Rule) -> Symbol:
+    """Registers `rule(*tensors, options) -> (result, backward)` as the symbol `lossfuse_<rule's name>`.
+
+    The symbol is a prim, so no other executor looks inside and Thunder never differentiates the forward formula.
+    """
+    in_prims = langctx(Languages.CLANG)  # makes `a * b` emit a prim
+
+    @in_prims
+    def meta(*args: Any) -> TensorProxy:
+        return rule(*args)[0]
+
+    def execute(*args: Any) -> TensorProxy:
+        return _with_eager_layout(meta(*args))
+
+    def differentiate(*args: Any) -> TensorProxy:
+        result, backward = in_prims(rule)(*args)
+        result = _with_eager_layout(result)
+        for operand, gradient in zip(args, in_prims(backward)(prims.get_grad(result)), strict=False):
+            if gradient is not None:
+                prims.put_grad(operand, gradient)
+        return result
+
+    symbol = registry.register_operator(f"lossfuse_{rule.__name__}", meta=meta, fn=execute)
+    registry.register_implementation(symbol, execution_transform=execute, grad_transform=differentiate)
+    _operators.add(symbol)
+    return symbol
+
+
+def _with_eager_layout(result: TensorProxy) -> TensorProxy:
+    # torch's pointwise ops keep a transposed input's strides, and a later `view` would fail on them.
+    if result.ndim < 2 or nvfuser_runs_on(result.device):
+        return result
+    return ltorch.contiguous(result)
+
+
+def pass_through(name: str, run: Callable[..., Any]) -> Symbol:
+    """Registers an opaque operator whose result equals its first argument; `run` computes it on real tensors."""
+
+    def differentiate(tensor: TensorProxy, *args: Any) -> TensorProxy:
+        result = symbol(tensor, *args)
+        prims.put_grad(tensor, prims.get_grad(result))
+        return result
+
+    symbol = registry.register_operator(name, meta=lambda tensor, *args: TensorProxy(like=tensor), fn=run)
+    registry.register_implementation(symbol, symbol, grad_transform=differentiate)
+    return symbol
