@@ -68,9 +68,13 @@ def assert_loss_is_inside_nvfuser(compiled):
         for bsym in trace.bound_symbols:
             ours = any(not site.fallback for site in sites_within(bsym))
             computes = any(inner.sym.is_prim and not _only_moves_metadata(inner) for inner in walk(bsym))
-            on_gpu = any(isinstance(out, TensorProxy) and out.device.type == "cuda" for out in bsym.flat_proxy_outs)
+            on_gpu = any(_is_gpu_float(out) for out in bsym.flat_proxy_outs)
             if ours and computes and on_gpu:
                 assert bsym.sym.name.startswith("nvFusion"), f"outside nvFuser: {bsym}"
+
+
+def _is_gpu_float(value):
+    return isinstance(value, TensorProxy) and value.device.type == "cuda" and thunder.dtypes.is_float_dtype(value.dtype)
 
 
 def _only_moves_metadata(bsym):

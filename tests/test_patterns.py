@@ -134,6 +134,39 @@ def test_a_loss_under_no_grad_has_no_gradient(device):
     check(fn, leaf(2, 2, 5), torch.randint(5, (4,)), uses="cross_entropy")
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("name", ["cross_entropy", "softmax"])
+def test_logits_that_are_also_summed(device, name, dtype):
+    def fn(x, y):
+        return F.cross_entropy(x, y, reduction="none") if name == "cross_entropy" else x.softmax(-1), x.sum(-1)
+
+    check(fn, leaf(4, 5, dtype=dtype), torch.randint(5, (4,)), uses=name)
+
+
+@pytest.mark.parametrize("shape", [(1, 9), (6, 1)])
+def test_logits_expanded_inside_the_program(device, shape):
+    def fn(x, y, t):
+        x = x.expand(6, 9)
+        return F.cross_entropy(x, y, label_smoothing=0.1), F.kl_div(x.log_softmax(1), t.softmax(1), reduction="sum")
+
+    args = leaf(*shape), torch.randint(9, (6,)), torch.randn(9).expand(6, 9)
+    check(fn, *args, uses=["cross_entropy", "kl_div"], scale=10)
+
+
+@pytest.mark.parametrize("width", [50, 50257])
+def test_a_training_step_that_reads_the_logits_many_times(device, width):
+    def fn(x, y, teacher):
+        live = y != -100
+        log_q = x.log_softmax(-1)
+        entropy = -(log_q.exp() * log_q).sum(-1).mean()
+        per_token = F.kl_div((x / 2).log_softmax(-1), (teacher / 2).softmax(-1), reduction="none").sum(-1)
+        hard = F.cross_entropy(x.view(-1, width), y.view(-1))
+        return hard + (per_token * live).mean() + entropy + x.logsumexp(-1).square().mean() + x.mean()
+
+    args = leaf(2, 4, width), torch.tensor([[1, -100, 7, 3], [0, 2, 49, -100]]), torch.randn(2, 4, width)
+    check(fn, *args, uses=["log_softmax", "kl_div", "cross_entropy", "logsumexp"])
+
+
 class ReverseGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -20,7 +20,7 @@ def for_random_cases(device):
     """Runs the decorated case at once. Each example costs nvFuser seconds of compilation, so a GPU gets fewer."""
 
     def run(case):
-        @settings(max_examples=40 if device == "cpu" else 8)
+        @settings(max_examples=40 if device == "cpu" else 25)
         @given(data=st.data(), seed=st.integers(0, 2**16))
         def seeded(data, seed):
             torch.manual_seed(seed)

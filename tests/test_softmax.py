@@ -31,7 +31,7 @@ def test_dtype_argument(device, name, given):
         assert saved_for_backward(compiled, at_least=240) == [torch.bfloat16]
 
 
-def test_a_narrower_dtype_rounds_the_input_first(device):
+def test_a_narrower_dtype_rounds_the_input_first():
     x = torch.tensor([1000.0, 1001.0])
     compiled = check(lambda x: x.softmax(0, dtype=torch.bfloat16), x, uses="softmax")
     assert compiled(x).tolist() == [0.5, 0.5]

@@ -7,11 +7,20 @@ the forward and the backward pass would be saved, at twice the size of the logit
 import math
 from dataclasses import dataclass
 
-from thunder import clang
 from thunder.core import dtypes, prims
 from thunder.core.proxies import TensorProxy
 
-from thunder_lossfuse._backends.primitives import Dims, cast, filled, is_empty, per_class, per_row, row_shape, sum_over
+from thunder_lossfuse._backends.primitives import (
+    Dims,
+    cast,
+    filled,
+    is_at,
+    is_empty,
+    per_row,
+    pick,
+    row_shape,
+    sum_over,
+)
 
 
 @dataclass(frozen=True)
@@ -45,17 +54,19 @@ def statistics(logits: Logits) -> Statistics:
     if is_empty(logits.tensor.shape):
         return Statistics(logits.filled_rows(-math.inf), logits.filled_rows(1.0))
     wide = cast(logits.tensor, logits.dtype)
-    row_max = prims.amax(wide, logits.dims) if logits.dims else wide
+    row_max = _row_max(wide, logits.dims) if logits.dims else wide
     return Statistics(row_max, sum_over(prims.exp(wide - logits.spread(row_max)), logits.dims))
+
+
+def _row_max(wide: TensorProxy, dims: Dims) -> TensorProxy:
+    # Adding zeros avoids two crashes of nvFuser: on expanded logits, and on logits that the program also sums.
+    return prims.amax(wide + filled(wide.shape, 0.0, wide, wide.dtype), dims)
 
 
 def at_label(logits: Logits, labels: TensorProxy) -> TensorProxy:
     """The logit at each row's label, which must be in range."""
-    if is_empty(logits.tensor.shape):
-        return logits.filled_rows(0.0)
     (dim,) = logits.dims
-    picked = prims.take_along_axis(logits.tensor, clang.unsqueeze(labels, dim), dim)
-    return cast(prims.squeeze(picked, (dim,)), logits.dtype)
+    return pick(logits.tensor, labels, dim, logits.dtype)
 
 
 def shifted(logits: Logits, stats: Statistics) -> TensorProxy:
@@ -84,11 +95,7 @@ def one_hot(logits: Logits, labels: TensorProxy, scale: TensorProxy) -> TensorPr
     if is_empty(shape):
         return logits.spread(scale)
     (dim,) = logits.dims
-    count = shape[dim]
-    index_dtype = dtypes.int32 if type(count) is int and count < 2**31 else dtypes.int64
-    classes = prims.iota(count, start=0, step=1, device=labels.device, dtype=index_dtype)
-    is_label = per_class(classes, shape, dim) == logits.spread(cast(labels, index_dtype))
-    return prims.where(is_label, logits.spread(scale), 0.0)
+    return prims.where(is_at(labels, shape, dim), logits.spread(scale), 0.0)
 
 
 def gradient(

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from thunder import clang
 from thunder.core import dtypes, prims
+from thunder.core.compile_data import using_symbolic_values
 from thunder.core.proxies import TensorProxy
 
 Dims = tuple[int, ...]
@@ -61,15 +62,21 @@ def sum_to_shape(tensor: TensorProxy, shape: Shape) -> TensorProxy:
     return clang.unsqueeze(summed, stretched)
 
 
-def look_up(table: TensorProxy, indices: TensorProxy) -> TensorProxy:
-    """`table[indices]`, held in the forward pass.
+def is_at(indices: TensorProxy, shape: Shape, dim: int) -> TensorProxy:
+    """A mask of `shape` that is true at one index along `dim` in each row."""
+    count = shape[dim]
+    dtype = dtypes.int32 if type(count) is int and count < 2**31 else dtypes.int64
+    positions = prims.iota(count, start=0, step=1, device=indices.device, dtype=dtype)
+    return per_class(positions, shape, dim) == per_row(cast(indices, dtype), shape, (dim,))
 
-    Thunder would repeat the look-up inside the backward kernel, which nvFuser then fails to compile. It never
-    repeats a reduction, so the result passes through one over a dimension of size 1.
-    """
-    if is_empty(indices.shape):
-        return filled(indices.shape, 0.0, table, table.dtype)
-    shape = (*indices.shape, *table.shape)
-    last = indices.ndim
-    found = prims.take_along_axis(per_class(table, shape, last), clang.unsqueeze(indices, last), last)
-    return prims.sum(found, (last,))
+
+def pick(values: TensorProxy, indices: TensorProxy, dim: int, dtype: dtypes.dtype) -> TensorProxy:
+    """The value at one index along `dim` in each row. The indices must be in range."""
+    if is_empty(values.shape):
+        return filled(indices.shape, 0.0, values, dtype)
+    if using_symbolic_values():  # Thunder's nvFuser checker of take_along_axis raises on symbolic sizes
+        return prims.sum(prims.where(is_at(indices, values.shape, dim), cast(values, dtype), 0.0), (dim,))
+    picked = cast(prims.take_along_axis(values, clang.unsqueeze(indices, dim), dim), dtype)
+    # A sum in place of a squeeze, because Thunder never repeats a reduction in the backward pass. It would repeat
+    # the gather of a class weight there, which nvFuser fails to compile.
+    return prims.sum(picked, (dim,))

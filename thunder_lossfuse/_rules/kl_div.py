@@ -91,6 +91,9 @@ def kl_div(input: TensorProxy, target: TensorProxy, options: DivergenceOptions) 
         scaled_p = p.probabilities() * scale
         if q.stats and reduction.sums:
             for_input = backend.gradient(q.logits, q.stats, scale if mass is None else scale * mass, dense=-scaled_p)
+        elif q.stats and not p.stats:
+            # Never true. nvFuser cannot schedule logits that reach both gradients but not the row sum between them.
+            for_input = q.through_log(prims.where(q.unnormalized_log() > 0, 0.0, -scaled_p))
         else:
             for_input = q.through_log(-scaled_p)
 

@@ -10,7 +10,7 @@ from thunder.core import dtypes, prims
 from thunder.core.devices import DeviceType
 from thunder.core.proxies import TensorProxy
 
-from thunder_lossfuse._backends.primitives import cast, compute_dtype, filled, look_up, sum_all
+from thunder_lossfuse._backends.primitives import cast, compute_dtype, filled, per_class, pick, sum_all
 from thunder_lossfuse._rules.operators import pass_through, registry
 from thunder_lossfuse._rules.options import ClassOptions
 from thunder_lossfuse._rules.reduction import Reduction
@@ -37,7 +37,10 @@ def read_labels(labels: TensorProxy, classes: int, weight: TensorProxy | None, o
     live = labels != options.ignore_index
     in_range = (labels >= 0) & (labels < classes)
     index = prims.where(in_range, labels, 0)
-    class_weight = filled(labels.shape, 1.0, labels, dtype) if weight is None else look_up(cast(weight, dtype), index)
+    if weight is None:
+        class_weight = filled(labels.shape, 1.0, labels, dtype)
+    else:
+        class_weight = pick(per_class(weight, (*labels.shape, classes), labels.ndim), index, labels.ndim, dtype)
     row_weight = clang.where(in_range, class_weight, math.nan)
     divisor = sum_all(prims.where(live, row_weight, 0.0)) if options.reduction == "mean" else None
     return Labels(index, live, row_weight, Reduction(options.reduction != "none", divisor, options.dtype))
