@@ -5,6 +5,7 @@ import torch
 from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 from thunder.dynamo import thunderfx
+from torch.overrides import TorchFunctionMode
 
 from thunder_lossfuse import _internals, lossfuse_ex
 from thunder_lossfuse._patterns.transform import rewritten_trace
@@ -67,7 +68,7 @@ def assert_loss_is_inside_nvfuser(compiled):
     for trace in final_traces(compiled):
         for bsym in trace.bound_symbols:
             ours = any(not site.fallback for site in sites_within(bsym))
-            computes = any(inner.sym.is_prim and not _only_moves_metadata(inner) for inner in walk(bsym))
+            computes = any(inner.sym.is_prim and not _is_not_matrix_work(inner) for inner in walk(bsym))
             on_gpu = any(_is_gpu_float(out) for out in bsym.flat_proxy_outs)
             if ours and computes and on_gpu:
                 assert bsym.sym.name.startswith("nvFusion"), f"outside nvFuser: {bsym}"
@@ -77,8 +78,17 @@ def _is_gpu_float(value):
     return isinstance(value, TensorProxy) and value.device.type == "cuda" and thunder.dtypes.is_float_dtype(value.dtype)
 
 
-def _only_moves_metadata(bsym):
+def _is_not_matrix_work(bsym):
+    if bsym.sym.name in ("lossfuse_view_as_blocks", "lossfuse_split_weight"):  # a view, and O(V)
+        return True
     return bsym.sym is prims.shape or prims.OpTags.SHAPE_OP in (bsym.sym.tags or ())
+
+
+class _FloatMeansDouble(TorchFunctionMode):
+    """Keeps the reference in float64 through the `.float()` before a loss."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return (torch.Tensor.double if func is torch.Tensor.float else func)(*args, **(kwargs or {}))
 
 
 def _copy(value, dtype=None):
@@ -126,7 +136,8 @@ def check(fn, *args, uses, via="jit", scale=0.0, **options):
     upstreams = []
     eager_args, our_args = [_copy(arg) for arg in args], [_copy(arg) for arg in args]
     eager = _values_and_gradients(fn, eager_args, upstreams)
-    exact = _values_and_gradients(fn, [_copy(arg, torch.float64) for arg in args], upstreams)
+    with _FloatMeansDouble():
+        exact = _values_and_gradients(fn, [_copy(arg, torch.float64) for arg in args], upstreams)
     actual = _values_and_gradients(compiled, our_args, upstreams)
 
     all_double = all(value.dtype == torch.float64 for value in eager)

@@ -80,17 +80,33 @@ def test_probability_targets_promote(device, dtypes):
     check(lambda x, p: F.cross_entropy(x, p), leaf(4, 7, dtype=dtypes[0]), target, uses="soft_cross_entropy")
 
 
+def test_class_weights_of_another_shape():
+    args = leaf(2, 6, 2, 2), torch.randint(6, (2, 2, 2)), torch.rand(2, 3)
+    check(lambda x, y, w: F.cross_entropy(x, y, w), *args, uses="cross_entropy")
+
+
 def test_modules(device, via):
     criterion = nn.CrossEntropyLoss(torch.rand(6), ignore_index=1, label_smoothing=0.1)
     nll = nn.NLLLoss(torch.rand(6), reduction="sum")
     x, y = leaf(8, 6), torch.randint(6, (8,))
-    # The weights are fp32 buffers, so the float64 reference must cast.
-    check(lambda x, y: criterion(x.float(), y) + nll(x.float(), y), x, y, uses=["cross_entropy", "nll_loss"], via=via)
+
+    def fn(x, y):
+        x = x.to(torch.float32)  # the dtype of the modules' weights
+        return criterion(x, y), nll(x, y)
+
+    check(fn, x, y, uses=["cross_entropy", "nll_loss"], via=via, scale=1)
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")
 @pytest.mark.parametrize(
-    "legacy", [{"size_average": False}, {"reduce": False}, {"reduction": "elementwise_mean"}, {"label_smoothing": -1.0}]
+    "legacy",
+    [
+        {"size_average": False},
+        {"reduce": False},
+        {"reduction": "elementwise_mean"},
+        {"label_smoothing": -1.0},
+        {"label_smoothing": torch.nan},
+    ],
 )
 def test_unusual_arguments(legacy):
     check(lambda x, y: F.cross_entropy(x, y, **legacy), leaf(4, 5), torch.randint(5, (4,)), uses="cross_entropy")
@@ -101,7 +117,7 @@ def test_only_the_narrow_logits_and_row_statistics_are_saved(device):
         return F.cross_entropy(x.float().view(-1, 50), y.view(-1), w, label_smoothing=0.1)
 
     args = leaf(4, 6, 50, dtype=torch.bfloat16), labels_with_ignored(4, 6, classes=50), torch.rand(50)
-    compiled = check(lambda x, y, w: loss(x, y, w.float()), *args, uses="cross_entropy")
+    compiled = check(loss, *args, uses="cross_entropy")
     assert saved_for_backward(compiled, at_least=51) == [torch.bfloat16]
     assert not any(bsym.sym is prims.convert_element_type for bsym in rewritten_operations(compiled))
 

@@ -9,7 +9,7 @@ import thunder
 import thunder.torch as ltorch
 import torch
 import torch.nn.functional as F
-from thunder.dynamo import thunderfx
+from thunder.dynamo import ThunderCompiler, thunderfx
 from thunder.extend import OperatorExecutor
 from thunder.recipes import BaseRecipe
 from torch import nn
@@ -54,6 +54,18 @@ def test_without_nvfuser_a_gpu_loss_warns_and_softmax_falls_back():
     torch.testing.assert_close(torch.autograd.grad(loss, x), torch.autograd.grad(fn(x, y), x))
     assert operators(compiled) == ["cross_entropy"]
     assert re.search(r"softmax .*fallback: nvFuser is not in the executor list", explain(compiled))
+
+
+@pytest.mark.gpu
+def test_without_nvfuser_thunderfx_leaves_kl_div_to_inductor():
+    backend = ThunderCompiler(executors=[lossfuse_ex])
+
+    def split_only(graph, inputs):
+        backend(graph, inputs)
+        return graph
+
+    torch.compile(lambda x: F.kl_div(x, x, reduction="sum"), backend=split_only)(torch.rand(2, 3, device="cuda"))
+    assert re.search("kl_div .* Inductor", explain(backend))
 
 
 def rival(by_lookaside):
@@ -147,6 +159,11 @@ def test_class_weights_that_need_a_gradient_raise(function):
             each(*args)
 
 
+def test_out_is_refused_clearly():
+    with pytest.raises(NotImplementedError, match="out= argument of logsumexp"):
+        compiled_with_lossfuse(lambda x, out: torch.logsumexp(x, 1, out=out))(torch.ones(2, 3), torch.empty(2))
+
+
 def test_class_weights_computed_from_detached_logits():
     def fn(x, y):
         return F.cross_entropy(x, y, 1 / x.detach().exp().mean(0) + torch.ones_like(x[0]))
@@ -230,7 +247,7 @@ def test_the_executor_by_name():
 def test_importing_changes_nothing_for_other_code():
     script = """
 import thunder, torch, torch.nn.functional as F
-from thunder.dynamo import thunderfx
+from thunder.dynamo import ThunderCompiler, thunderfx
 
 def observe():
     torch.compiler.reset()

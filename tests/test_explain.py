@@ -77,6 +77,25 @@ def test_a_loss_sent_to_inductor():
     assert (loss, runner) == ("kl_div", "Inductor") and "thunderfx sent" in note
 
 
+def test_a_loss_inside_a_custom_autograd_function():
+    class Custom(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, y):
+            ctx.save_for_backward(x)
+            return F.cross_entropy(x, y, label_smoothing=0.3)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.saved_tensors[0], None
+
+    compiled, x, y = compiled_with_lossfuse(lambda x, y: Custom.apply(x, y)), leaf(2, 3), torch.tensor([1, -100])
+    loss = compiled(x, y)
+    torch.testing.assert_close((loss, *torch.autograd.grad(loss, x)), (Custom.apply(x, y), x))
+    assert rows(explain(compiled)) == [
+        ["cross_entropy", "unknown", "1", "-", "unknown", "in a custom autograd function"]
+    ]
+
+
 def test_no_loss():
     compiled = compiled_with_lossfuse(torch.sin)
     compiled(torch.ones(2))

@@ -11,8 +11,14 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("with_options", [False, True])
-def test_peak_memory_is_the_gradient_and_row_vectors(with_options):
+@pytest.mark.parametrize(
+    "prepare",
+    [lambda x, y: (x, y), lambda x, y: (x[:, :-1].contiguous(), y[:, 1:].contiguous())],
+    ids=["plain", "shift"],
+)
+def test_peak_memory_is_the_gradient_and_row_vectors(prepare, with_options):
     def fn(x, y, w):
+        x, y = prepare(x, y)
         return F.cross_entropy(x.float().view(-1, x.shape[-1]), y.view(-1), w, label_smoothing=0.1 * with_options)
 
     x = torch.randn(4, 512, 32768, device="cuda", dtype=torch.bfloat16, requires_grad=True)

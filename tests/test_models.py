@@ -32,8 +32,9 @@ def test_pretrained_bert_on_masked_text():
     assert 0 < expected < 5  # a model that has not learnt English scores log(30522) = 10.3
     torch.testing.assert_close(loss, expected, rtol=1e-4, atol=0)
     parameters = list(model.parameters())
-    gradients = (torch.autograd.grad(each, parameters) for each in (loss, expected))
-    torch.testing.assert_close(*gradients, rtol=1e-3, atol=2e-5)
+    for ours, eagers in zip(*(torch.autograd.grad(each, parameters) for each in (loss, expected)), strict=True):
+        # The floor is for the attention's key biases, whose true gradient is 0.
+        assert (ours - eagers).norm() <= 1e-3 * eagers.norm() + 1e-6
     assert operators(compiled) == ["cross_entropy"]
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from thunder.core import prims
 from torch.utils.checkpoint import checkpoint
 
-from tests.helpers import check, distribution, leaf, rewritten_operations, saved_for_backward
+from tests.helpers import check, compiled_with_lossfuse, distribution, leaf, rewritten_operations, saved_for_backward
 from thunder_lossfuse import explain
 from thunder_lossfuse._sites import sites_within, walk
 
@@ -25,6 +25,8 @@ def loss_input_shape(compiled):
         lambda x, y: (x.log_softmax(3).movedim(3, 1).contiguous(), y),
         lambda x, y: (x.log_softmax(3).permute(2, 3, 0, 1).contiguous(), y.permute(2, 0, 1)),
         lambda x, y: (x.log_softmax(3).permute(1, 2, 0, 3).reshape(-1, 7), y.permute(1, 2, 0).reshape(-1)),
+        lambda x, y: (x[:, 1:].log_softmax(3).reshape(-1, 7), y[:, :-1].reshape(-1)),
+        lambda x, y: (x.log_softmax(3)[:, :, 1:].movedim(3, 1).contiguous(), y[:, :, 1:]),
         lambda x, y: (x.log_softmax(3).view(6, 4, 7).transpose(1, 2), y.view(6, 4)),
     ],
 )
@@ -67,6 +69,38 @@ def test_a_view_that_mixes_classes_stays():
         lambda x, y: F.cross_entropy(x.view(4, 6), y), leaf(6, 4), torch.randint(6, (4,)), uses="cross_entropy"
     )
     assert loss_input_shape(compiled) == (4, 6)
+
+
+@pytest.mark.parametrize("rows_and_classes", [(slice(None), slice(1, None)), (slice(0, 8, 2),), (slice(6, None),)])
+def test_slices_of_classes_and_of_few_rows_stay(device, rows_and_classes):
+    x = leaf(8, 6)
+    shape = x[rows_and_classes].shape
+    compiled = check(
+        lambda x, y: F.cross_entropy(x[rows_and_classes], y), x, torch.randint(5, shape[:1]), uses="cross_entropy"
+    )
+    assert loss_input_shape(compiled) == shape
+
+
+@pytest.mark.parametrize("ignore_index", [-100, 2])
+def test_rows_that_are_cut_off_count_for_nothing(device, ignore_index):
+    x = torch.randn(5, 200)
+    x[-1] = torch.nan
+    y = torch.tensor([2, 156, 0, 1], dtype=torch.uint8)
+
+    def fn(x, y):
+        return F.cross_entropy(x[:-1], y, ignore_index=ignore_index)
+
+    assert loss_input_shape(check(fn, x.requires_grad_(), y, uses="cross_entropy")) == (5, 200)
+
+
+@pytest.mark.parametrize("function", [F.cross_entropy, F.nll_loss])
+def test_computed_logits_need_no_gather(device, function):
+    def fn(x, y, mask):
+        return function((30 * torch.tanh(x / 30)).masked_fill(mask, -torch.inf), y)
+
+    mask = torch.arange(9) > 6
+    compiled = check(fn, leaf(4, 9), torch.randint(7, (4,)), mask, uses=function.__name__)
+    assert "take_along" not in str(thunder.last_traces(compiled)[-1])
 
 
 def test_a_downcast_stays():
@@ -165,6 +199,25 @@ def test_a_training_step_that_reads_the_logits_many_times(device, width):
 
     args = leaf(2, 4, width), torch.tensor([[1, -100, 7, 3], [0, 2, 49, -100]]), torch.randn(2, 4, width)
     check(fn, *args, uses=["log_softmax", "kl_div", "cross_entropy", "logsumexp"])
+
+
+def test_a_loss_of_detached_logits_alone(via):
+    compiled = check(
+        lambda x, y: F.cross_entropy(x.detach(), y), leaf(4, 5), torch.randint(5, (4,)), uses="cross_entropy", via=via
+    )
+    assert not compiled(leaf(4, 5), torch.randint(5, (4,))).requires_grad
+
+
+def test_a_function_that_ends_with_gradients_off():
+    def fn(x, y):
+        with torch.enable_grad():
+            return F.cross_entropy(x.view(-1, 5), y, reduction="none")
+
+    x, y, compiled = leaf(2, 2, 5), torch.randint(5, (4,)), compiled_with_lossfuse(fn)
+    with torch.no_grad():
+        losses = [each(x, y) for each in (compiled, fn)]
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in losses))
+    assert loss_input_shape(compiled) == (2, 2, 5)
 
 
 class ReverseGradient(torch.autograd.Function):

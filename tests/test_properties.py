@@ -121,6 +121,8 @@ STEPS = {
     "detach": lambda x: x.detach(),
     "scale": lambda x: x / 2,
     "contiguous": lambda x: x.contiguous(),
+    "drop first": lambda x: x[1:] if len(x) > 2 else x,
+    "drop last": lambda x: x[:, :-1] if x.shape[1] > 2 else x,
     "transpose": lambda x: x.transpose(0, -1),
     "roll dims": lambda x: x.movedim(-1, 1),
     "flatten": lambda x: x.reshape(-1, x.shape[-1]),

@@ -8,7 +8,7 @@ from thunder_lossfuse import _internals
 from thunder_lossfuse._capture import dispatch, fx
 from thunder_lossfuse._patterns.gradient_sum import sink_to_gradient_sums
 from thunder_lossfuse._patterns.transform import with_operations
-from thunder_lossfuse._rules.operators import registry
+from thunder_lossfuse._registry import registry
 
 
 class LossFuseExecutor(OperatorExecutor, FusionExecutor):

@@ -18,6 +18,7 @@ from thunder_lossfuse._capture.signatures import FUNCTIONS
 from thunder_lossfuse._environment import NVFUSER
 from thunder_lossfuse._executor import lossfuse_ex
 from thunder_lossfuse._patterns.transform import rewritten_trace
+from thunder_lossfuse._rules.operators import is_operator
 from thunder_lossfuse._sites import Site, own_site, sites_within
 
 _HEADERS = ("loss", "source", "calls", "fused with", "back end", "note")
@@ -94,7 +95,9 @@ def _sites(bsym: BoundSymbol, compile_data: Any) -> Iterator[Site]:
 
 
 def _missed(bsym: BoundSymbol, compile_data: Any) -> Site | None:
-    """A site for a loss that no lookaside of ours saw."""
+    """A site for a loss that has none."""
+    if is_operator(bsym.sym):  # Thunder traced it again, without its tag
+        return Site(bsym.sym.name.removeprefix("lossfuse_"), source.UNKNOWN, notes=["in a custom autograd function"])
     for callee, function in FUNCTIONS.items():
         if bsym.sym is compile_data.executor_lookasides.get(callee):
             reason = f"the executor '{bsym.sym.executor.name}' replaces this function"
@@ -112,10 +115,9 @@ def _missed(bsym: BoundSymbol, compile_data: Any) -> Site | None:
 def _backend(site: Site, final: TraceCtx) -> str:
     if site.fallback:
         return "other executors"
-    names = {
-        bsym.sym.executor.name for bsym in final.bound_symbols if bsym.sym.is_fusion and site in sites_within(bsym)
-    }
-    return ", ".join(sorted("nvFuser" if name == NVFUSER else name for name in names)) or "torch"
+    ours = [bsym.sym for bsym in final.bound_symbols if site in sites_within(bsym)]
+    fusers = {"nvFuser" if sym.executor.name == NVFUSER else sym.executor.name for sym in ours if sym.is_fusion}
+    return ", ".join(sorted(fusers)) or ("torch" if ours else "unknown")
 
 
 def _row(site: Site, backend: str) -> _Row:

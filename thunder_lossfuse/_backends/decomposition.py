@@ -1,7 +1,7 @@
 """Row statistics and gradients in Thunder prims: nvFuser fuses them on a GPU, torch runs them elsewhere.
 
-Each function widens the logits afresh and returns only what it was asked for. A widened tensor shared between
-the forward and the backward pass would be saved, at twice the size of the logits.
+Each function widens the logits afresh. A widened tensor shared between the forward and the backward pass would be
+saved, at twice the size of the logits.
 """
 
 import math
@@ -12,8 +12,10 @@ from thunder.core.proxies import TensorProxy
 
 from thunder_lossfuse._backends.primitives import (
     Dims,
+    can_gather,
     cast,
     filled,
+    held,
     is_at,
     is_empty,
     per_row,
@@ -43,30 +45,35 @@ class Statistics:
     """One value a row. The max stays apart from the sum: at 1e8, adding the two would round the sum away."""
 
     max: TensorProxy
-    sum_exp: TensorProxy  # Σ exp(x - max)
+    inverse_sum: TensorProxy  # 1 / Σ exp(x - max)
 
     @property
     def log_sum(self) -> TensorProxy:
-        return prims.log(self.sum_exp)
+        return -prims.log(self.inverse_sum)
+
+
+def row_max(logits: Logits) -> TensorProxy:
+    wide = cast(logits.tensor, logits.dtype)
+    # Adding zeros avoids two crashes of nvFuser: on expanded logits, and on logits that the program also sums.
+    return prims.amax(wide + filled(wide.shape, 0.0, wide, wide.dtype), logits.dims) if logits.dims else wide
 
 
 def statistics(logits: Logits) -> Statistics:
     if is_empty(logits.tensor.shape):
         return Statistics(logits.filled_rows(-math.inf), logits.filled_rows(1.0))
-    wide = cast(logits.tensor, logits.dtype)
-    row_max = _row_max(wide, logits.dims) if logits.dims else wide
-    return Statistics(row_max, sum_over(prims.exp(wide - logits.spread(row_max)), logits.dims))
+    largest = row_max(logits)
+    sum_exp = sum_over(prims.exp(cast(logits.tensor, logits.dtype) - logits.spread(largest)), logits.dims)
+    return Statistics(largest, held(prims.reciprocal(sum_exp)))
 
 
-def _row_max(wide: TensorProxy, dims: Dims) -> TensorProxy:
-    # Adding zeros avoids two crashes of nvFuser: on expanded logits, and on logits that the program also sums.
-    return prims.amax(wide + filled(wide.shape, 0.0, wide, wide.dtype), dims)
-
-
-def at_label(logits: Logits, labels: TensorProxy) -> TensorProxy:
-    """The logit at each row's label, which must be in range."""
+def at_label(logits: Logits, labels: TensorProxy, gather: bool, stats: Statistics | None = None) -> TensorProxy:
+    """The logit at each row's label, less the row's max if `stats` is given. The labels must be in range."""
     (dim,) = logits.dims
-    return pick(logits.tensor, labels, dim, logits.dtype)
+    if stats and not can_gather(gather):
+        # Shifted before the sum: nvFuser fails to compile a sum of wide rows that does not wait for their max.
+        return pick(shifted(logits, stats), labels, dim, logits.dtype, gather)
+    picked = pick(logits.tensor, labels, dim, logits.dtype, gather)
+    return picked - stats.max if stats else picked
 
 
 def shifted(logits: Logits, stats: Statistics) -> TensorProxy:
@@ -85,7 +92,7 @@ def log_probabilities(logits: Logits, stats: Statistics) -> TensorProxy:
 
 def probabilities(logits: Logits, stats: Statistics, scale: TensorProxy | None = None) -> TensorProxy:
     """The softmax, times one `scale` a row."""
-    factor = prims.reciprocal(stats.sum_exp) if scale is None else scale / stats.sum_exp
+    factor = stats.inverse_sum if scale is None else stats.inverse_sum * scale
     return prims.exp(shifted(logits, stats)) * logits.spread(factor)
 
 

@@ -70,13 +70,24 @@ def is_at(indices: TensorProxy, shape: Shape, dim: int) -> TensorProxy:
     return per_class(positions, shape, dim) == per_row(cast(indices, dtype), shape, (dim,))
 
 
-def pick(values: TensorProxy, indices: TensorProxy, dim: int, dtype: dtypes.dtype) -> TensorProxy:
+def can_gather(wanted: bool) -> bool:
+    # Thunder's nvFuser checker of take_along_axis raises on symbolic sizes.
+    return wanted and not using_symbolic_values()
+
+
+def pick(values: TensorProxy, indices: TensorProxy, dim: int, dtype: dtypes.dtype, gather: bool = True) -> TensorProxy:
     """The value at one index along `dim` in each row. The indices must be in range."""
     if is_empty(values.shape):
         return filled(indices.shape, 0.0, values, dtype)
-    if using_symbolic_values():  # Thunder's nvFuser checker of take_along_axis raises on symbolic sizes
+    if not can_gather(gather):
         return prims.sum(prims.where(is_at(indices, values.shape, dim), cast(values, dtype), 0.0), (dim,))
-    picked = cast(prims.take_along_axis(values, clang.unsqueeze(indices, dim), dim), dtype)
-    # A sum in place of a squeeze, because Thunder never repeats a reduction in the backward pass. It would repeat
-    # the gather of a class weight there, which nvFuser fails to compile.
-    return prims.sum(picked, (dim,))
+    return cast(prims.squeeze(prims.take_along_axis(values, clang.unsqueeze(indices, dim), dim), (dim,)), dtype)
+
+
+def held(values: TensorProxy) -> TensorProxy:
+    """The same values, which the backward pass will load instead of computing them again.
+
+    Thunder repeats cheap operations in the backward kernel, where every thread pays for them, and where a gather or
+    a pad slows nvFuser down or breaks it. It never repeats a reduction, and nvFuser drops one of size 1.
+    """
+    return prims.sum(clang.unsqueeze(values, 0), (0,))

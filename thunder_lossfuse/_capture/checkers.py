@@ -11,7 +11,7 @@ from thunder.core.trace import get_tracectx
 from thunder.extend import Executor
 
 from thunder_lossfuse._environment import active_executors, is_gpu, nvfuser_runs_on, why_no_nvfuser
-from thunder_lossfuse._rules.operators import registry
+from thunder_lossfuse._registry import registry
 
 
 def unsupported_operands(loss: str, tensors: Sequence[TensorProxy]) -> str | None:

@@ -53,6 +53,8 @@ def _trace(callee: Callable[..., Any], site: Site, args: Sequence[Any], kwargs: 
             _yield_to(executor.name, site)
             return replacement(*args, **kwargs)
 
+    if kwargs.get("out") is not None:
+        raise NotImplementedError(f"Thunder does not support the out= argument of {site.loss}")
     tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, TensorProxy)]
     site.fallback = checkers.unsupported_operands(site.loss, tensors)
     if site.fallback:

@@ -15,7 +15,8 @@ from thunder_lossfuse import _internals
 from thunder_lossfuse._capture import source
 from thunder_lossfuse._capture.dispatch import capture
 from thunder_lossfuse._capture.signatures import FUNCTIONS, Function
-from thunder_lossfuse._rules.operators import registry
+from thunder_lossfuse._environment import NVFUSER
+from thunder_lossfuse._registry import registry
 
 _Check = Callable[[torch.fx.Node, dict[str, Any]], tuple[bool, Any]]
 _CALLEES = list(FUNCTIONS)
@@ -38,10 +39,12 @@ def caught_function(node: torch.fx.Node) -> Function | None:
 
 def _aware_of_losses(stock_check: _Check, top_level: bool) -> _Check:
     def check(node: torch.fx.Node, thunder_options: dict[str, Any]) -> tuple[bool, Any]:
-        executors = thunder_options.get("executors") or ()
-        if registry not in executors and registry.name not in executors:
+        executors = [getattr(executor, "name", executor) for executor in thunder_options.get("executors") or ()]
+        if registry.name not in executors:
             return stock_check(node, thunder_options)
-        if _is_ordinary_loss(node) or _detaches_for_kl_div(node):
+        # Without nvFuser, Inductor is the better place for a loss on the GPU.
+        devices = ("cpu", "cuda") if NVFUSER in executors else ("cpu",)
+        if _is_ordinary_loss(node, devices) or _detaches_for_kl_div(node, devices):
             return True, None
         supported, reason = stock_check(node, thunder_options)
         if supported and top_level and node.target is torch.ops.higher_order.tag_activation_checkpoint:
@@ -51,7 +54,7 @@ def _aware_of_losses(stock_check: _Check, top_level: bool) -> _Check:
     return check
 
 
-def _is_ordinary_loss(node: torch.fx.Node) -> bool:
+def _is_ordinary_loss(node: torch.fx.Node, devices: tuple[str, ...]) -> bool:
     """Whether the call is one that the checkers accept. The others are left to the splitter."""
     if caught_function(node) is None or node.kwargs.get("out") is not None:
         return False
@@ -61,12 +64,12 @@ def _is_ordinary_loss(node: torch.fx.Node) -> bool:
         len(tensors) == len(values)
         and all(_internals.stands_for_plain_tensor(tensor) for tensor in tensors)
         and len({tensor.device for tensor in tensors}) == 1
-        and tensors[0].device.type in ("cpu", "cuda")
+        and tensors[0].device.type in devices
         and any(tensor.is_floating_point() for tensor in tensors)
     )
 
 
-def _detaches_for_kl_div(node: torch.fx.Node) -> bool:
+def _detaches_for_kl_div(node: torch.fx.Node, devices: tuple[str, ...]) -> bool:
     """A teacher's `detach` would go to Inductor, and cut the graph between the student's softmax and the loss."""
     if _callee(node) not in (torch.detach, torch.Tensor.detach):
         return False
@@ -75,7 +78,7 @@ def _detaches_for_kl_div(node: torch.fx.Node) -> bool:
     pending, seen = list(node.users), set(node.users)
     while pending:
         user = pending.pop()
-        if (function := caught_function(user)) and function.loss == "kl_div":
+        if (function := caught_function(user)) and function.loss == "kl_div" and _is_ordinary_loss(user, devices):
             return True
         pending += [later for later in user.users if later not in seen]
         seen.update(user.users)

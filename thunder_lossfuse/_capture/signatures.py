@@ -44,7 +44,9 @@ def _class_loss(
         # An unbatched input accepts a label of shape (1,).
         is_boxed = operator is not cross_entropy.soft_cross_entropy and input.ndim == target.ndim
         labels = ltorch.reshape(target, ()) if is_boxed else target
-        return operator(input, labels, weight, ClassOptions(min(1, input.ndim - 1), dtype, *settings))
+        # Some ranks of input accept class weights of any shape.
+        flat_weight = weight if weight is None or weight.ndim == 1 else ltorch.reshape(weight, (-1,))
+        return operator(input, labels, flat_weight, ClassOptions(min(1, input.ndim - 1), dtype, *settings))
 
     return trace
 
@@ -60,7 +62,7 @@ def _cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Call:
     reduction = _reduction(size_average, reduce, reduction)
-    smoothing = max(float(label_smoothing), 0.0)
+    smoothing = float(label_smoothing) if float(label_smoothing) > 0 else 0.0
     operator = cross_entropy.soft_cross_entropy if dtypes.is_float_dtype(target.dtype) else cross_entropy.cross_entropy
     return Call(
         _class_loss(operator, input, target, weight, reduction, int(ignore_index), smoothing),
@@ -178,7 +180,5 @@ _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input"
 
 
 def parse(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
-    named = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
-    if named.pop("out", None) is not None:
-        raise NotImplementedError(f"Thunder does not support the out= argument of {function.loss}")
+    named = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items() if name != "out"}
     return function.parse(*args, **named)

@@ -1,23 +1,28 @@
-"""Lets a loss read the tensor from before the casts, views and softmax that lead up to it."""
+"""Lets a loss read the tensor from before the casts, views, slices and softmax that lead up to it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from thunder import clang
-from thunder.core import prims
+from thunder.core import dtypes, prims
 from thunder.core.proxies import ProxyTag, TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.utils import same_shape
 
-from thunder_lossfuse._backends.primitives import row_shape
+from thunder_lossfuse._backends.primitives import cast, row_shape
 from thunder_lossfuse._patterns.dataflow import Dataflow
-from thunder_lossfuse._patterns.steps import Kind, Step, is_detached, step_before
+from thunder_lossfuse._patterns.steps import Kind, Step, is_computed, is_detached, step_before
 from thunder_lossfuse._rules import cross_entropy, kl_div
 from thunder_lossfuse._sites import Site, own_site
 
 LABEL_LOSSES = (cross_entropy.cross_entropy, cross_entropy.nll_loss)
+
+
+def _are_static(*numbers: Any) -> bool:
+    return all(type(number) is int for number in numbers)
 
 
 class Absorber:
@@ -36,6 +41,8 @@ class Absorber:
         self._absorb_into(0)
         if self.operator in (kl_div.kl_div, cross_entropy.soft_cross_entropy):
             self._absorb_into(1)
+        elif self.operator in LABEL_LOSSES and is_computed(self.operands[0], self._flow):
+            self.options, self.changed = replace(self.options, gathers=False), True
 
     def trace(self) -> TensorProxy:
         result = self.operator(*self.operands, self.options)
@@ -74,6 +81,8 @@ class Absorber:
                 return self.operator in LABEL_LOSSES and self._cross_reshape(step)
             case Kind.PERMUTE:
                 return self.operator in LABEL_LOSSES and self._cross_permute(step)
+            case Kind.SLICE:
+                return self.operator in LABEL_LOSSES and self._cross_slice(step)
             case Kind.SOFTMAX | Kind.LOG_SOFTMAX:
                 return self._cross_softmax(step, index, exclusive)
         return False
@@ -81,8 +90,9 @@ class Absorber:
     def _cross_reshape(self, step: Step) -> bool:
         """Reshapes the labels instead: nvFuser is half as fast when the logits are reshaped inside its kernel."""
         before, after = step.source.shape, step.result.shape
-        is_static = all(type(size) is int for size in (*before, *after))
-        if not (is_static and len(before) > 1 and self.options.dim == len(after) - 1 and before[-1] == after[-1]):
+        if not _are_static(*before, *after):
+            return False
+        if len(before) < 2 or self.options.dim != len(after) - 1 or before[-1] != after[-1]:
             return False
         labels = self.operands[1]
         earlier = step_before(labels, self._flow)
@@ -95,7 +105,7 @@ class Absorber:
 
     def _cross_permute(self, step: Step) -> bool:
         permutation = step.bsym.args[1]
-        if not all(type(dim) is int for dim in permutation):
+        if not _are_static(*permutation):
             return False
         permutation = [dim % len(permutation) for dim in permutation]
         # Where each dimension of the labels comes from in the source.
@@ -106,6 +116,25 @@ class Absorber:
             back = tuple(map(to_source.index, range(len(origins))))
             self._restore.append(partial(prims.transpose, permutation=back))
         self.options = replace(self.options, dim=permutation[self.options.dim])
+        return True
+
+    def _cross_slice(self, step: Step) -> bool:
+        """Ignores the rows that were cut off, as by the causal shift: nvFuser would copy the slice and its gradient."""
+        shape, dims = step.source.shape, (self.options.dim,)
+        _, starts, ends, strides = step.bsym.args
+        if not _are_static(*shape, *starts, *ends) or any(stride != 1 for stride in strides or ()):
+            return False
+        keeps_classes = shape[self.options.dim] == step.result.shape[self.options.dim]
+        if not keeps_classes or len(shape) == 1 or 2 * math.prod(step.result.shape) <= math.prod(shape):
+            return False  # the forward pass reads ignored rows too
+        starts, ends = row_shape(starts, dims), row_shape(ends, dims)
+        padding = [
+            (start, size - end, 0) for start, end, size in zip(starts, ends, row_shape(shape, dims), strict=True)
+        ]
+        self.operands[1] = prims.pad(cast(self.operands[1], dtypes.int64), self.options.ignore_index, padding)
+        self._restore.append(
+            partial(prims.slice_prim, start_indices=starts, end_indices=ends, strides=(1,) * len(ends))
+        )
         return True
 
     def _cross_softmax(self, step: Step, index: int, exclusive: bool) -> bool:

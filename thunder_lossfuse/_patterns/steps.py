@@ -44,6 +44,7 @@ _TRANSPARENT = frozenset(
         *("view", "view_as", "reshape", "flatten", "unflatten", "transpose", "permute", "movedim", "t"),
     )
 )
+_ARITHMETIC = frozenset((prims.add, prims.sub, prims.mul, prims.div, prims.neg, prims.tanh, prims.where))
 _KINDS = {
     prims.shallow_copy: Kind.SAME,
     prims.stride_order: Kind.SAME,
@@ -60,6 +61,12 @@ _KINDS = {
 
 def is_detached(tensor: TensorProxy) -> bool:
     return ProxyTag.DETACHED_AUTOGRAD_GRAPH in tensor.tags
+
+
+def is_computed(tensor: TensorProxy, flow: Dataflow) -> bool:
+    """Whether it comes from arithmetic that nvFuser will do inside the loss's kernel, such as a temperature."""
+    producer = flow.producer(tensor)
+    return producer is not None and any(inner.sym in _ARITHMETIC for inner in walk(producer))
 
 
 def step_before(tensor: TensorProxy, flow: Dataflow) -> Step | None:

@@ -1,9 +1,11 @@
 """The trace transform: rewrites before autodiff, and comments that name our operations in the final traces."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from thunder.core import dtypes
+from thunder.core.compile_data import get_compile_data
 from thunder.core.proxies import ProxyTag, TensorProxy, variableify
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, TraceProvenance, TraceTag, from_trace, tracectx
@@ -69,8 +71,19 @@ def _stop_gradients_at_detach(bsyms: Sequence[BoundSymbol]) -> None:
                 bsym.output.tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
 
 
+@contextmanager
+def _grad_enabled() -> Iterator[None]:
+    """Thunder marks new tensors as detached if the traced function ended with gradients off."""
+    compile_data = get_compile_data()
+    before, compile_data.is_grad_enabled = compile_data.is_grad_enabled, True
+    try:
+        yield
+    finally:
+        compile_data.is_grad_enabled = before
+
+
 def _rewritten(bsym: BoundSymbol, position: int, flow: Dataflow, scratch: TraceCtx, trains: bool) -> list[BoundSymbol]:
-    with tracectx(scratch):
+    with tracectx(scratch), _grad_enabled():
         absorber = Absorber(bsym, flow)
         absorber.absorb()
         if trains and not is_detached(bsym.output):

@@ -8,6 +8,7 @@ from thunder.core.proxies import TensorProxy
 from thunder_lossfuse._backends import decomposition as backend
 from thunder_lossfuse._backends.decomposition import Logits
 from thunder_lossfuse._backends.primitives import cast, compute_dtype, is_empty, per_class, row_shape, sum_all, sum_over
+from thunder_lossfuse._backends.smoothing import Smoothing
 from thunder_lossfuse._rules.labels import read_labels, weight_gradient
 from thunder_lossfuse._rules.operators import Backward, operator
 from thunder_lossfuse._rules.options import ClassOptions
@@ -16,10 +17,6 @@ from thunder_lossfuse._rules.reduction import Reduction
 
 def _as_logits(scores: TensorProxy, options: ClassOptions) -> Logits:
     return Logits(scores, (options.dim,), compute_dtype(options.dtype))
-
-
-def _class_weights(weight: TensorProxy, logits: Logits) -> TensorProxy:
-    return per_class(cast(weight, logits.dtype), logits.tensor.shape, *logits.dims)
 
 
 def _uniform_share(logits: Logits, smoothing: float) -> float:
@@ -34,34 +31,27 @@ def cross_entropy(
 ) -> tuple[TensorProxy, Backward]:
     logits = _as_logits(scores, options)
     classes = scores.shape[options.dim]
+    smoothing = Smoothing(logits, weight, options.gathers) if options.smoothing else None
+    stats = smoothing.stats if smoothing else backend.statistics(logits)
     labels = read_labels(target, classes, weight, options)
-    stats = backend.statistics(logits)
 
     # A row's target distribution has `on_label` at its label, and `mass` in all.
-    mass = on_label = labels.weight * (1 - options.smoothing) if options.smoothing else labels.weight
-    losses = on_label * (stats.log_sum - (backend.at_label(logits, labels.index) - stats.max))
-    if options.smoothing:
+    mass = on_label = labels.weight * (1 - options.smoothing) if smoothing else labels.weight
+    losses = on_label * (stats.log_sum - backend.at_label(logits, labels.index, options.gathers, stats))
+    if smoothing:
         share = _uniform_share(logits, options.smoothing)
         total_weight = classes if weight is None else sum_all(cast(weight, logits.dtype))
-        weighted = backend.weighted_sum(logits, stats, None if weight is None else _class_weights(weight, logits))
-        losses = losses + (stats.log_sum * total_weight - weighted) * share
+        losses = losses + (stats.log_sum * total_weight - smoothing.weighted_sum) * share
         mass = on_label + total_weight * share
 
     def backward(upstream: TensorProxy) -> tuple[TensorProxy | None, ...]:
         scale = labels.reduction.backward(upstream)
         uniform = None
-        if options.smoothing:
+        if smoothing:
             uniform = logits.spread(-scale * share)
-            if weight is not None:
-                uniform = uniform * _class_weights(weight, logits)
-        gradient = backend.gradient(
-            logits,
-            stats,
-            scale * mass,
-            at_labels=(labels.index, -scale * on_label),
-            dense=uniform,
-            live=labels.live,
-        )
+            uniform = uniform if weight is None else uniform * smoothing.class_weights()
+        at_labels = labels.index, -scale * on_label
+        gradient = backend.gradient(logits, stats, scale * mass, at_labels=at_labels, dense=uniform, live=labels.live)
         return gradient, None, weight_gradient(weight, upstream)
 
     return labels.reduce(losses), backward
@@ -79,7 +69,7 @@ def nll_loss(
         gradient = backend.one_hot(log_probabilities, labels.index, scale)
         return cast(gradient, scores.dtype), None, weight_gradient(weight, upstream)
 
-    return labels.reduce(-labels.weight * backend.at_label(log_probabilities, labels.index)), backward
+    return labels.reduce(-labels.weight * backend.at_label(log_probabilities, labels.index, options.gathers)), backward
 
 
 @operator
@@ -95,7 +85,7 @@ def soft_cross_entropy(
         return wide * (1 - options.smoothing) + _uniform_share(logits, options.smoothing) if options.smoothing else wide
 
     def weighted(values: TensorProxy) -> TensorProxy:
-        return values if weight is None else values * _class_weights(weight, logits)
+        return values if weight is None else values * per_class(cast(weight, logits.dtype), scores.shape, options.dim)
 
     stats = backend.statistics(logits)
     coefficients = weighted(smoothed())

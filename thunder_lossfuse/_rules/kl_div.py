@@ -79,7 +79,7 @@ def kl_div(input: TensorProxy, target: TensorProxy, options: DivergenceOptions) 
         terms = _terms(p.unnormalized(), p.unnormalized_log(), q.unnormalized_log(), options.log_target)
         losses = sum_over(terms, options.dims)
         if p.stats:
-            losses = losses / p.stats.sum_exp + (q.stats.log_sum - p.stats.log_sum)
+            losses = losses * p.stats.inverse_sum + (q.stats.log_sum - p.stats.log_sum)
         else:
             mass = sum_over(p.probabilities(), options.dims)
             losses = losses + mass * q.stats.log_sum

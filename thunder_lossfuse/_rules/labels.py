@@ -10,8 +10,9 @@ from thunder.core import dtypes, prims
 from thunder.core.devices import DeviceType
 from thunder.core.proxies import TensorProxy
 
-from thunder_lossfuse._backends.primitives import cast, compute_dtype, filled, per_class, pick, sum_all
-from thunder_lossfuse._rules.operators import pass_through, registry
+from thunder_lossfuse._backends.primitives import cast, compute_dtype, filled, held, per_class, pick, sum_all
+from thunder_lossfuse._registry import registry
+from thunder_lossfuse._rules.operators import pass_through
 from thunder_lossfuse._rules.options import ClassOptions
 from thunder_lossfuse._rules.reduction import Reduction
 
@@ -31,7 +32,7 @@ class Labels:
 
 def read_labels(labels: TensorProxy, classes: int, weight: TensorProxy | None, options: ClassOptions) -> Labels:
     dtype = compute_dtype(options.dtype)
-    labels = cast(labels, dtypes.int64)
+    labels = held(cast(labels, dtypes.int64))
     if labels.device.devicetype is DeviceType.CPU:
         labels = _check_labels(labels, classes, options.ignore_index)
     live = labels != options.ignore_index
@@ -40,7 +41,7 @@ def read_labels(labels: TensorProxy, classes: int, weight: TensorProxy | None, o
     if weight is None:
         class_weight = filled(labels.shape, 1.0, labels, dtype)
     else:
-        class_weight = pick(per_class(weight, (*labels.shape, classes), labels.ndim), index, labels.ndim, dtype)
+        class_weight = held(pick(per_class(weight, (*labels.shape, classes), labels.ndim), index, labels.ndim, dtype))
     row_weight = clang.where(in_range, class_weight, math.nan)
     divisor = sum_all(prims.where(live, row_weight, 0.0)) if options.reduction == "mean" else None
     return Labels(index, live, row_weight, Reduction(options.reduction != "none", divisor, options.dtype))

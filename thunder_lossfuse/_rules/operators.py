@@ -8,12 +8,9 @@ from thunder.core import prims
 from thunder.core.langctxs import Languages, langctx
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import Symbol
-from thunder.extend import OperatorExecutor
 
 from thunder_lossfuse._environment import nvfuser_runs_on
-
-# Holds the symbols, so that rules need not import the executor, which shares this name and these tables.
-registry = OperatorExecutor("lossfuse")
+from thunder_lossfuse._registry import opaque, registry
 
 # From the result's gradient to one gradient, or None, for each leading argument of the rule.
 Backward = Callable[[TensorProxy], tuple[TensorProxy | None, ...]]
@@ -69,6 +66,5 @@ def pass_through(name: str, run: Callable[..., Any]) -> Symbol:
         prims.put_grad(tensor, prims.get_grad(result))
         return result
 
-    symbol = registry.register_operator(name, meta=lambda tensor, *args: TensorProxy(like=tensor), fn=run)
-    registry.register_implementation(symbol, symbol, grad_transform=differentiate)
+    symbol = opaque(name, lambda tensor, *args: TensorProxy(like=tensor), run, differentiate)
     return symbol

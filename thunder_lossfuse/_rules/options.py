@@ -18,6 +18,8 @@ class ClassOptions:
     reduction: str
     ignore_index: int
     smoothing: float
+    # A gather needs the scores in memory. Without it, a masked row sum finds the score at the label.
+    gathers: bool = True
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,27 @@
 """`none`, `sum` and the means, forward and backward."""
 
-from dataclasses import dataclass
-
-from thunder.core import dtypes
+from thunder.core import dtypes, prims
 from thunder.core.proxies import TensorProxy
 
-from thunder_lossfuse._backends.primitives import cast, compute_dtype, sum_all
+from thunder_lossfuse._backends.primitives import cast, compute_dtype, held, sum_all
 
 
-@dataclass(frozen=True)
 class Reduction:
-    sums: bool
-    divisor: TensorProxy | int | None
-    dtype: dtypes.dtype  # of the result
+    def __init__(self, sums: bool, divisor: TensorProxy | int | None, dtype: dtypes.dtype) -> None:
+        self.sums = sums
+        self._dtype = dtype
+        self._divisor = divisor
+        # A division in each thread would slow the backward kernel.
+        self._inverse = held(prims.reciprocal(divisor)) if isinstance(divisor, TensorProxy) else None
 
     def forward(self, losses: TensorProxy) -> TensorProxy:
-        return cast(self._divided(sum_all(losses) if self.sums else losses), self.dtype)
+        return cast(self._divided(sum_all(losses) if self.sums else losses), self._dtype)
 
     def backward(self, upstream: TensorProxy) -> TensorProxy:
         """The gradient of each loss; a single value if they were summed."""
-        return self._divided(cast(upstream, compute_dtype(self.dtype)))
+        return self._divided(cast(upstream, compute_dtype(self._dtype)))
 
     def _divided(self, value: TensorProxy) -> TensorProxy:
-        return value if self.divisor is None else value / self.divisor
+        if self._inverse is not None:
+            return value * self._inverse
+        return value if self._divisor is None else value / self._divisor

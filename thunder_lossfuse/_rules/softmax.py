@@ -52,7 +52,7 @@ def log_softmax(scores: TensorProxy, options: SoftmaxOptions) -> tuple[TensorPro
 def logsumexp(scores: TensorProxy, options: SoftmaxOptions) -> tuple[TensorProxy, Backward]:
     logits, stats = _read(scores, options)
     # An infinite max makes the sum NaN, and is itself the answer.
-    stats = Statistics(stats.max, prims.where(prims.abs(stats.max) == math.inf, 1.0, stats.sum_exp))
+    stats = Statistics(stats.max, prims.where(prims.abs(stats.max) == math.inf, 1.0, stats.inverse_sum))
 
     def backward(upstream: TensorProxy) -> tuple[TensorProxy]:
         return (backend.gradient(logits, stats, cast(upstream, logits.dtype)),)
