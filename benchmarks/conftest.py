@@ -1,0 +1,23 @@
+from importlib import metadata
+
+import torch
+
+from tests.conftest import pytest_collection_modifyitems  # noqa: F401  (skips GPU tests where they cannot run)
+
+_PACKAGES = ("torch", "triton", "lightning-thunder", "nvfuser", "liger")
+
+
+def pytest_benchmark_update_json(config, benchmarks, output_json):
+    """Keeps what the tables need, and nothing that identifies the machine."""
+    installed = {package.name.replace("_", "-"): package.version for package in metadata.distributions()}
+    output_json["machine_info"] = {
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        "packages": {
+            name: installed[name] for name in sorted(installed) if name.startswith(_PACKAGES[2:]) or name in _PACKAGES
+        },
+    }
+    del output_json["commit_info"]
+    for result in output_json["benchmarks"]:
+        for bulky in ("options", "params", "param", "fullname"):
+            del result[bulky]
+        result["stats"] = {name: result["stats"][name] for name in ("median", "min", "iqr", "rounds")}

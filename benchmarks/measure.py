@@ -1,0 +1,78 @@
+"""One step of a workload: its correctness, GPU time and peak memory."""
+
+import statistics
+
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks.workloads import Function, Tensors
+
+
+class Step:
+    """Forward and backward of `function`, on inputs that `restore` resets, since Liger overwrites its logits."""
+
+    def __init__(self, function: Function, inputs: Tensors, upstream: torch.Tensor | None) -> None:
+        self._function, self._upstream, self._pristine = function, upstream, inputs[0].detach()
+        self._inputs = (inputs[0].detach().clone().requires_grad_(inputs[0].requires_grad), *inputs[1:])
+        self._trainable = [tensor for tensor in self._inputs if tensor.requires_grad]
+
+    def restore(self) -> None:
+        self._inputs[0].data.copy_(self._pristine)
+        torch.cuda.synchronize()
+
+    def __call__(self) -> Tensors:
+        result = self._function(*self._inputs)
+        gradients = torch.autograd.grad(result, self._trainable, self._upstream) if self._trainable else ()
+        torch.cuda.synchronize()
+        return result.detach(), *gradients
+
+
+def reference(function: Function, inputs: Tensors) -> tuple[Tensors, torch.Tensor | None]:
+    """Eager's result and gradients, and the upstream gradient that they belong to."""
+    with torch.no_grad():
+        result = function(*inputs)
+    # Random where the result has rows, because rows of ones make softmax's gradient vanish.
+    upstream = (
+        (torch.randn_like(result) if result.ndim else torch.ones_like(result)) if inputs[0].requires_grad else None
+    )
+    return Step(function, inputs, upstream)(), upstream
+
+
+def agrees(actual: Tensors, expected: Tensors) -> bool:
+    """Element by element: in a norm, the label's gradient would hide a fault in all the other classes."""
+    for ours, theirs in zip(actual, expected, strict=True):
+        if ours.shape != theirs.shape:
+            return False
+        ours, theirs = ours.reshape(-1), theirs.reshape(-1)
+        # In bf16, a few roundings of the value, or of a typical term where terms cancel.
+        tolerance = 0.03 if theirs.dtype == torch.bfloat16 else 1e-3
+        sample = theirs[: 2**24].float().abs()
+        typical = sample[sample > 0].median()
+        for part, expected_part in zip(ours.split(2**26), theirs.split(2**26), strict=True):
+            if not torch.allclose(part.float(), expected_part.float(), rtol=tolerance, atol=4 * tolerance * typical):
+                return False
+    return True
+
+
+def gpu_milliseconds(step: Step, repeats: int = 7) -> float:
+    """The median, over steps, of the summed durations of a step's kernels and copies."""
+    times = []
+    for _ in range(repeats):
+        step.restore()
+        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+            step()
+        on_gpu = [event for event in profiler.events() if event.device_type == DeviceType.CUDA]
+        times.append(sum(event.device_time_total for event in on_gpu if not event.is_user_annotation) / 1000)
+    if not min(times):
+        raise RuntimeError("The profiler recorded no GPU activity")
+    return statistics.median(times)
+
+
+def peak_mebibytes(step: Step) -> float:
+    """Above the inputs, and including the results and gradients."""
+    step.restore()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
