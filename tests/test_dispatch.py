@@ -13,6 +13,7 @@ from thunder.dynamo import ThunderCompiler, thunderfx
 from thunder.extend import OperatorExecutor
 from thunder.recipes import BaseRecipe
 from torch import nn
+from torch.distributed.tensor import DeviceMesh, distribute_tensor
 
 from tests.helpers import check, compiled_with_lossfuse, distribution, executors, leaf, operators
 from thunder_lossfuse import LossFusePlugin, explain, lossfuse_ex
@@ -22,6 +23,26 @@ def test_integer_logsumexp_falls_back():
     compiled, x = compiled_with_lossfuse(lambda x: torch.logsumexp(x, 1)), torch.tensor([[1, 2, 3]])
     assert compiled(x).item() == pytest.approx(3.4076, abs=1e-4)
     assert operators(compiled) == [] and "fallback: the input is not floating point" in explain(compiled)
+
+
+def test_complex_logsumexp_falls_back():
+    def fn(x):
+        return torch.special.logsumexp(x, 1)
+
+    compiled, x = compiled_with_lossfuse(fn), torch.randn(2, 3, dtype=torch.complex64)
+    torch.testing.assert_close(compiled(x), fn(x))
+    assert operators(compiled) == [] and "fallback: an operand is complex" in explain(compiled)
+
+
+def test_a_dtensor_falls_back():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        x = distribute_tensor(torch.randn(2, 3), DeviceMesh("cpu", [0]))
+        compiled = compiled_with_lossfuse(lambda x: torch.special.softmax(x, 1))
+        torch.testing.assert_close(compiled(x).to_local(), x.to_local().softmax(1))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert operators(compiled) == [] and "fallback: an operand is a tensor subclass" in explain(compiled)
 
 
 def test_the_meta_device_falls_back():

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.helpers import assert_loss_is_inside_nvfuser, compiled_with_lossfuse, operators
+from thunder_lossfuse import explain
 
 pytestmark = pytest.mark.gpu
 
@@ -69,6 +70,18 @@ def test_runs_on_the_tensors_device_and_its_current_stream(index):
     torch.cuda.synchronize(device)
     torch.testing.assert_close(actual, expected)
     assert operators(compiled) == ["cross_entropy"]
+
+
+def test_the_plugin_beside_cuda_graphs():
+    criterion = torch.nn.CrossEntropyLoss(torch.rand(32000, device="cuda"), label_smoothing=0.1)
+    compiled = thunder.compile(criterion, plugins=["lossfuse", "reduce-overhead"])
+    for _ in range(3):
+        x = torch.randn(16, 32000, device="cuda", requires_grad=True)
+        y = torch.randint(32000, (16,), device="cuda")
+        results = [(loss := fn(x, y), *torch.autograd.grad(loss, x)) for fn in (compiled, criterion)]
+        torch.testing.assert_close(*results, rtol=1e-4, atol=1e-9)
+    assert operators(compiled) == ["cross_entropy"]
+    assert "CUDAGraph" in str(thunder.last_traces(compiled)[-1]) and "nvFuser" in explain(compiled)
 
 
 def test_no_host_sync():

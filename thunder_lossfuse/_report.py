@@ -11,6 +11,7 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 from thunder.dynamo import ThunderCompiler
 from thunder.dynamo.utils import CompilerType
+from thunder.extend import Executor
 
 from thunder_lossfuse import _internals
 from thunder_lossfuse._capture import fx, source
@@ -19,7 +20,7 @@ from thunder_lossfuse._environment import NVFUSER
 from thunder_lossfuse._executor import lossfuse_ex
 from thunder_lossfuse._patterns.transform import rewritten_trace
 from thunder_lossfuse._rules.operators import is_operator
-from thunder_lossfuse._sites import Site, own_site, sites_within
+from thunder_lossfuse._sites import Site, own_site, sites_within, walk
 
 _HEADERS = ("loss", "source", "calls", "fused with", "back end", "note")
 
@@ -115,8 +116,11 @@ def _missed(bsym: BoundSymbol, compile_data: Any) -> Site | None:
 def _backend(site: Site, final: TraceCtx) -> str:
     if site.fallback:
         return "other executors"
-    ours = [bsym.sym for bsym in final.bound_symbols if site in sites_within(bsym)]
-    fusers = {"nvFuser" if sym.executor.name == NVFUSER else sym.executor.name for sym in ours if sym.is_fusion}
+    ours = [bsym for bsym in final.bound_symbols if site in sites_within(bsym)]
+    # A transform may wrap an executor's regions in its own, as for CUDA graphs.
+    regions = [inner for bsym in ours for inner in walk(bsym) if inner.sym.is_fusion and site in sites_within(inner)]
+    names = {region.sym.executor.name for region in regions if isinstance(region.sym.executor, Executor)}
+    fusers = {"nvFuser" if name == NVFUSER else name for name in names}
     return ", ".join(sorted(fusers)) or ("torch" if ours else "unknown")
 
 
