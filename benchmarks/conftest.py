@@ -1,10 +1,11 @@
+import re
 from importlib import metadata
 
 import torch
 
 from tests.conftest import pytest_collection_modifyitems  # noqa: F401  (skips GPU tests where they cannot run)
 
-_PACKAGES = ("torch", "triton", "lightning-thunder", "nvfuser", "liger")
+_PACKAGES = re.compile("torch|triton|lightning-thunder|nvfuser.*|liger.*")
 
 
 def pytest_benchmark_update_json(config, benchmarks, output_json):
@@ -12,9 +13,7 @@ def pytest_benchmark_update_json(config, benchmarks, output_json):
     installed = {package.name.replace("_", "-"): package.version for package in metadata.distributions()}
     output_json["machine_info"] = {
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
-        "packages": {
-            name: installed[name] for name in sorted(installed) if name.startswith(_PACKAGES[2:]) or name in _PACKAGES
-        },
+        "packages": {name: installed[name] for name in sorted(installed) if _PACKAGES.fullmatch(name)},
     }
     del output_json["commit_info"]
     for result in output_json["benchmarks"]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -29,6 +30,7 @@ class Workload:
         return logits.requires_grad_(self.trains), *self.other_inputs(logits)
 
 
+@cache  # or every timed step would build the module
 def _liger(name: str, **options: Any) -> Function:
     return getattr(import_module("liger_kernel.transformers"), name)(**options)
 
