@@ -1,28 +1,77 @@
+import os
+
 import pytest
-import thunder
 import torch
 from hypothesis import HealthCheck, settings
 
+# Triton reads this when it is first imported, as by Thunder.
+INTERPRETS = not torch.cuda.is_available()
+if INTERPRETS:
+    os.environ["TRITON_INTERPRET"] = "1"
+
 pytest.register_assert_rewrite("tests.helpers")
+
+import thunder  # noqa: E402
+
+from tests import helpers, interpreter  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+if INTERPRETS:
+    interpreter.adjust()
+
+_GPU, _NVFUSER = pytest.mark.gpu, pytest.mark.nvfuser
+_CPU = pytest.param(("cpu", "auto"), id="cpu")
+_INTERPRETED = pytest.param(("cpu", "triton"), id="cpu-triton", marks=pytest.mark.interpreter)
+_TRITON = pytest.param(("cuda", "triton"), id="cuda-triton", marks=_GPU)
+_WITH_NVFUSER = [
+    pytest.param(("cuda", name), id=f"cuda-{name}", marks=[_GPU, _NVFUSER]) for name in ("nvfuser", "auto")
+]
 
 
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available() or thunder.get_executor("nvfuser") is None:
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs CUDA and nvFuser"))
+    missing = {
+        "gpu": INTERPRETS and "needs CUDA",
+        "nvfuser": thunder.get_executor("nvfuser") is None and "needs nvFuser",
+        "interpreter": not INTERPRETS and "the kernels run on the GPU here",
+    }
+    for item in items:
+        for marker, reason in missing.items():
+            if reason and item.get_closest_marker(marker):
+                item.add_marker(pytest.mark.skip(reason=reason))
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    """Runs the test on each device, as the default one for new tensors."""
-    with torch.device(request.param):
-        yield request.param
+def _on(request, monkeypatch):
+    device, backend = request.param
+    monkeypatch.setattr(helpers, "BACKEND", backend)
+    with torch.device(device):
+        yield device
+
+
+@pytest.fixture(params=[_CPU, _INTERPRETED, _TRITON, *_WITH_NVFUSER])
+def device(request, monkeypatch):
+    """Runs the test on each back end of each device, which is the default one for new tensors."""
+    yield from _on(request, monkeypatch)
+
+
+@pytest.fixture(params=[_INTERPRETED, _TRITON])
+def kernel_device(request, monkeypatch):
+    """As `device`, on the Triton kernels only."""
+    yield from _on(request, monkeypatch)
+
+
+@pytest.fixture(params=[_CPU, _WITH_NVFUSER[0]])
+def decomposition_device(request, monkeypatch):
+    """As `device`, on the decompositions only."""
+    yield from _on(request, monkeypatch)
+
+
+@pytest.fixture(params=[_TRITON, *_WITH_NVFUSER])
+def gpu(request, monkeypatch):
+    """As `device`, on the GPU only."""
+    yield from _on(request, monkeypatch)
 
 
 @pytest.fixture(params=["jit", "thunderfx"])

@@ -7,16 +7,26 @@ from thunder.core.proxies import TensorProxy
 from thunder.dynamo import thunderfx
 from torch.overrides import TorchFunctionMode
 
-from thunder_lossfuse import _internals, lossfuse_ex
+from thunder_lossfuse import LossFuseExecutor, _internals, lossfuse_ex
+from thunder_lossfuse._backends.kernels import BACKWARDS, FORWARDS
 from thunder_lossfuse._patterns.transform import rewritten_trace
 from thunder_lossfuse._rules.operators import is_operator
-from thunder_lossfuse._sites import sites_within, walk
+from thunder_lossfuse._sites import own_site, sites_within, walk
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
+# The `device` fixture sets it.
+BACKEND = "auto"
+
+
 def executors():
-    return [lossfuse_ex, *thunder.get_default_executors()]
+    if BACKEND == "triton":  # without nvFuser, as on torch 2.11
+        return [
+            LossFuseExecutor("triton"),
+            *(each for each in thunder.get_default_executors() if each.name != "nvfuser"),
+        ]
+    return [lossfuse_ex if BACKEND == "auto" else LossFuseExecutor(BACKEND), *thunder.get_default_executors()]
 
 
 def compiled_with_lossfuse(fn, via="jit", **options):
@@ -59,18 +69,41 @@ def backward_prims(compiled):
 
 
 def saved_for_backward(compiled, at_least):
-    """The dtypes of the saved tensors that have `at_least` elements."""
+    """The dtypes of the saved tensors that have `at_least` elements, but for a kernel's row statistics and gradient."""
     saved, _ = thunder.last_traces(compiled)[-1].output[1]
-    return [thunder.dtypes.to_torch_dtype(tensor.dtype) for tensor in saved if tensor.numel >= at_least]
+    outputs = [each for bsym in kernel_calls(compiled) if bsym.sym in FORWARDS for each in bsym.output[1:3]]
+    left_out = {each.name for each in outputs if each is not None}
+    large = [tensor for tensor in saved if tensor.numel >= at_least and tensor.name not in left_out]
+    return [thunder.dtypes.to_torch_dtype(tensor.dtype) for tensor in large]
 
 
-def assert_loss_is_inside_nvfuser(compiled):
+def kernel_calls(compiled):
+    """The Triton operations of the forward and then the backward trace."""
+    inner = [inner for trace in final_traces(compiled) for bsym in trace.bound_symbols for inner in walk(bsym)]
+    return [bsym for bsym in inner if bsym.sym in FORWARDS | BACKWARDS]
+
+
+def _has_a_kernel(operator):
+    scores, options = operator.args[0], operator.args[-1]
+    tensors = operator.args[:2] if "kl_div" in operator.sym.name else [scores]
+    has_rows = any(each.ndim for each in tensors) and all(each.numel for each in tensors)
+    return "nll_loss" not in operator.sym.name and has_rows and len(getattr(options, "dims", ())) < 2
+
+
+def assert_loss_is_fused(compiled):
+    """In the kernels if they are forced, and otherwise, on a GPU, in them or in nvFuser."""
+    in_kernels = {own_site(bsym) for bsym in kernel_calls(compiled)}
+    if BACKEND == "triton":
+        losses = [bsym for bsym in rewritten_operations(compiled) if is_operator(bsym.sym)]
+        assert in_kernels == {own_site(bsym) for bsym in losses if _has_a_kernel(bsym)}
+        return
+    assert BACKEND == "auto" or not in_kernels
     for trace in final_traces(compiled):
         for bsym in trace.bound_symbols:
             ours = any(not site.fallback for site in sites_within(bsym))
             computes = any(inner.sym.is_prim and not _is_not_matrix_work(inner) for inner in walk(bsym))
             on_gpu = any(_is_gpu_float(out) for out in bsym.flat_proxy_outs)
-            if ours and computes and on_gpu:
+            if ours and computes and on_gpu and bsym.sym not in FORWARDS | BACKWARDS:
                 assert bsym.sym.name.startswith("nvFusion"), f"outside nvFuser: {bsym}"
 
 
@@ -127,25 +160,30 @@ def assert_as_accurate(actual, eager, exact, resolution, scale=0.0):
         assert error.max() <= 2 * eager_error + 16 * resolution * max(scale, exact[finite].abs().max())
 
 
-def check(fn, *args, uses, via="jit", scale=0.0, **options):
-    """Asserts that values and gradients are eager's, and that the trace holds exactly the operators in `uses`.
+def assert_matches_eager(ours, fn, *args, scale=0.0):
+    """Asserts that values and gradients are those of `fn` in eager, and that the arguments end up alike.
 
     `scale` is the size of the terms, for results in which they cancel.
     """
-    compiled = compiled_with_lossfuse(fn, via, **options)
     upstreams = []
     eager_args, our_args = [_copy(arg) for arg in args], [_copy(arg) for arg in args]
     eager = _values_and_gradients(fn, eager_args, upstreams)
     with _FloatMeansDouble():
         exact = _values_and_gradients(fn, [_copy(arg, torch.float64) for arg in args], upstreams)
-    actual = _values_and_gradients(compiled, our_args, upstreams)
+    actual = _values_and_gradients(ours, our_args, upstreams)
 
     all_double = all(value.dtype == torch.float64 for value in eager)
     for results in zip(actual, eager, exact, strict=True):
         assert_as_accurate(*results, torch.finfo(torch.float64 if all_double else torch.float32).eps, scale)
-    for ours, theirs in zip(our_args, eager_args, strict=True):
-        if isinstance(ours, torch.Tensor):
-            torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
+    for our_arg, eager_arg in zip(our_args, eager_args, strict=True):
+        if isinstance(our_arg, torch.Tensor):
+            torch.testing.assert_close(our_arg, eager_arg, rtol=0, atol=0, equal_nan=True)
+
+
+def check(fn, *args, uses, via="jit", scale=0.0, **options):
+    """Asserts that `fn` compiles to eager's numbers, with exactly the operators in `uses`, and that they are fused."""
+    compiled = compiled_with_lossfuse(fn, via, **options)
+    assert_matches_eager(compiled, fn, *args, scale=scale)
     assert operators(compiled) == ([uses] if isinstance(uses, str) else uses)
-    assert_loss_is_inside_nvfuser(compiled)
+    assert_loss_is_fused(compiled)
     return compiled

@@ -122,7 +122,7 @@ def test_only_the_narrow_logits_and_row_statistics_are_saved(device):
     assert not any(bsym.sym is prims.convert_element_type for bsym in rewritten_operations(compiled))
 
 
-def test_forward_gathers_raw_logits_and_backward_is_pointwise(device):
+def test_forward_gathers_raw_logits_and_backward_is_pointwise(decomposition_device):
     x, y = leaf(8, 50, dtype=torch.bfloat16), labels_with_ignored(8, classes=50)
     compiled = check(lambda x, y: F.cross_entropy(x.float(), y), x, y, uses="cross_entropy")
 

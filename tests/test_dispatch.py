@@ -16,7 +16,7 @@ from torch import nn
 from torch.distributed.tensor import DeviceMesh, distribute_tensor
 
 from tests.helpers import check, compiled_with_lossfuse, distribution, executors, leaf, operators
-from thunder_lossfuse import LossFusePlugin, explain, lossfuse_ex
+from thunder_lossfuse import LossFuseExecutor, LossFusePlugin, explain, lossfuse_ex
 
 
 def test_integer_logsumexp_falls_back():
@@ -63,23 +63,23 @@ def test_a_cpu_scalar_beside_a_gpu_tensor_falls_back():
 
 
 @pytest.mark.gpu
-def test_without_nvfuser_a_gpu_loss_warns_and_softmax_falls_back():
+def test_with_neither_back_end_a_gpu_loss_warns_and_softmax_falls_back():
     def fn(x, y):
         return F.cross_entropy(x.softmax(-1), y, label_smoothing=0.2)
 
-    compiled = thunder.jit(fn, executors=[lossfuse_ex])
+    compiled = thunder.jit(fn, executors=[LossFuseExecutor("nvfuser")])
     x, y = torch.randn(4, 5, device="cuda", requires_grad=True), torch.tensor([1, -100, 0, 4], device="cuda")
-    with pytest.warns(UserWarning, match="nvFuser is not in the executor list"):
+    with pytest.warns(UserWarning, match="run unfused.*nvFuser is not"):
         loss = compiled(x, y)
     torch.testing.assert_close(loss, fn(x, y))
     torch.testing.assert_close(torch.autograd.grad(loss, x), torch.autograd.grad(fn(x, y), x))
     assert operators(compiled) == ["cross_entropy"]
-    assert re.search(r"softmax .*fallback: nvFuser is not in the executor list", explain(compiled))
+    assert re.search(r"softmax .*fallback: .*nvFuser is not", explain(compiled))
 
 
 @pytest.mark.gpu
-def test_without_nvfuser_thunderfx_leaves_kl_div_to_inductor():
-    backend = ThunderCompiler(executors=[lossfuse_ex])
+def test_with_neither_back_end_thunderfx_leaves_kl_div_to_inductor():
+    backend = ThunderCompiler(executors=[LossFuseExecutor("nvfuser")])
 
     def split_only(graph, inputs):
         backend(graph, inputs)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from thunder.dynamo import ThunderCompiler
 from torch import nn
 
+from tests import helpers
 from tests.helpers import compiled_with_lossfuse, executors, leaf
 from thunder_lossfuse import explain
 
@@ -35,7 +36,9 @@ def rows(table):
 def test_the_table(device, via):
     compiled = compiled_with_lossfuse(Student(), via)
     compiled(*arguments())
-    first, backend = inspect.getsourcelines(Student.forward)[1], "nvFuser" if device == "cuda" else "torch"
+    first = inspect.getsourcelines(Student.forward)[1]
+    # Left to choose, the executor keeps losses that read the same logits together in nvFuser.
+    backend = "Triton" if helpers.BACKEND == "triton" else "nvFuser" if device == "cuda" else "torch"
     assert rows(explain(compiled)) == [
         ["softmax", f"test_explain.py:{first + 2}", "3", "-", backend],
         ["cross_entropy", f"test_explain.py:{first + 3}", "1", "upcast, view", backend],

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from tests.helpers import assert_loss_is_inside_nvfuser, compiled_with_lossfuse, operators
+from tests.helpers import assert_loss_is_fused, compiled_with_lossfuse, operators
 
 # The openings of Pride and Prejudice and of Moby-Dick.
 TEXTS = [
@@ -38,8 +38,7 @@ def test_pretrained_bert_on_masked_text():
     assert operators(compiled) == ["cross_entropy"]
 
 
-@pytest.mark.gpu
-def test_bert_from_its_config_follows_eagers_loss_curve():
+def test_bert_from_its_config_follows_eagers_loss_curve(gpu):
     config = transformers.BertConfig(num_hidden_layers=2, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
     model = transformers.BertForMaskedLM(config).cuda()
     # Few distinct tokens, so that there is something to learn in 20 steps.
@@ -63,4 +62,4 @@ def test_bert_from_its_config_follows_eagers_loss_curve():
     assert expected[-1] < expected[0] - 3
     assert curve == pytest.approx(expected, rel=1e-3)
     assert operators(compiled) == ["cross_entropy"]
-    assert_loss_is_inside_nvfuser(compiled)
+    assert_loss_is_fused(compiled)

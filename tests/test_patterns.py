@@ -7,7 +7,16 @@ import torch.nn.functional as F
 from thunder.core import prims
 from torch.utils.checkpoint import checkpoint
 
-from tests.helpers import check, compiled_with_lossfuse, distribution, leaf, rewritten_operations, saved_for_backward
+from tests.helpers import (
+    backward_prims,
+    check,
+    compiled_with_lossfuse,
+    distribution,
+    kernel_calls,
+    leaf,
+    rewritten_operations,
+    saved_for_backward,
+)
 from thunder_lossfuse import explain
 from thunder_lossfuse._sites import sites_within, walk
 
@@ -281,7 +290,7 @@ SECOND_CONSUMERS = {
 
 @pytest.mark.parametrize("consumer", SECOND_CONSUMERS)
 @pytest.mark.parametrize("target", ["labels", "probabilities"])
-def test_gradients_are_summed_in_the_loss_kernel(device, consumer, target):
+def test_gradients_are_summed_in_the_loss_kernel(decomposition_device, consumer, target):
     def fn(hidden, head, u, y):
         return SECOND_CONSUMERS[consumer](hidden @ head, u, lambda x: F.cross_entropy(x.view(-1, 24), y))
 
@@ -300,10 +309,26 @@ def test_gradients_are_summed_in_the_loss_kernel(device, consumer, target):
         and not any(map(sites_within, (inner, *_cpu(bsym))))
     ]
     assert len(sums) == 1
-    if device == "cuda":
+    if decomposition_device == "cuda":
         assert ours == sums
     else:
         assert not any(inner.sym is prims.matmul for bsym in backward[ours[0] : sums[0]] for inner in walk(bsym))
+
+
+@pytest.mark.parametrize("consumer", SECOND_CONSUMERS)
+@pytest.mark.parametrize("target", ["labels", "probabilities"])
+def test_gradients_are_summed_in_the_triton_kernel(kernel_device, consumer, target):
+    def fn(hidden, head, u, y):
+        return SECOND_CONSUMERS[consumer](hidden @ head, u, lambda x: F.cross_entropy(x.view(-1, 24), y))
+
+    y = torch.randint(24, (6,)) if target == "labels" else distribution(6, 24)
+    merges = target == "labels" and "pointwise" in consumer
+    uses = "cross_entropy_and_products" if merges else "cross_entropy" if target == "labels" else "soft_cross_entropy"
+    compiled = check(fn, leaf(2, 3, 4), leaf(4, 24), torch.randn(24, 5) / 9, y, uses=uses, scale=100)
+
+    forward, backward = kernel_calls(compiled)
+    assert backward.kwargs["partner" if merges else "addend"] is not None and not forward.kwargs.get("prepare")
+    assert not any(bsym.sym is prims.add and bsym.output.numel == 6 * 24 for bsym in backward_prims(compiled))
 
 
 def _cpu(bsym):

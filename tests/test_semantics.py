@@ -276,7 +276,7 @@ def test_backward_twice_and_the_same_bits_twice(device):
     def fn(x, y, t):
         return F.cross_entropy(x, y) + F.kl_div(x.log_softmax(-1), t.softmax(-1), reduction="batchmean")
 
-    x, y, t = leaf(64, 5000), torch.randint(5000, (64,)), torch.randn(64, 5000)
+    x, y, t = leaf(12, 5000), torch.randint(5000, (12,)), torch.randn(12, 5000)
     before, compiled = x.detach().clone(), compiled_with_lossfuse(fn)
     loss, again = compiled(x, y, t), compiled(x, y, t)
     first, second, third = (torch.autograd.grad(each, x, retain_graph=True)[0] for each in (loss, loss, again))

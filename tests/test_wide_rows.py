@@ -7,7 +7,7 @@ import thunder
 import torch
 import torch.nn.functional as F
 
-from tests.helpers import check, leaf
+from tests.helpers import check, kernel_calls, leaf
 
 CLASSES = 128256
 
@@ -34,7 +34,9 @@ def test_smoothing_with_class_weights(device, classes, dtype, in_blocks):
     y[1] = -100
     x, weight = leaf(len(y), classes, dtype=dtype), torch.rand(classes) + 0.1
     compiled = check(smoothed, x, y, weight, uses="cross_entropy")
-    assert ("lossfuse_view_as_blocks" in str(thunder.last_traces(compiled)[-1])) == in_blocks
+    assert ("lossfuse_view_as_blocks" in str(thunder.last_traces(compiled)[-1])) == (
+        in_blocks and not kernel_calls(compiled)
+    )
 
     # The gradient at the labels is so much larger than the rest that a bound on the largest error says little.
     exact = x.detach().double().requires_grad_()

@@ -1,8 +1,12 @@
 """What the compilation in progress can rely on."""
 
+from collections.abc import Iterable
+
 from thunder.core.compile_data import get_compile_data
 from thunder.core.devices import Device, DeviceType
 from thunder.extend import Executor, get_executor
+
+from thunder_lossfuse._registry import registry
 
 NVFUSER = "nvfuser"
 
@@ -10,6 +14,15 @@ NVFUSER = "nvfuser"
 def active_executors() -> tuple[Executor, ...]:
     compile_data = get_compile_data()
     return () if compile_data is None else tuple(compile_data.executors_list)
+
+
+def backend_among(executors: Iterable[Executor | str]) -> str:
+    """The `backend` that the user gave the executor."""
+    return next((getattr(executor, "backend", "auto") for executor in executors if executor == registry), "auto")
+
+
+def requested_backend() -> str:
+    return backend_among(active_executors())
 
 
 def is_gpu(device: Device) -> bool:

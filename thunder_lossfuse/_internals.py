@@ -82,6 +82,31 @@ def wrap_splitter_check(wrap: Callable[[Callable[..., Any], bool], Callable[...,
         module.is_node_supported_by_thunder = wrap(module.is_node_supported_by_thunder, top_level)
 
 
+def is_traced(tensor: Any) -> bool:
+    """Whether it is what torch.compile puts in the place of a plain tensor."""
+    return type(tensor) in (torch._subclasses.FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor)
+
+
+def is_plain_or_traced(tensor: Any) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) or is_traced(tensor)
+    return is_plain and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Whether it is a batch of upstream gradients, as from `is_grads_batched` or `vmap`."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._C._functorch.is_batchedtensor(tensor)
+
+
+def derivatives_are_transformed() -> bool:
+    """Whether `torch.func` or forward-mode autograd is at work."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def operations_are_observed() -> bool:
+    """Whether a tracer or another dispatch mode expects to see every operation."""
+    return torch._C._len_torch_dispatch_stack() > 0 or torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
 def stands_for_plain_tensor(example_value: Any) -> bool:
     """Whether Dynamo's example for a node is a dense tensor of no subclass."""
     return type(example_value) is torch._subclasses.FakeTensor and example_value.layout is torch.strided

@@ -14,10 +14,10 @@ from thunder.dynamo.utils import CompilerType
 from thunder.extend import Executor
 
 from thunder_lossfuse import _internals
+from thunder_lossfuse._backends.kernels import FORWARDS
 from thunder_lossfuse._capture import fx, source
 from thunder_lossfuse._capture.signatures import FUNCTIONS
 from thunder_lossfuse._environment import NVFUSER
-from thunder_lossfuse._executor import lossfuse_ex
 from thunder_lossfuse._patterns.transform import rewritten_trace
 from thunder_lossfuse._rules.operators import is_operator
 from thunder_lossfuse._sites import Site, own_site, sites_within, walk
@@ -104,7 +104,7 @@ def _missed(bsym: BoundSymbol, compile_data: Any) -> Site | None:
             reason = f"the executor '{bsym.sym.executor.name}' replaces this function"
         elif bsym.sym is not _internals.torch_to_thunder.get(callee):
             continue
-        elif lossfuse_ex in compile_data.executors_list:
+        elif callee in compile_data.executor_lookasides:
             reason = "it is called inside another of Thunder's operations"
         else:
             reason = "lossfuse_ex is not in the executor list"
@@ -117,6 +117,8 @@ def _backend(site: Site, final: TraceCtx) -> str:
     if site.fallback:
         return "other executors"
     ours = [bsym for bsym in final.bound_symbols if site in sites_within(bsym)]
+    if any(inner.sym in FORWARDS and own_site(inner) is site for bsym in ours for inner in walk(bsym)):
+        return "Triton"
     # A transform may wrap an executor's regions in its own, as for CUDA graphs.
     regions = [inner for bsym in ours for inner in walk(bsym) if inner.sym.is_fusion and site in sites_within(inner)]
     names = {region.sym.executor.name for region in regions if isinstance(region.sym.executor, Executor)}

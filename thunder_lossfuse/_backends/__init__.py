@@ -1,1 +1,1 @@
-"""The steps of a loss that touch N×V data. Everything per row belongs to the rules."""
+"""The work of a loss that touches N×V data. Everything per row belongs to the rules."""

@@ -1,38 +1,57 @@
-"""Small tensor helpers that emit Thunder prims only.
+"""Small tensor helpers that emit Thunder prims only. Those that take a `Tensor` work on real tensors too.
 
 A `thunder.torch` symbol such as `log_softmax` would be claimed by a default executor ahead of nvFuser.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import Any
 
+import torch
 from thunder import clang
 from thunder.core import dtypes, prims
 from thunder.core.compile_data import using_symbolic_values
 from thunder.core.proxies import TensorProxy
 
-Dims = tuple[int, ...]
-Shape = Sequence[int]
+from thunder_lossfuse._environment import nvfuser_runs_on
+from thunder_lossfuse._tasks import Dims, Shape, Tensor, row_shape
+
+# From the gradient of each result to one gradient, or None, for each leading operand.
+Backward = Callable[..., tuple[TensorProxy | None, ...]]
 
 
-def compute_dtype(result: dtypes.dtype) -> dtypes.dtype:
-    return dtypes.float64 if result.bytes == 8 else dtypes.float32
+def torch_dtype(tensor: Tensor) -> torch.dtype:
+    return dtypes.to_torch_dtype(tensor.dtype)
 
 
-def cast(tensor: TensorProxy, dtype: dtypes.dtype) -> TensorProxy:
-    return clang.maybe_convert_to_dtype(tensor, dtype)
+def cast(tensor: Tensor, dtype: torch.dtype | dtypes.dtype) -> Tensor:
+    if isinstance(tensor, TensorProxy):
+        return clang.maybe_convert_to_dtype(tensor, dtypes.to_dtype(dtype))
+    return tensor.to(dtype)
+
+
+def where(condition: Tensor, chosen: Tensor, otherwise: float) -> Tensor:
+    return (clang.where if isinstance(condition, TensorProxy) else torch.where)(condition, chosen, otherwise)
+
+
+def broadcast_shape(first: Tensor, second: Tensor) -> Shape:
+    if isinstance(first, TensorProxy):
+        return clang.compute_broadcast_shape(first.shape, second.shape)
+    return torch.broadcast_tensors(first, second)[0].shape
+
+
+def are_static(*sizes: Any) -> bool:
+    """A symbolic size is not guarded, so only a static one may decide anything."""
+    return all(type(size) is int for size in sizes)
 
 
 def is_empty(shape: Shape) -> bool:
-    # A symbolic size is not guarded, so only a static one may decide.
-    return any(type(size) is int and size == 0 for size in shape)
+    return any(are_static(size) and size == 0 for size in shape)
 
 
-def row_shape(shape: Shape, dims: Dims) -> Shape:
-    return tuple(size for dim, size in enumerate(shape) if dim not in dims)
-
-
-def filled(shape: Shape, value: float, like: TensorProxy, dtype: dtypes.dtype) -> TensorProxy:
-    return prims.full(tuple(shape), value, device=like.device, dtype=dtype)
+def filled(shape: Shape, value: float, like: Tensor, dtype: torch.dtype | dtypes.dtype) -> Tensor:
+    if isinstance(like, TensorProxy):
+        return prims.full(tuple(shape), value, device=like.device, dtype=dtypes.to_dtype(dtype))
+    return like.new_full(shape, value, dtype=dtype)
 
 
 def per_row(values: TensorProxy, shape: Shape, dims: Dims) -> TensorProxy:
@@ -50,8 +69,8 @@ def sum_over(tensor: TensorProxy, dims: Dims) -> TensorProxy:
     return prims.sum(tensor, dims) if dims else tensor
 
 
-def sum_all(tensor: TensorProxy) -> TensorProxy:
-    return sum_over(tensor, tuple(range(tensor.ndim)))
+def sum_all(tensor: Tensor) -> Tensor:
+    return sum_over(tensor, tuple(range(tensor.ndim))) if isinstance(tensor, TensorProxy) else tensor.sum()
 
 
 def sum_to_shape(tensor: TensorProxy, shape: Shape) -> TensorProxy:
@@ -65,7 +84,7 @@ def sum_to_shape(tensor: TensorProxy, shape: Shape) -> TensorProxy:
 def is_at(indices: TensorProxy, shape: Shape, dim: int) -> TensorProxy:
     """A mask of `shape` that is true at one index along `dim` in each row."""
     count = shape[dim]
-    dtype = dtypes.int32 if type(count) is int and count < 2**31 else dtypes.int64
+    dtype = dtypes.int32 if are_static(count) and count < 2**31 else dtypes.int64
     positions = prims.iota(count, start=0, step=1, device=indices.device, dtype=dtype)
     return per_class(positions, shape, dim) == per_row(cast(indices, dtype), shape, (dim,))
 
@@ -75,7 +94,7 @@ def can_gather(wanted: bool) -> bool:
     return wanted and not using_symbolic_values()
 
 
-def pick(values: TensorProxy, indices: TensorProxy, dim: int, dtype: dtypes.dtype, gather: bool = True) -> TensorProxy:
+def pick(values: TensorProxy, indices: TensorProxy, dim: int, dtype: torch.dtype, gather: bool = True) -> TensorProxy:
     """The value at one index along `dim` in each row. The indices must be in range."""
     if is_empty(values.shape):
         return filled(indices.shape, 0.0, values, dtype)
@@ -84,10 +103,19 @@ def pick(values: TensorProxy, indices: TensorProxy, dim: int, dtype: dtypes.dtyp
     return cast(prims.squeeze(prims.take_along_axis(values, clang.unsqueeze(indices, dim), dim), (dim,)), dtype)
 
 
-def held(values: TensorProxy) -> TensorProxy:
+def look_up(table: Tensor, indices: Tensor, dtype: torch.dtype) -> Tensor:
+    """`table[indices]`. The indices must be in range."""
+    if not isinstance(table, TensorProxy):
+        return table.take(indices).to(dtype)
+    return pick(per_class(table, (*indices.shape, table.shape[0]), indices.ndim), indices, indices.ndim, dtype)
+
+
+def held(values: Tensor) -> Tensor:
     """The same values, which the backward pass will load instead of computing them again.
 
     Thunder repeats cheap operations in the backward kernel, where every thread pays for them, and where a gather or
     a pad slows nvFuser down or breaks it. It never repeats a reduction, and nvFuser drops one of size 1.
     """
+    if not isinstance(values, TensorProxy) or not nvfuser_runs_on(values.device):
+        return values
     return prims.sum(clang.unsqueeze(values, 0), (0,))

@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from thunder.core import dtypes
-from thunder.core.devices import DeviceType
+from thunder.core.devices import Device, DeviceType
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import get_tracectx
 from thunder.extend import Executor
 
+from thunder_lossfuse._backends.choice import why_no_kernels
 from thunder_lossfuse._environment import active_executors, is_gpu, nvfuser_runs_on, why_no_nvfuser
 from thunder_lossfuse._registry import registry
 
@@ -29,11 +30,16 @@ def unsupported_operands(loss: str, tensors: Sequence[TensorProxy]) -> str | Non
     return None
 
 
-def slower_than_stock(loss: str, tensor: TensorProxy) -> str | None:
-    """Unfused, a decomposed softmax would slow attention down. The losses stay: stock Thunder gets some wrong."""
-    if loss in ("softmax", "log_softmax") and is_gpu(tensor.device) and not nvfuser_runs_on(tensor.device):
-        return why_no_nvfuser()
+def why_unfused(device: Device) -> str | None:
+    """Why neither back end can fuse anything on this GPU."""
+    if is_gpu(device) and not nvfuser_runs_on(device) and (no_kernels := why_no_kernels(device)):
+        return f"{no_kernels}, and {why_no_nvfuser()}"
     return None
+
+
+def slower_than_stock(loss: str, device: Device) -> str | None:
+    """Unfused, a decomposed softmax would slow attention down. The losses stay: stock Thunder gets some wrong."""
+    return why_unfused(device) if loss in ("softmax", "log_softmax") else None
 
 
 def earlier_executors() -> Sequence[Executor]:

@@ -6,15 +6,21 @@ from functools import partial
 from typing import Any
 
 from thunder.core import dtypes, prims
+from thunder.core.compile_data import get_compile_data
+from thunder.core.interpreter import interpreter_needs_wrap
+from thunder.core.jit_ext import register_general_jit_lookaside
 from thunder.core.proxies import TensorProxy
 from thunder.core.trace import get_tracectx
+from thunder.extend import get_executor
 
 from thunder_lossfuse import _internals
+from thunder_lossfuse._backends.choice import why_no_kernels
 from thunder_lossfuse._capture import checkers, eager, source
 from thunder_lossfuse._capture.guards import pinned
-from thunder_lossfuse._capture.signatures import FUNCTIONS, parse
-from thunder_lossfuse._environment import is_gpu, nvfuser_runs_on, why_no_nvfuser
+from thunder_lossfuse._capture.signatures import FUNCTIONS, TWINS, parse
+from thunder_lossfuse._environment import active_executors, is_gpu, requested_backend
 from thunder_lossfuse._patterns.transform import LossFuseTransform
+from thunder_lossfuse._registry import registry
 from thunder_lossfuse._rules.operators import is_operator
 from thunder_lossfuse._sites import Site, walk
 
@@ -22,17 +28,26 @@ from thunder_lossfuse._sites import Site, walk
 _FP32_UNDER_CPU_AUTOCAST = ("cross_entropy", "nll_loss", "kl_div")
 
 
-def lookasides() -> dict[Callable[..., Any], Callable[..., Any]]:
-    def lookaside(callee: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(value, (tuple, list)) for value in (*args, *kwargs.values())):
-            args, kwargs = _internals.guarded_lookaside_arguments()
-        return capture(callee, source.of_traced_call(), args, kwargs)
+def _lookaside(callee: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(value, (tuple, list)) for value in (*args, *kwargs.values())):
+        args, kwargs = _internals.guarded_lookaside_arguments()
+    return capture(callee, source.of_traced_call(), args, kwargs)
 
-    return {callee: partial(lookaside, callee) for callee in FUNCTIONS}
+
+def lookasides() -> dict[Callable[..., Any], Callable[..., Any]]:
+    return {callee: partial(_lookaside, callee) for callee in FUNCTIONS}
+
+
+def always_capture(function: Callable[..., Any], twin: Callable[..., Any]) -> None:
+    """Has Thunder treat `function` as torch's `twin` under `lossfuse_ex`, whether that is in the list or not."""
+    TWINS[function] = twin
+    register_general_jit_lookaside(function)(interpreter_needs_wrap(partial(_lookaside, twin)))
 
 
 def capture(callee: Callable[..., Any], called_at: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Traces one call of a caught function, and tags the operations it becomes with a `Site`."""
+    if registry not in active_executors():  # a call of `functional`
+        get_compile_data().executors_list = (get_executor(registry.name), *active_executors())
     _internals.add_transform_once(LossFuseTransform)
     site = Site(FUNCTIONS[callee].loss, called_at)
     scope = get_tracectx().peek_scope()
@@ -69,10 +84,13 @@ def _trace(callee: Callable[..., Any], site: Site, args: Sequence[Any], kwargs: 
         return call.stock()
 
     device = tensors[0].device
-    if is_gpu(device) and not nvfuser_runs_on(device):
-        site.notes.append(why_no_nvfuser())
-        _warn(f"losses on the GPU run unfused, slowly and in much memory: {why_no_nvfuser()}")
-    site.fallback = checkers.slower_than_stock(site.loss, tensors[0])
+    if reason := checkers.why_unfused(device):
+        site.notes.append(reason)
+        _warn(f"losses on the GPU run unfused, slowly and in much memory: {reason}")
+    elif requested_backend() == "triton" and (reason := why_no_kernels(device)):
+        site.notes.append(reason)
+        _warn(f'backend="triton" has no effect on {device.type} tensors: {reason}')
+    site.fallback = checkers.slower_than_stock(site.loss, device)
     return call.stock() if site.fallback else call.ours(dtype)
 
 

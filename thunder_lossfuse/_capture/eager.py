@@ -8,7 +8,7 @@ from thunder.core import dtypes
 from thunder.core.proxies import TensorProxy, pyval
 
 
-def result_dtype(function: Callable[..., torch.Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> dtypes.dtype:
+def result_dtype(function: Callable[..., torch.Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> torch.dtype:
     """Calls `function` on small stand-ins for the traced tensors, raising and warning as it does."""
     sizes = {pyval(size) for value in (*args, *kwargs.values()) for size in _shape(value)}
     # Validity depends only on which sizes are 0, 1 or equal to each other.
@@ -26,7 +26,7 @@ def _shape(value: Any) -> Sequence[int]:
 
 def _call(
     function: Callable[..., torch.Tensor], args: Sequence[Any], kwargs: dict[str, Any], sizes: dict[int, int]
-) -> dtypes.dtype:
+) -> torch.dtype:
     def stand_in(value: Any) -> Any:
         if isinstance(value, dtypes.dtype):
             return dtypes.to_torch_dtype(value)
@@ -37,4 +37,4 @@ def _call(
 
     with torch.autocast("cpu", enabled=False):
         result = function(*map(stand_in, args), **{name: stand_in(value) for name, value in kwargs.items()})
-    return dtypes.to_dtype(result.dtype)
+    return result.dtype

@@ -1,7 +1,8 @@
 """Keeps losses inside Thunder under `thunderfx`.
 
 Its splitter judges each node by Thunder's own symbols, without asking any executor, and sends `kl_div` and every
-signature that they refuse to Inductor. The wrapper below changes its answer only when `lossfuse_ex` is in use.
+signature that they refuse to Inductor. The wrapper below changes its answer only when `lossfuse_ex` is in use,
+and for `thunder_lossfuse.functional`.
 """
 
 from collections.abc import Callable
@@ -11,11 +12,11 @@ import torch
 import torch.fx
 from thunder.core.trace import get_tracectx
 
-from thunder_lossfuse import _internals
+from thunder_lossfuse import _internals, _kernels
 from thunder_lossfuse._capture import source
 from thunder_lossfuse._capture.dispatch import capture
-from thunder_lossfuse._capture.signatures import FUNCTIONS, Function
-from thunder_lossfuse._environment import NVFUSER
+from thunder_lossfuse._capture.signatures import FUNCTIONS, TWINS, Function
+from thunder_lossfuse._environment import NVFUSER, backend_among
 from thunder_lossfuse._registry import registry
 
 _Check = Callable[[torch.fx.Node, dict[str, Any]], tuple[bool, Any]]
@@ -30,7 +31,7 @@ def install() -> None:
 def _callee(node: torch.fx.Node) -> Any:
     if node.op == "call_method":
         return getattr(torch.Tensor, str(node.target), None)
-    return node.target if node.op == "call_function" else None
+    return TWINS.get(node.target, node.target) if callable(node.target) else None
 
 
 def caught_function(node: torch.fx.Node) -> Function | None:
@@ -39,22 +40,31 @@ def caught_function(node: torch.fx.Node) -> Function | None:
 
 def _aware_of_losses(stock_check: _Check, top_level: bool) -> _Check:
     def check(node: torch.fx.Node, thunder_options: dict[str, Any]) -> tuple[bool, Any]:
-        executors = [getattr(executor, "name", executor) for executor in thunder_options.get("executors") or ()]
-        if registry.name not in executors:
-            return stock_check(node, thunder_options)
-        # Without nvFuser, Inductor is the better place for a loss on the GPU.
-        devices = ("cpu", "cuda") if NVFUSER in executors else ("cpu",)
-        if _is_ordinary_loss(node, devices) or _detaches_for_kl_div(node, devices):
+        executors = thunder_options.get("executors") or ()
+        names = [getattr(executor, "name", executor) for executor in executors]
+
+        def is_caught(node: torch.fx.Node) -> bool:
+            return node.target in TWINS or (registry.name in names and caught_function(node) is not None)
+
+        def suits_us(device: torch.device) -> bool:
+            """Without either back end, Inductor is the better place for a loss on the GPU."""
+            if device.type != "cuda" or NVFUSER in names:
+                return device.type in ("cpu", "cuda")
+            return backend_among(executors) != "nvfuser" and not _kernels.why_unavailable(device)
+
+        if is_caught(node) and _is_ordinary_loss(node, suits_us):
+            return True, None
+        if registry.name in names and _detaches_for_kl_div(node, suits_us):
             return True, None
         supported, reason = stock_check(node, thunder_options)
         if supported and top_level and node.target is torch.ops.higher_order.tag_activation_checkpoint:
-            _redirect_losses(node)
+            _redirect_losses(node, is_caught)
         return supported, reason
 
     return check
 
 
-def _is_ordinary_loss(node: torch.fx.Node, devices: tuple[str, ...]) -> bool:
+def _is_ordinary_loss(node: torch.fx.Node, suits_us: Callable[[torch.device], bool]) -> bool:
     """Whether the call is one that the checkers accept. The others are left to the splitter."""
     if caught_function(node) is None or node.kwargs.get("out") is not None:
         return False
@@ -64,12 +74,12 @@ def _is_ordinary_loss(node: torch.fx.Node, devices: tuple[str, ...]) -> bool:
         len(tensors) == len(values)
         and all(_internals.stands_for_plain_tensor(tensor) for tensor in tensors)
         and len({tensor.device for tensor in tensors}) == 1
-        and tensors[0].device.type in devices
+        and suits_us(tensors[0].device)
         and any(tensor.is_floating_point() for tensor in tensors)
     )
 
 
-def _detaches_for_kl_div(node: torch.fx.Node, devices: tuple[str, ...]) -> bool:
+def _detaches_for_kl_div(node: torch.fx.Node, suits_us: Callable[[torch.device], bool]) -> bool:
     """A teacher's `detach` would go to Inductor, and cut the graph between the student's softmax and the loss."""
     if _callee(node) not in (torch.detach, torch.Tensor.detach):
         return False
@@ -78,18 +88,18 @@ def _detaches_for_kl_div(node: torch.fx.Node, devices: tuple[str, ...]) -> bool:
     pending, seen = list(node.users), set(node.users)
     while pending:
         user = pending.pop()
-        if (function := caught_function(user)) and function.loss == "kl_div" and _is_ordinary_loss(user, devices):
+        if (function := caught_function(user)) and function.loss == "kl_div" and _is_ordinary_loss(user, suits_us):
             return True
         pending += [later for later in user.users if later not in seen]
         seen.update(user.users)
     return False
 
 
-def _redirect_losses(checkpoint: torch.fx.Node) -> None:
+def _redirect_losses(checkpoint: torch.fx.Node, is_caught: Callable[[torch.fx.Node], bool]) -> None:
     """Thunder calls a checkpointed graph without its interpreter, so no lookaside would see these calls."""
     body = getattr(checkpoint.graph.owning_module, str(checkpoint.all_input_nodes[0].target))
     for node in body.graph.nodes:
-        if caught_function(node):
+        if is_caught(node):
             node.args = (_CALLEES.index(_callee(node)), source.of_node(node), *node.args)
             node.op, node.target = "call_function", _call_in_checkpoint
     body.recompile()

@@ -15,6 +15,7 @@ from thunder.core import dtypes
 from thunder.core.proxies import TensorProxy
 
 from thunder_lossfuse import _internals
+from thunder_lossfuse._backends.primitives import torch_dtype
 from thunder_lossfuse._rules import cross_entropy, kl_div, softmax
 from thunder_lossfuse._rules.options import ClassOptions, DivergenceOptions, SoftmaxOptions
 
@@ -23,7 +24,7 @@ from thunder_lossfuse._rules.options import ClassOptions, DivergenceOptions, Sof
 class Call:
     """Two ways to trace one call: with an operator, given the result's dtype, or with Thunder's symbol."""
 
-    ours: Callable[[dtypes.dtype], TensorProxy]
+    ours: Callable[[torch.dtype], TensorProxy]
     stock: Callable[[], TensorProxy]
 
 
@@ -39,8 +40,8 @@ def _class_loss(
     target: TensorProxy,
     weight: TensorProxy | None,
     *settings: Any,
-) -> Callable[[dtypes.dtype], TensorProxy]:
-    def trace(dtype: dtypes.dtype) -> TensorProxy:
+) -> Callable[[torch.dtype], TensorProxy]:
+    def trace(dtype: torch.dtype) -> TensorProxy:
         # An unbatched input accepts a label of shape (1,).
         is_boxed = operator is not cross_entropy.soft_cross_entropy and input.ndim == target.ndim
         labels = ltorch.reshape(target, ()) if is_boxed else target
@@ -96,7 +97,7 @@ def _kl_div(
 ) -> Call:
     chosen = _reduction(size_average, reduce, reduction)
 
-    def ours(dtype: dtypes.dtype) -> TensorProxy:
+    def ours(dtype: torch.dtype) -> TensorProxy:
         result = kl_div.kl_div(input, target, DivergenceOptions(dtype, chosen, bool(log_target)))
         # Eager divides by the batch size even when the legacy arguments chose the reduction.
         return result / input.shape[0] if reduction == "batchmean" != chosen and input.ndim else result
@@ -119,8 +120,8 @@ def _normalizer(
     """The `torch` and the `torch.nn.functional` signature of softmax or log_softmax."""
 
     def plain(input: TensorProxy, dim: int, dtype: torch.dtype | None = None) -> Call:
-        def ours(result: dtypes.dtype) -> TensorProxy:
-            scores = input if input.dtype == result else ltorch.to(input, result)
+        def ours(result: torch.dtype) -> TensorProxy:
+            scores = input if torch_dtype(input) == result else ltorch.to(input, result)
             return operator(scores, SoftmaxOptions(_dims(input, [dim]), result))
 
         return Call(ours, lambda: stock(input, dim, dtype=dtype))
@@ -135,7 +136,7 @@ def _normalizer(
 
 
 def _logsumexp(input: TensorProxy, dim: int | Sequence[int], keepdim: bool = False) -> Call:
-    def ours(dtype: dtypes.dtype) -> TensorProxy:
+    def ours(dtype: torch.dtype) -> TensorProxy:
         dims = _dims(input, (dim or range(input.ndim)) if isinstance(dim, Sequence) else [dim])
         result = softmax.logsumexp(input, SoftmaxOptions(dims, dtype))
         for kept in dims if keepdim else ():
@@ -175,6 +176,9 @@ FUNCTIONS: dict[Callable[..., Any], Function] = {
 FUNCTIONS[_internals.stock_softmax] = FUNCTIONS[torch.softmax]
 FUNCTIONS[ltorch.log_softmax] = FUNCTIONS[torch.log_softmax]
 FUNCTIONS[ltorch.logsumexp] = FUNCTIONS[torch.logsumexp]
+
+# From each function of `thunder_lossfuse.functional`, which enters them here, to torch's of the same signature.
+TWINS: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input"}
 

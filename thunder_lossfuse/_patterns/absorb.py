@@ -1,4 +1,4 @@
-"""Lets a loss read the tensor from before the casts, views, slices and softmax that lead up to it."""
+"""Lets a loss read the tensor from before the casts, views, slices, scaling and softmax that lead up to it."""
 
 import math
 from collections.abc import Callable
@@ -12,17 +12,14 @@ from thunder.core.proxies import ProxyTag, TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.utils import same_shape
 
-from thunder_lossfuse._backends.primitives import cast, row_shape
+from thunder_lossfuse._backends.primitives import are_static, broadcast_shape, cast
 from thunder_lossfuse._patterns.dataflow import Dataflow
-from thunder_lossfuse._patterns.steps import Kind, Step, is_computed, is_detached, step_before
+from thunder_lossfuse._patterns.steps import Kind, Step, is_computed, is_detached, is_moderate, step_before
 from thunder_lossfuse._rules import cross_entropy, kl_div
 from thunder_lossfuse._sites import Site, own_site
+from thunder_lossfuse._tasks import Scaling, row_shape
 
 LABEL_LOSSES = (cross_entropy.cross_entropy, cross_entropy.nll_loss)
-
-
-def _are_static(*numbers: Any) -> bool:
-    return all(type(number) is int for number in numbers)
 
 
 class Absorber:
@@ -42,7 +39,7 @@ class Absorber:
         if self.operator in (kl_div.kl_div, cross_entropy.soft_cross_entropy):
             self._absorb_into(1)
         elif self.operator in LABEL_LOSSES and is_computed(self.operands[0], self._flow):
-            self.options, self.changed = replace(self.options, gathers=False), True
+            self.options, self.changed = replace(self.options, in_memory=False), True
 
     def trace(self) -> TensorProxy:
         result = self.operator(*self.operands, self.options)
@@ -64,6 +61,8 @@ class Absorber:
             if step.kind is not Kind.SAME:
                 inner = own_site(step.bsym)
                 fused[:0] = [*(inner.fused if inner else ()), step.kind.value]
+        if Kind.TANH.value in fused:  # its two factors are part of it
+            fused = [name for name in fused if name != Kind.SCALE.value]
         self._site.fused += fused
         if frozen:
             self.operands[index] = prims.shallow_copy(self.operands[index])
@@ -83,6 +82,8 @@ class Absorber:
                 return self.operator in LABEL_LOSSES and self._cross_permute(step)
             case Kind.SLICE:
                 return self.operator in LABEL_LOSSES and self._cross_slice(step)
+            case Kind.SCALE | Kind.TANH:
+                return exclusive and self._cross_scaling(step, index)
             case Kind.SOFTMAX | Kind.LOG_SOFTMAX:
                 return self._cross_softmax(step, index, exclusive)
         return False
@@ -90,7 +91,7 @@ class Absorber:
     def _cross_reshape(self, step: Step) -> bool:
         """Reshapes the labels instead: nvFuser is half as fast when the logits are reshaped inside its kernel."""
         before, after = step.source.shape, step.result.shape
-        if not _are_static(*before, *after):
+        if not are_static(*before, *after):
             return False
         if len(before) < 2 or self.options.dim != len(after) - 1 or before[-1] != after[-1]:
             return False
@@ -105,7 +106,7 @@ class Absorber:
 
     def _cross_permute(self, step: Step) -> bool:
         permutation = step.bsym.args[1]
-        if not _are_static(*permutation):
+        if not are_static(*permutation):
             return False
         permutation = [dim % len(permutation) for dim in permutation]
         # Where each dimension of the labels comes from in the source.
@@ -122,7 +123,7 @@ class Absorber:
         """Ignores the rows that were cut off, as by the causal shift: nvFuser would copy the slice and its gradient."""
         shape, dims = step.source.shape, (self.options.dim,)
         _, starts, ends, strides = step.bsym.args
-        if not _are_static(*shape, *starts, *ends) or any(stride != 1 for stride in strides or ()):
+        if not are_static(*shape, *starts, *ends) or any(stride != 1 for stride in strides or ()):
             return False
         keeps_classes = shape[self.options.dim] == step.result.shape[self.options.dim]
         if not keeps_classes or len(shape) == 1 or 2 * math.prod(step.result.shape) <= math.prod(shape):
@@ -137,6 +138,20 @@ class Absorber:
         )
         return True
 
+    def _cross_scaling(self, step: Step, index: int) -> bool:
+        name = ("input_scaling", "target_scaling")[index] if self.operator is kl_div.kl_div else "scaling"
+        scaling = getattr(self.options, name)
+        if scaling is None or self.operator is cross_entropy.nll_loss or (index and name == "scaling"):
+            return False  # the operand holds no logits
+        if step.kind is Kind.TANH and scaling.cap is None:
+            scaling = Scaling(cap=scaling.scale)
+        elif step.factor is not None and is_moderate(scaling.scale * step.factor):
+            scaling = replace(scaling, scale=scaling.scale * step.factor)
+        else:
+            return False
+        self.options = replace(self.options, **{name: scaling})
+        return True
+
     def _cross_softmax(self, step: Step, index: int, exclusive: bool) -> bool:
         rewritten = self._with_softmax(step, index)
         if rewritten is None:
@@ -149,15 +164,16 @@ class Absorber:
 
     def _with_softmax(self, step: Step, index: int) -> tuple[Any, Any] | None:
         """The operator and options that take this softmax themselves."""
-        options, dims, is_log = self.options, step.bsym.args[-1].dims, step.kind is Kind.LOG_SOFTMAX
+        options, is_log = self.options, step.kind is Kind.LOG_SOFTMAX
+        dims, scaling = step.bsym.args[-1].dims, step.bsym.args[-1].scaling
         if self.operator is cross_entropy.nll_loss and is_log and dims == (options.dim,):
-            return cross_entropy.cross_entropy, options
+            return cross_entropy.cross_entropy, replace(options, scaling=scaling)
         if self.operator is not kl_div.kl_div or not dims or options.dims not in ((), dims):
             return None
-        if not same_shape(step.result.shape, clang.compute_broadcast_shape(*(each.shape for each in self.operands))):
+        if not same_shape(step.result.shape, broadcast_shape(*self.operands)):
             return None
-        if index == 0 and is_log and not options.input_is_logits:
-            return self.operator, replace(options, input_is_logits=True, dims=dims)
-        if index == 1 and is_log == options.log_target and not options.target_is_logits:
-            return self.operator, replace(options, target_is_logits=True, dims=dims)
+        if index == 0 and is_log and options.input_scaling is None:
+            return self.operator, replace(options, input_scaling=scaling, dims=dims)
+        if index == 1 and is_log == options.log_target and options.target_scaling is None:
+            return self.operator, replace(options, target_scaling=scaling, dims=dims)
         return None

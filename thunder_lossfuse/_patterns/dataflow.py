@@ -26,7 +26,7 @@ class Dataflow:
         # A rewrite puts several operations in one slot, so that positions never change.
         self._slots: list[list[BoundSymbol]] = [[] for _ in bsyms]
         self._producers: dict[str, tuple[int, BoundSymbol]] = {}
-        self._readers: dict[str, list[BoundSymbol]] = defaultdict(list)
+        self._readers: dict[str, list[tuple[int, BoundSymbol]]] = defaultdict(list)
         self._storage: dict[str, str] = {}  # union-find over tensors that may share memory
         for position, bsym in enumerate(bsyms):
             self.replace(position, [bsym])
@@ -38,7 +38,7 @@ class Dataflow:
     def replace(self, position: int, bsyms: Sequence[BoundSymbol]) -> None:
         for old in self._slots[position]:
             for tensor in tensor_inputs(old):
-                self._readers[tensor.name] = [reader for reader in self._readers[tensor.name] if reader is not old]
+                self._readers[tensor.name] = [each for each in self._readers[tensor.name] if each[1] is not old]
         self._slots[position] = list(bsyms)
         for bsym in bsyms:
             self._index(position, bsym)
@@ -49,11 +49,19 @@ class Dataflow:
     def position(self, tensor: TensorProxy) -> int:
         return self._producers[tensor.name][0]
 
+    def readers(self, tensor: TensorProxy) -> list[BoundSymbol]:
+        return [reader for _, reader in self._readers[tensor.name]]
+
+    def fits_at(self, position: int, inputs: Sequence[TensorProxy], outputs: Sequence[TensorProxy]) -> bool:
+        """Whether the inputs exist before this position, and the outputs are read only after it."""
+        exist = all(tensor.name not in self._producers or self.position(tensor) < position for tensor in inputs)
+        return exist and all(when > position for tensor in outputs for when, _ in self._readers[tensor.name])
+
     def has_one_reader(self, tensor: TensorProxy) -> bool:
         return len(self._readers[tensor.name]) == 1
 
     def is_returned(self, tensor: TensorProxy) -> bool:
-        return any(reader.sym is prims.python_return for reader in self._readers[tensor.name])
+        return any(reader.sym is prims.python_return for reader in self.readers(tensor))
 
     def is_overwritten_after(self, tensor: TensorProxy, position: int) -> bool:
         storage = self._root(tensor.name)
@@ -63,7 +71,7 @@ class Dataflow:
         if bsym.sym is prims.shape:
             return
         for tensor in tensor_inputs(bsym):
-            self._readers[tensor.name].append(bsym)
+            self._readers[tensor.name].append((position, bsym))
         for tensor in tensor_outputs(bsym):
             self._producers[tensor.name] = (position, bsym)
         for inner in walk(bsym):

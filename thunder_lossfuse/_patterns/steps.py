@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import thunder.torch as ltorch
 import torch
 from thunder.core import dtypes, prims
-from thunder.core.proxies import ProxyTag, TensorProxy
+from thunder.core.compile_data import using_symbolic_values
+from thunder.core.proxies import NumberProxy, ProxyTag, TensorProxy, pyval
 from thunder.core.symbol import BoundSymbol
 
 from thunder_lossfuse import _internals
@@ -22,6 +23,7 @@ class Kind(enum.Enum):
     PERMUTE = "transpose"
     SLICE = "slice"
     SCALE = "scale"
+    TANH = "soft cap"
     SOFTMAX = "softmax"
     LOG_SOFTMAX = "log_softmax"
 
@@ -32,6 +34,7 @@ class Step:
     source: TensorProxy
     result: TensorProxy
     bsym: BoundSymbol  # the prim that does the work, where there is one
+    factor: float | None = None  # of a scale, if it is a known, ordinary number
 
 
 DETACH = frozenset(_internals.torch_to_thunder[function] for function in (torch.detach, torch.Tensor.detach))
@@ -40,11 +43,11 @@ DETACH = frozenset(_internals.torch_to_thunder[function] for function in (torch.
 _TRANSPARENT = frozenset(
     getattr(ltorch, name)
     for name in (
-        *("to", "type_as", "contiguous", "getitem", "mul", "true_divide", "div"),
+        *("to", "type_as", "contiguous", "getitem"),
         *("view", "view_as", "reshape", "flatten", "unflatten", "transpose", "permute", "movedim", "t"),
     )
 )
-_ARITHMETIC = frozenset((prims.add, prims.sub, prims.mul, prims.div, prims.neg, prims.tanh, prims.where))
+ARITHMETIC = frozenset((prims.add, prims.sub, prims.mul, prims.div, prims.neg, prims.tanh, prims.where))
 _KINDS = {
     prims.shallow_copy: Kind.SAME,
     prims.stride_order: Kind.SAME,
@@ -52,8 +55,6 @@ _KINDS = {
     prims.reshape: Kind.RESHAPE,
     prims.transpose: Kind.PERMUTE,
     prims.slice_prim: Kind.SLICE,
-    prims.mul: Kind.SCALE,
-    prims.div: Kind.SCALE,
     softmax.softmax: Kind.SOFTMAX,
     softmax.log_softmax: Kind.LOG_SOFTMAX,
 }
@@ -64,9 +65,9 @@ def is_detached(tensor: TensorProxy) -> bool:
 
 
 def is_computed(tensor: TensorProxy, flow: Dataflow) -> bool:
-    """Whether it comes from arithmetic that nvFuser will do inside the loss's kernel, such as a temperature."""
+    """Whether it comes from arithmetic that nvFuser will do inside the loss's kernel, such as a bias or a mask."""
     producer = flow.producer(tensor)
-    return producer is not None and any(inner.sym in _ARITHMETIC for inner in walk(producer))
+    return producer is not None and any(inner.sym in ARITHMETIC for inner in walk(producer))
 
 
 def step_before(tensor: TensorProxy, flow: Dataflow) -> Step | None:
@@ -84,6 +85,8 @@ def step_before(tensor: TensorProxy, flow: Dataflow) -> Step | None:
 def _as_step(bsym: BoundSymbol, result: TensorProxy) -> Step | None:
     if bsym.sym in DETACH:
         return Step(Kind.SAME, tensor_inputs(bsym)[0], result, bsym)
+    if bsym.sym in (ltorch.mul, ltorch.true_divide, ltorch.div, ltorch.tanh):
+        return _as_pointwise_step(bsym, result)
     if bsym.sym not in _TRANSPARENT and bsym.sym not in _KINDS:
         return None
     leaves = [inner for inner in walk(bsym) if inner.sym.is_prim and any(map(_is_tensor, inner.flat_outs))]
@@ -96,6 +99,30 @@ def _as_step(bsym: BoundSymbol, result: TensorProxy) -> Step | None:
     elif kind is Kind.UPCAST and not _widens(source.dtype, result.dtype):
         return None
     return Step(kind, source, result, working[0])
+
+
+def _as_pointwise_step(bsym: BoundSymbol, result: TensorProxy) -> Step | None:
+    source, *others = tensor_inputs(bsym)
+    if others or any(value is not None for value in bsym.kwargs.values()) or source.dtype != result.dtype:
+        return None
+    if not dtypes.is_float_dtype(source.dtype):
+        return None
+    if bsym.sym is ltorch.tanh:
+        return Step(Kind.TANH, source, result, bsym)
+    divides = bsym.sym is not ltorch.mul
+    if len(bsym.args) != 2 or (divides and bsym.args[0] is not source):
+        return None
+    number = bsym.args[1] if bsym.args[0] is source else bsym.args[0]
+    if isinstance(number, NumberProxy):
+        number = None if using_symbolic_values() else pyval(number)
+    if not isinstance(number, (int, float)) or not is_moderate(number):
+        return Step(Kind.SCALE, source, result, bsym)
+    return Step(Kind.SCALE, source, result, bsym, 1 / number if divides else float(number))
+
+
+def is_moderate(factor: float) -> bool:
+    """Whether it and its inverse are far from the limits of fp32."""
+    return 2**-60 < abs(factor) < 2**60
 
 
 def _is_tensor(value: object) -> bool:

@@ -2,22 +2,28 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from thunder.core import dtypes
 from thunder.core.compile_data import get_compile_data
+from thunder.core.langctxs import Languages, langctx
 from thunder.core.proxies import ProxyTag, TensorProxy, variableify
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, TraceProvenance, TraceTag, from_trace, tracectx
 from thunder.core.transform_common import Transform, dce
 
+from thunder_lossfuse._backends import choice
 from thunder_lossfuse._patterns.absorb import Absorber
 from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs, tensor_outputs
+from thunder_lossfuse._patterns.neighbours import fusible_neighbours
+from thunder_lossfuse._patterns.products import WeightedSum, find_weighted_sum
 from thunder_lossfuse._patterns.saved import recompute_from_narrow_source, snapshot
 from thunder_lossfuse._patterns.steps import DETACH, is_detached
 from thunder_lossfuse._rules import softmax
+from thunder_lossfuse._rules.cross_entropy import label_task
 from thunder_lossfuse._rules.operators import is_operator
-from thunder_lossfuse._sites import sites_within
+from thunder_lossfuse._sites import own_site, sites_within
 
 _REWRITTEN = "lossfuse patterns"
 
@@ -46,6 +52,7 @@ class LossFuseTransform(Transform):
             if is_operator(bsym.sym):
                 flow.replace(position, _rewritten(bsym, position, flow, from_trace(trace), trains))
         trace = dce(with_operations(trace, flow.operations(), _REWRITTEN))
+        trace = dce(with_operations(trace, _with_neighbours_considered(trace), _REWRITTEN))
         return prologue_trace, with_operations(trace, trace.bound_symbols, _REWRITTEN), epilogue_trace
 
     def transform_trace_post_optimization(self, computation_trace: TraceCtx, **kwargs: Any) -> TraceCtx:
@@ -97,8 +104,44 @@ def _rewritten(bsym: BoundSymbol, position: int, flow: Dataflow, scratch: TraceC
         if not absorber.changed:
             return [bsym]
         result = absorber.trace()
-    rename = {variableify(result): bsym.output}
-    bsyms = [new.from_bsym_swap_proxies(rename) for new in scratch.bound_symbols]
+    return _in_place_of(bsym, scratch, {variableify(result): bsym.output})
+
+
+def _with_neighbours_considered(trace: TraceCtx) -> list[BoundSymbol]:
+    """Marks the operators that nvFuser has nothing to fuse with, or merges a neighbour into their kernels."""
+    flow = Dataflow(trace.bound_symbols)
+    for position, bsym in enumerate(trace.bound_symbols):
+        if not is_operator(bsym.sym):
+            continue
+        neighbours = fusible_neighbours(bsym, flow)
+        *operands, options = bsym.args
+        if (match := find_weighted_sum(bsym, flow)) and _merge(match, neighbours, flow, from_trace(trace)):
+            continue
+        if not neighbours:
+            flow.replace(position, [bsym.from_bsym(args=(*operands, replace(options, stands_alone=True)))])
+    return flow.operations()
+
+
+def _merge(match: WeightedSum, neighbours: list[BoundSymbol], flow: Dataflow, scratch: TraceCtx) -> bool:
+    originals = match.loss.output, match.total.output
+    with tracectx(scratch), _grad_enabled(), langctx(Languages.CLANG):
+        # Traces a few operations on the labels too, which nothing reads.
+        task = label_task(*match.loss.args)
+        if not choice.takes_kernels(task, all(neighbour is match.product for neighbour in neighbours)):
+            return False
+        results = match.trace()
+    for original in (*originals, match.product.output):
+        flow.replace(flow.position(original), [])
+    renamed = {variableify(result): original for result, original in zip(results, originals, strict=True)}
+    flow.replace(match.position, _in_place_of(match.loss, scratch, renamed))
+    if site := own_site(match.loss):
+        site.fused.append("weighted sum")
+    return True
+
+
+def _in_place_of(bsym: BoundSymbol, scratch: TraceCtx, renamed: dict[Any, TensorProxy]) -> list[BoundSymbol]:
+    """What was traced into `scratch`, with the operator's source and tags."""
+    bsyms = [new.from_bsym_swap_proxies(renamed) for new in scratch.bound_symbols]
     for new in bsyms:
         new.source_filename, new.source_positions = bsym.source_filename, bsym.source_positions
         if is_operator(new.sym):

@@ -1,106 +1,91 @@
 """Cross-entropy over class labels and over probabilities, and `nll_loss`."""
 
 import math
+from dataclasses import replace
 
 from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 
-from thunder_lossfuse._backends import decomposition as backend
-from thunder_lossfuse._backends.decomposition import Logits
-from thunder_lossfuse._backends.primitives import cast, compute_dtype, is_empty, per_class, row_shape, sum_all, sum_over
-from thunder_lossfuse._backends.smoothing import Smoothing
+from thunder_lossfuse._backends import choice, kernels
+from thunder_lossfuse._backends.decomposition import rows
+from thunder_lossfuse._backends.primitives import Backward, cast, is_empty, per_row, sum_to_shape
+from thunder_lossfuse._backends.reduction import Reduction
 from thunder_lossfuse._rules.labels import read_labels, weight_gradient
-from thunder_lossfuse._rules.operators import Backward, operator
+from thunder_lossfuse._rules.operators import operator
 from thunder_lossfuse._rules.options import ClassOptions
-from thunder_lossfuse._rules.reduction import Reduction
+from thunder_lossfuse._tasks import CrossEntropy, Tensor, compute_dtype, row_shape
 
 
-def _as_logits(scores: TensorProxy, options: ClassOptions) -> Logits:
-    return Logits(scores, (options.dim,), compute_dtype(options.dtype))
+def _task(scores: Tensor, options: ClassOptions, divisor: Tensor | int | None, **target: Tensor) -> CrossEntropy:
+    share = None  # the probability that smoothing moves to each class
+    if options.smoothing:
+        share = 0.0 if is_empty(scores.shape) else options.smoothing / scores.shape[options.dim]
+    settings = (options.dim,), options.scaling, options.dtype, options.reduction != "none"
+    return CrossEntropy(scores, *settings, divisor, share=share, in_memory=options.in_memory, **target)
 
 
-def _uniform_share(logits: Logits, smoothing: float) -> float:
-    """The probability that smoothing moves to each class."""
-    shape = logits.tensor.shape
-    return 0.0 if is_empty(shape) else smoothing / shape[logits.dims[0]]
+def label_task(scores: Tensor, target: Tensor, weight: Tensor | None, options: ClassOptions) -> CrossEntropy:
+    labels = read_labels(target, scores.shape[options.dim], weight, options)
+    return _task(
+        scores,
+        options,
+        labels.divisor,
+        index=labels.index,
+        on_label=labels.weight * (1 - options.smoothing) if options.smoothing else labels.weight,
+        live=labels.live,
+        class_weights=weight if options.smoothing else None,
+    )
+
+
+def soft_task(scores: Tensor, target: Tensor, weight: Tensor | None, options: ClassOptions) -> CrossEntropy:
+    count = 0 if is_empty(scores.shape) else math.prod(row_shape(scores.shape, (options.dim,)))
+    divisor = count if options.reduction == "mean" else None
+    return _task(scores, options, divisor, soft=target, kept=1.0 - options.smoothing, class_weights=weight)
 
 
 @operator
 def cross_entropy(
     scores: TensorProxy, target: TensorProxy, weight: TensorProxy | None, options: ClassOptions
 ) -> tuple[TensorProxy, Backward]:
-    logits = _as_logits(scores, options)
-    classes = scores.shape[options.dim]
-    smoothing = Smoothing(logits, weight, options.gathers) if options.smoothing else None
-    stats = smoothing.stats if smoothing else backend.statistics(logits)
-    labels = read_labels(target, classes, weight, options)
-
-    # A row's target distribution has `on_label` at its label, and `mass` in all.
-    mass = on_label = labels.weight * (1 - options.smoothing) if smoothing else labels.weight
-    losses = on_label * (stats.log_sum - backend.at_label(logits, labels.index, options.gathers, stats))
-    if smoothing:
-        share = _uniform_share(logits, options.smoothing)
-        total_weight = classes if weight is None else sum_all(cast(weight, logits.dtype))
-        losses = losses + (stats.log_sum * total_weight - smoothing.weighted_sum) * share
-        mass = on_label + total_weight * share
-
-    def backward(upstream: TensorProxy) -> tuple[TensorProxy | None, ...]:
-        scale = labels.reduction.backward(upstream)
-        uniform = None
-        if smoothing:
-            uniform = logits.spread(-scale * share)
-            uniform = uniform if weight is None else uniform * smoothing.class_weights()
-        at_labels = labels.index, -scale * on_label
-        gradient = backend.gradient(logits, stats, scale * mass, at_labels=at_labels, dense=uniform, live=labels.live)
-        return gradient, None, weight_gradient(weight, upstream)
-
-    return labels.reduce(losses), backward
+    result, backward = choice.trace(label_task(scores, target, weight, options), options.stands_alone)
+    return result, lambda upstream: (*backward(upstream), None, weight_gradient(weight, upstream))
 
 
 @operator
-def nll_loss(
-    scores: TensorProxy, target: TensorProxy, weight: TensorProxy | None, options: ClassOptions
-) -> tuple[TensorProxy, Backward]:
-    log_probabilities = _as_logits(scores, options)
-    labels = read_labels(target, scores.shape[options.dim], weight, options)
+def cross_entropy_and_products(
+    scores: TensorProxy, target: TensorProxy, weight: TensorProxy | None, partner: TensorProxy, options: ClassOptions
+) -> tuple[tuple[TensorProxy, TensorProxy], Backward]:
+    """The loss, and each row's Σ scores·partner from the same read. Only the kernels have it."""
+    results, for_scores = kernels.trace(replace(label_task(scores, target, weight, options), partner=partner))
 
-    def backward(upstream: TensorProxy) -> tuple[TensorProxy | None, ...]:
-        scale = prims.where(labels.live, -labels.reduction.backward(upstream) * labels.weight, 0.0)
-        gradient = backend.one_hot(log_probabilities, labels.index, scale)
-        return cast(gradient, scores.dtype), None, weight_gradient(weight, upstream)
+    def backward(upstream: TensorProxy, products_upstream: TensorProxy) -> tuple[TensorProxy | None, ...]:
+        spread = per_row(products_upstream, scores.shape, (options.dim,))
+        for_partner = cast(sum_to_shape(cast(scores, spread.dtype) * spread, partner.shape), partner.dtype)
+        return *for_scores(upstream, products_upstream), None, weight_gradient(weight, upstream), for_partner
 
-    return labels.reduce(-labels.weight * backend.at_label(log_probabilities, labels.index, options.gathers)), backward
+    return results, backward
 
 
 @operator
 def soft_cross_entropy(
     scores: TensorProxy, target: TensorProxy, weight: TensorProxy | None, options: ClassOptions
 ) -> tuple[TensorProxy, Backward]:
-    logits = _as_logits(scores, options)
-    rows = 0 if is_empty(scores.shape) else math.prod(row_shape(scores.shape, logits.dims))
-    reduction = Reduction(options.reduction != "none", rows if options.reduction == "mean" else None, options.dtype)
+    return choice.trace(soft_task(scores, target, weight, options), options.stands_alone)
 
-    def smoothed() -> TensorProxy:
-        wide = cast(target, logits.dtype)
-        return wide * (1 - options.smoothing) + _uniform_share(logits, options.smoothing) if options.smoothing else wide
 
-    def weighted(values: TensorProxy) -> TensorProxy:
-        return values if weight is None else values * per_class(cast(weight, logits.dtype), scores.shape, options.dim)
-
-    stats = backend.statistics(logits)
-    coefficients = weighted(smoothed())
-    mass = sum_over(coefficients, logits.dims)
-    losses = mass * stats.log_sum - backend.weighted_sum(logits, stats, coefficients)
+@operator
+def nll_loss(
+    scores: TensorProxy, target: TensorProxy, weight: TensorProxy | None, options: ClassOptions
+) -> tuple[TensorProxy, Backward]:
+    """A gather and a fill, so it needs no kernel."""
+    log_probabilities = rows.Logits(scores, (options.dim,), compute_dtype(options.dtype))
+    labels = read_labels(target, scores.shape[options.dim], weight, options)
+    reduction = Reduction(options.reduction != "none", labels.divisor, options.dtype)
 
     def backward(upstream: TensorProxy) -> tuple[TensorProxy | None, ...]:
-        scale = reduction.backward(upstream)
-        negated = logits.spread(-scale)
-        for_scores = backend.gradient(logits, stats, scale * mass, dense=negated * weighted(smoothed()))
-        for_coefficients = negated * backend.log_probabilities(logits, stats)
-        for_target = cast(weighted(for_coefficients) * (1 - options.smoothing), target.dtype)
-        if weight is None:
-            return for_scores, for_target
-        row_dims = tuple(row_shape(range(scores.ndim), logits.dims))
-        return for_scores, for_target, cast(sum_over(for_coefficients * smoothed(), row_dims), weight.dtype)
+        scale = prims.where(labels.live, -reduction.backward(upstream) * labels.weight, 0.0)
+        gradient = rows.one_hot(log_probabilities, labels.index, cast(scale, scores.dtype))
+        return gradient, None, weight_gradient(weight, upstream)
 
-    return reduction.forward(losses), backward
+    losses = -labels.weight * rows.at_label(log_probabilities, labels.index, options.in_memory)
+    return reduction.forward(prims.where(labels.live, losses, 0.0)), backward

@@ -2,106 +2,26 @@
 
 import math
 
-from thunder import clang
-from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 
-from thunder_lossfuse._backends import decomposition as backend
-from thunder_lossfuse._backends.decomposition import Logits
-from thunder_lossfuse._backends.primitives import Shape, cast, compute_dtype, sum_over, sum_to_shape
-from thunder_lossfuse._rules.operators import Backward, operator
+from thunder_lossfuse._backends import choice
+from thunder_lossfuse._backends.primitives import Backward, broadcast_shape
+from thunder_lossfuse._rules.operators import operator
 from thunder_lossfuse._rules.options import DivergenceOptions
-from thunder_lossfuse._rules.reduction import Reduction
-from thunder_lossfuse._rules.softmax import through_log_softmax
+from thunder_lossfuse._tasks import Divergence, Tensor
 
 
-class _Operand:
-    """The input or the target. Values are computed at each use, so that only the operand and O(N) are saved."""
-
-    def __init__(
-        self, tensor: TensorProxy, is_logits: bool, is_log: bool, shape: Shape, options: DivergenceOptions
-    ) -> None:
-        self.logits = Logits(tensor, options.dims, compute_dtype(options.dtype))
-        self.stats = backend.statistics(self.logits) if is_logits else None
-        self._is_log = is_log
-        self._shape = shape
-
-    def unnormalized_log(self) -> TensorProxy:
-        if self.stats:
-            return backend.shifted(self.logits, self.stats)
-        return self._given() if self._is_log else prims.log(self._given())
-
-    def unnormalized(self) -> TensorProxy:
-        return prims.exp(self.unnormalized_log()) if self.stats or self._is_log else self._given()
-
-    def log_probabilities(self) -> TensorProxy:
-        return backend.log_probabilities(self.logits, self.stats) if self.stats else self.unnormalized_log()
-
-    def probabilities(self) -> TensorProxy:
-        return backend.probabilities(self.logits, self.stats) if self.stats else self.unnormalized()
-
-    def as_gradient(self, broadcast_gradient: TensorProxy) -> TensorProxy:
-        tensor = self.logits.tensor
-        return cast(sum_to_shape(broadcast_gradient, tensor.shape), tensor.dtype)
-
-    def through_log(self, gradient: TensorProxy) -> TensorProxy:
-        """From the gradient of the log-probabilities to that of the operand."""
-        return through_log_softmax(self.logits, self.stats, gradient) if self.stats else self.as_gradient(gradient)
-
-    def _given(self) -> TensorProxy:
-        return clang.expand(cast(self.logits.tensor, self.logits.dtype), self._shape)
-
-
-def _terms(p: TensorProxy, log_p: TensorProxy, log_q: TensorProxy, log_target: bool) -> TensorProxy:
-    # A probability of 0 contributes 0. Eager makes no such exception for a log-probability of -inf.
-    return p * ((log_p if log_target else prims.where(log_p == -math.inf, 0.0, log_p)) - log_q)
-
-
-def _reduction(input: TensorProxy, shape: Shape, options: DivergenceOptions) -> Reduction:
+def divergence_task(input: Tensor, target: Tensor, options: DivergenceOptions) -> Divergence:
     divisor = None
     if options.reduction == "mean":
-        divisor = math.prod(shape)
+        divisor = math.prod(broadcast_shape(input, target))
     elif options.reduction == "batchmean" and input.ndim:
         divisor = input.shape[0]
-    return Reduction(options.reduction != "none", divisor, options.dtype)
+    scalings = options.input_scaling, options.target_scaling
+    sums = options.reduction != "none"
+    return Divergence(input, target, options.dims, *scalings, options.log_target, options.dtype, sums, divisor)
 
 
 @operator
 def kl_div(input: TensorProxy, target: TensorProxy, options: DivergenceOptions) -> tuple[TensorProxy, Backward]:
-    shape = clang.compute_broadcast_shape(input.shape, target.shape)
-    reduction = _reduction(input, shape, options)
-    q = _Operand(input, options.input_is_logits, True, shape, options)
-    p = _Operand(target, options.target_is_logits, options.log_target, shape, options)
-
-    mass = None  # of each target row, where it is not known to be 1
-    if q.stats and reduction.sums:
-        # Normalising after the row sum, not inside it, saves a pass over both operands.
-        terms = _terms(p.unnormalized(), p.unnormalized_log(), q.unnormalized_log(), options.log_target)
-        losses = sum_over(terms, options.dims)
-        if p.stats:
-            losses = losses * p.stats.inverse_sum + (q.stats.log_sum - p.stats.log_sum)
-        else:
-            mass = sum_over(p.probabilities(), options.dims)
-            losses = losses + mass * q.stats.log_sum
-    else:
-        losses = _terms(p.probabilities(), p.log_probabilities(), q.log_probabilities(), options.log_target)
-
-    def backward(upstream: TensorProxy) -> tuple[TensorProxy, TensorProxy]:
-        scale = reduction.backward(upstream)
-        scaled_p = p.probabilities() * scale
-        if q.stats and reduction.sums:
-            for_input = backend.gradient(q.logits, q.stats, scale if mass is None else scale * mass, dense=-scaled_p)
-        elif q.stats and not p.stats:
-            # Never true. nvFuser cannot schedule logits that reach both gradients but not the row sum between them.
-            for_input = q.through_log(prims.where(q.unnormalized_log() > 0, 0.0, -scaled_p))
-        else:
-            for_input = q.through_log(-scaled_p)
-
-        log_ratio = p.log_probabilities() - q.log_probabilities()
-        if p.stats or options.log_target:
-            return for_input, p.through_log(scaled_p * (log_ratio + 1))
-        # p / p is 1, or NaN at a target of 0, where eager's gradient is NaN too.
-        given = p.probabilities()
-        return for_input, p.as_gradient((log_ratio + given / given) * scale)
-
-    return reduction.forward(losses), backward
+    return choice.trace(divergence_task(input, target, options), options.stands_alone)

@@ -5,46 +5,39 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 import torch
-from thunder import clang
-from thunder.core import dtypes, prims
 from thunder.core.devices import DeviceType
 from thunder.core.proxies import TensorProxy
 
-from thunder_lossfuse._backends.primitives import cast, compute_dtype, filled, held, per_class, pick, sum_all
+from thunder_lossfuse._backends.primitives import cast, filled, held, look_up, sum_all, where
 from thunder_lossfuse._registry import registry
 from thunder_lossfuse._rules.operators import pass_through
 from thunder_lossfuse._rules.options import ClassOptions
-from thunder_lossfuse._rules.reduction import Reduction
+from thunder_lossfuse._tasks import Tensor, compute_dtype
 
 
 @dataclass(frozen=True)
 class Labels:
-    """One value a row, but for `reduction`."""
+    """One value a row, but for `divisor`."""
 
-    index: TensorProxy  # always in range, so that nothing is read out of bounds
-    live: TensorProxy  # not ignored
-    weight: TensorProxy  # NaN for a label out of range, which poisons the loss without a host sync
-    reduction: Reduction
-
-    def reduce(self, losses: TensorProxy) -> TensorProxy:
-        return self.reduction.forward(prims.where(self.live, losses, 0.0))
+    index: Tensor  # always in range, so that nothing is read out of bounds
+    live: Tensor  # not ignored
+    weight: Tensor  # NaN for a label out of range, which poisons the loss without a host sync
+    divisor: Tensor | None  # of a mean
 
 
-def read_labels(labels: TensorProxy, classes: int, weight: TensorProxy | None, options: ClassOptions) -> Labels:
+def read_labels(labels: Tensor, classes: int, weight: Tensor | None, options: ClassOptions) -> Labels:
     dtype = compute_dtype(options.dtype)
-    labels = held(cast(labels, dtypes.int64))
-    if labels.device.devicetype is DeviceType.CPU:
+    labels = held(cast(labels, torch.int64))
+    if isinstance(labels, TensorProxy) and labels.device.devicetype is DeviceType.CPU:
         labels = _check_labels(labels, classes, options.ignore_index)
     live = labels != options.ignore_index
     in_range = (labels >= 0) & (labels < classes)
-    index = prims.where(in_range, labels, 0)
-    if weight is None:
-        class_weight = filled(labels.shape, 1.0, labels, dtype)
-    else:
-        class_weight = held(pick(per_class(weight, (*labels.shape, classes), labels.ndim), index, labels.ndim, dtype))
-    row_weight = clang.where(in_range, class_weight, math.nan)
-    divisor = sum_all(prims.where(live, row_weight, 0.0)) if options.reduction == "mean" else None
-    return Labels(index, live, row_weight, Reduction(options.reduction != "none", divisor, options.dtype))
+    index = where(in_range, labels, 0)
+    class_weight = filled(labels.shape, 1.0, labels, dtype) if weight is None else held(look_up(weight, index, dtype))
+    row_weight = where(in_range, class_weight, math.nan)
+    return Labels(
+        index, live, row_weight, sum_all(where(live, row_weight, 0.0)) if options.reduction == "mean" else None
+    )
 
 
 def _raise_if_out_of_range(labels: torch.Tensor, classes: int, ignore_index: int) -> torch.Tensor:

@@ -7,14 +7,15 @@ import thunder.torch as ltorch
 from thunder.core import prims
 from thunder.core.langctxs import Languages, langctx
 from thunder.core.proxies import TensorProxy
+from thunder.core.pytree import tree_map
 from thunder.core.symbol import Symbol
+from thunder.core.utils import sequencify
 
+from thunder_lossfuse._backends.primitives import Backward
 from thunder_lossfuse._environment import nvfuser_runs_on
 from thunder_lossfuse._registry import opaque, registry
 
-# From the result's gradient to one gradient, or None, for each leading argument of the rule.
-Backward = Callable[[TensorProxy], tuple[TensorProxy | None, ...]]
-Rule = Callable[..., tuple[TensorProxy, Backward]]
+Rule = Callable[..., tuple[Any, Backward]]
 
 _operators: set[Symbol] = set()
 
@@ -31,16 +32,17 @@ def operator(rule: Rule) -> Symbol:
     in_prims = langctx(Languages.CLANG)  # makes `a * b` emit a prim
 
     @in_prims
-    def meta(*args: Any) -> TensorProxy:
+    def meta(*args: Any) -> Any:
         return rule(*args)[0]
 
-    def execute(*args: Any) -> TensorProxy:
-        return _with_eager_layout(meta(*args))
+    def execute(*args: Any) -> Any:
+        return tree_map(_with_eager_layout, meta(*args))
 
-    def differentiate(*args: Any) -> TensorProxy:
+    def differentiate(*args: Any) -> Any:
         result, backward = in_prims(rule)(*args)
-        result = _with_eager_layout(result)
-        for operand, gradient in zip(args, in_prims(backward)(prims.get_grad(result)), strict=False):
+        result = tree_map(_with_eager_layout, result)
+        gradients = in_prims(backward)(*map(prims.get_grad, sequencify(result)))
+        for operand, gradient in zip(args, gradients, strict=False):
             if gradient is not None:
                 prims.put_grad(operand, gradient)
         return result

@@ -1,33 +1,42 @@
 """The settings of each operator: its last argument in a trace. Dimensions are never negative."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from thunder.core import dtypes
+import torch
 
-
-@dataclass(frozen=True)
-class SoftmaxOptions:
-    dims: tuple[int, ...]
-    dtype: dtypes.dtype  # of the result
+from thunder_lossfuse._tasks import UNSCALED, Dims, Scaling
 
 
 @dataclass(frozen=True)
-class ClassOptions:
+class _Options:
+    # Set once the patterns have found no neighbouring work that nvFuser would fuse with the operator.
+    stands_alone: bool = field(default=False, kw_only=True)
+
+
+@dataclass(frozen=True)
+class SoftmaxOptions(_Options):
+    dims: Dims
+    dtype: torch.dtype  # of the result
+    scaling: Scaling = UNSCALED
+
+
+@dataclass(frozen=True)
+class ClassOptions(_Options):
     dim: int
-    dtype: dtypes.dtype  # of the result
+    dtype: torch.dtype  # of the result
     reduction: str
     ignore_index: int
     smoothing: float
-    # A gather needs the scores in memory. Without it, a masked row sum finds the score at the label.
-    gathers: bool = True
+    scaling: Scaling = UNSCALED
+    in_memory: bool = True  # the scores are not computed by the operations that nvFuser fuses with the loss
 
 
 @dataclass(frozen=True)
-class DivergenceOptions:
-    dtype: dtypes.dtype  # of the result
+class DivergenceOptions(_Options):
+    dtype: torch.dtype  # of the result
     reduction: str
     log_target: bool
-    # Set when an operand holds logits, whose softmax along `dims` the operator takes itself.
-    input_is_logits: bool = False
-    target_is_logits: bool = False
-    dims: tuple[int, ...] = ()
+    # Set when an operand holds scores, whose softmax along `dims` the operator takes itself.
+    input_scaling: Scaling | None = None
+    target_scaling: Scaling | None = None
+    dims: Dims = ()

@@ -10,10 +10,11 @@ import torch
 from thunder.core import dtypes, prims
 from thunder.core.proxies import TensorProxy
 
-from thunder_lossfuse._backends import decomposition
-from thunder_lossfuse._backends.decomposition import Logits, Statistics
-from thunder_lossfuse._backends.primitives import cast, held, is_empty, per_class, sum_over
+from thunder_lossfuse._backends.decomposition import rows
+from thunder_lossfuse._backends.decomposition.rows import Logits, Statistics
+from thunder_lossfuse._backends.primitives import are_static, cast, held, is_empty, per_class, sum_over
 from thunder_lossfuse._registry import opaque
+from thunder_lossfuse._tasks import UNSCALED
 
 # On an H100, blocks of 16,000 to 21,000 classes are fastest, and those of 8,000 or 32,000 about 12% slower.
 _WIDEST_BLOCK = 24576
@@ -29,8 +30,8 @@ class Smoothing:
         self._weight_parts: tuple[TensorProxy, ...] = () if weight is None else (weight,)
         count = _block_count(logits) if weight is not None and logits_in_memory else 1
         if weight is None or count == 1:
-            self.stats = decomposition.statistics(logits)
-            self.weighted_sum = decomposition.weighted_sum(logits, self.stats, self.class_weights())
+            self.stats = rows.statistics(logits)
+            self.weighted_sum = rows.weighted_sum(logits, self.stats, self.class_weights())
             return
         if logits.tensor.dtype.bytes == 2 and weight.dtype.bytes == 4:
             weight, high, low = _split_weight(weight)
@@ -48,7 +49,7 @@ class Smoothing:
 def _block_count(logits: Logits) -> int:
     """Into how many equal, aligned blocks to cut a row; 1 if it is narrow or does not divide."""
     shape = logits.tensor.shape
-    if logits.dims != (len(shape) - 1,) or is_empty(shape) or type(shape[-1]) is not int:
+    if logits.scaling != UNSCALED or logits.dims != (len(shape) - 1,) or is_empty(shape) or not are_static(shape[-1]):
         return 1
     fewest = math.ceil(shape[-1] / _WIDEST_BLOCK)
     return next((count for count in range(fewest, 2 * fewest) if shape[-1] % (_VECTOR_WIDTH * count) == 0), 1)
@@ -59,14 +60,14 @@ def _statistics_by_blocks(logits: Logits, weight: TensorProxy, count: int) -> tu
     (dim,) = logits.dims
     blocks = Logits(_as_blocks(logits.tensor, count), (dim + 1,), logits.dtype)
     weight = cast(_as_blocks(weight, count), logits.dtype)
-    block_max = decomposition.row_max(blocks)
+    block_max = rows.row_max(blocks)
     shift = prims.where(block_max == -math.inf, 0.0, block_max)  # a whole block may be masked
     shifted = cast(blocks.tensor, logits.dtype) - blocks.spread(shift)
     block_sum = sum_over(prims.exp(shifted), blocks.dims)
     weighted = sum_over(shifted * prims.broadcast_in_dim(weight, shifted.shape, (dim, dim + 1)), blocks.dims)
 
     maxima = Logits(block_max, (dim,), logits.dtype)
-    row_max = decomposition.row_max(maxima)
+    row_max = rows.row_max(maxima)
     sum_exp = sum_over(block_sum * prims.exp(block_max - maxima.spread(row_max)), (dim,))
     weighted = weighted + (shift - maxima.spread(row_max)) * per_class(sum_over(weight, (1,)), shift.shape, dim)
     return Statistics(row_max, held(prims.reciprocal(sum_exp))), sum_over(weighted, (dim,))

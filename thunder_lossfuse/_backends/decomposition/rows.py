@@ -1,4 +1,4 @@
-"""Row statistics and gradients in Thunder prims: nvFuser fuses them on a GPU, torch runs them elsewhere.
+"""Row statistics and gradients in prims.
 
 Each function widens the logits afresh. A widened tensor shared between the forward and the backward pass would be
 saved, at twice the size of the logits.
@@ -7,11 +7,11 @@ saved, at twice the size of the logits.
 import math
 from dataclasses import dataclass
 
-from thunder.core import dtypes, prims
+import torch
+from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 
 from thunder_lossfuse._backends.primitives import (
-    Dims,
     can_gather,
     cast,
     filled,
@@ -20,9 +20,9 @@ from thunder_lossfuse._backends.primitives import (
     is_empty,
     per_row,
     pick,
-    row_shape,
     sum_over,
 )
+from thunder_lossfuse._tasks import UNSCALED, Dims, Scaling, row_shape
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,22 @@ class Logits:
 
     tensor: TensorProxy
     dims: Dims  # the class dimensions
-    dtype: dtypes.dtype  # of the arithmetic
+    dtype: torch.dtype  # of the arithmetic
+    scaling: Scaling = UNSCALED
+
+    def values(self) -> TensorProxy:
+        return self._scaled() if self.scaling.cap is None else prims.tanh(self._scaled()) * self.scaling.cap
+
+    def through_scaling(self, gradient: TensorProxy) -> TensorProxy:
+        """From the gradient of the values to that of the tensor."""
+        if self.scaling.cap is not None:
+            tanh = prims.tanh(self._scaled())
+            gradient = gradient * ((1 - tanh * tanh) * self.scaling.cap)
+        return gradient if self.scaling.scale == 1 else gradient * self.scaling.scale
+
+    def _scaled(self) -> TensorProxy:
+        wide = cast(self.tensor, self.dtype)
+        return wide if self.scaling.scale == 1 else wide * self.scaling.scale
 
     def spread(self, values: TensorProxy) -> TensorProxy:
         return per_row(values, self.tensor.shape, self.dims)
@@ -53,7 +68,7 @@ class Statistics:
 
 
 def row_max(logits: Logits) -> TensorProxy:
-    wide = cast(logits.tensor, logits.dtype)
+    wide = logits.values()
     # Adding zeros avoids two crashes of nvFuser: on expanded logits, and on logits that the program also sums.
     return prims.amax(wide + filled(wide.shape, 0.0, wide, wide.dtype), logits.dims) if logits.dims else wide
 
@@ -62,22 +77,22 @@ def statistics(logits: Logits) -> Statistics:
     if is_empty(logits.tensor.shape):
         return Statistics(logits.filled_rows(-math.inf), logits.filled_rows(1.0))
     largest = row_max(logits)
-    sum_exp = sum_over(prims.exp(cast(logits.tensor, logits.dtype) - logits.spread(largest)), logits.dims)
+    sum_exp = sum_over(prims.exp(logits.values() - logits.spread(largest)), logits.dims)
     return Statistics(largest, held(prims.reciprocal(sum_exp)))
 
 
 def at_label(logits: Logits, labels: TensorProxy, gather: bool, stats: Statistics | None = None) -> TensorProxy:
     """The logit at each row's label, less the row's max if `stats` is given. The labels must be in range."""
     (dim,) = logits.dims
-    if stats and not can_gather(gather):
+    if stats and not can_gather(gather and logits.scaling == UNSCALED):
         # Shifted before the sum: nvFuser fails to compile a sum of wide rows that does not wait for their max.
-        return pick(shifted(logits, stats), labels, dim, logits.dtype, gather)
+        return pick(shifted(logits, stats), labels, dim, logits.dtype, gather=False)
     picked = pick(logits.tensor, labels, dim, logits.dtype, gather)
     return picked - stats.max if stats else picked
 
 
 def shifted(logits: Logits, stats: Statistics) -> TensorProxy:
-    return cast(logits.tensor, logits.dtype) - logits.spread(stats.max)
+    return logits.values() - logits.spread(stats.max)
 
 
 def weighted_sum(logits: Logits, stats: Statistics, coefficients: TensorProxy | None) -> TensorProxy:
@@ -123,6 +138,7 @@ def gradient(
         result = result + one_hot(logits, *at_labels)
     if dense is not None:
         result = result + dense
+    result = logits.through_scaling(result)
     if live is not None:
         result = prims.where(logits.spread(live), result, 0.0)
     return cast(result, logits.tensor.dtype)

@@ -1,0 +1,89 @@
+"""Compiles the kernels for a GPU that need not be there, and prints what their PTX shows.
+
+It is a script because a process either interprets Triton or compiles it.
+"""
+
+import json
+import sys
+
+import torch
+from triton.backends.compiler import GPUTarget
+
+from thunder_lossfuse import _kernels, functional
+from thunder_lossfuse._kernels import cross_entropy, divergence, launch, softmax
+from thunder_lossfuse._tasks import UNSCALED, CrossEntropy, Divergence, Scaling, Softmax
+
+CAPPED = Scaling(0.1, 30.0)
+
+
+def run_cross_entropy(x, scaling=UNSCALED, **fields):
+    rows, dtype = x.shape[:-1], torch.promote_types(x.dtype, torch.float32)
+    labels = torch.zeros(rows, dtype=torch.int64), torch.ones(rows, dtype=dtype), torch.ones(rows, dtype=torch.bool)
+    task = CrossEntropy(x, (x.ndim - 1,), scaling, dtype, True, torch.ones((), dtype=dtype), *labels, **fields)
+    _, stats, prepared, products = cross_entropy.forward(task, prepare="partner" not in fields)
+    addend = None if products is None else x
+    cross_entropy.backward(task, stats, torch.ones(()), addend, prepared, products)
+
+
+def run_softmax(x, form, dim=1):
+    task = Softmax(x, (dim,), UNSCALED, x.dtype, form)
+    result, stats, *_ = softmax.forward(task)
+    softmax.backward(task, stats, result)
+
+
+def run_divergence(x, scaling, sums):
+    task = Divergence(x, x, (1,) if scaling else (), scaling, scaling, False, torch.float32, sums, None)
+    result, stats, *_ = divergence.forward(task)
+    for for_input in (True, False):
+        divergence.backward(task, stats, torch.ones(()) if sums else result, for_input=for_input)
+
+
+def half(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16)
+
+
+def with_new_row_counts():
+    for rows in (4, 1, 16, 33):
+        x = half(rows, 50257).requires_grad_()
+        functional.cross_entropy(x, torch.zeros(rows, dtype=torch.int64)).backward()
+        functional.softmax(x, -1)
+        functional.kl_div(x, x, reduction="batchmean")
+
+
+CASES = {
+    "llama3": lambda: run_cross_entropy(half(4, 128256)),
+    "gpt2": lambda: run_cross_entropy(half(4, 50257)),
+    "bert, shifted": lambda: run_cross_entropy(half(2, 4, 30522)[:, :-1]),
+    "options": lambda: run_cross_entropy(half(4, 32000), CAPPED, share=0.1, class_weights=torch.ones(32000)),
+    "fp64, dense": lambda: run_cross_entropy(x := half(4, 1000).double(), soft=x, partner=x),
+    "softmax": lambda: run_softmax(half(4, 262147), "softmax"),
+    "log_softmax": lambda: run_softmax(half(400, 16).half(), "log_softmax"),
+    "logsumexp": lambda: run_softmax(half(4, 4096).float(), "logsumexp"),
+    "across rows": lambda: run_softmax(half(2, 100, 50), "softmax"),
+    "distillation": lambda: run_divergence(half(4, 50257), Scaling(0.5), sums=True),
+    "per-token distillation": lambda: run_divergence(half(4, 32000), CAPPED, sums=False),
+    "log-probabilities": lambda: run_divergence(half(4, 100).float(), None, sums=True),
+    "new row counts": with_new_row_counts,
+}
+
+
+def main(capability):
+    target, binaries = GPUTarget("cuda", capability, 32), {}
+
+    def compile_only(kernel, tiles, job, device):
+        binary = launch.compiled(kernel, tiles, job, target, device)
+        binaries[binary.hash] = binary
+        return lambda *args: None
+
+    launch._runner, _kernels.why_unavailable = compile_only, lambda device: None
+    report = {}
+    for name, case in CASES.items():
+        binaries.clear()
+        launch._plan.cache_clear()
+        case()
+        report[name] = [{"ptx": each.asm["ptx"], "shared": each.metadata.shared} for each in binaries.values()]
+    json.dump(report, sys.stdout)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

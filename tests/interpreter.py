@@ -1,0 +1,44 @@
+"""Makes Triton's interpreter round as a GPU does, and quick enough for CI."""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+
+def adjust():
+    _round_bfloat16()
+    _patch_the_language_once_a_launch()
+    np.seterr(all="ignore")  # masked lanes compute with infinities
+
+
+def _patch_the_language_once_a_launch():
+    """The stock interpreter does it at every call of a device function, which takes most of its time."""
+    stock_launch = interpreter.GridExecutor.__call__
+
+    def launch(*args, **kwargs):
+        scope = interpreter._patch_lang(tl.sum.fn)  # the kernel's own patch leaves out what `tl.sum` uses
+        try:
+            return stock_launch(*args, **kwargs)
+        finally:
+            scope.restore()
+
+    interpreter.GridExecutor.__call__ = launch
+    interpreter.InterpretedFunction.__call__ = lambda function, *args, **kwargs: function.rewrite()(*args, **kwargs)
+
+
+def _round_bfloat16():
+    stock_cast = interpreter.InterpreterBuilder.cast_impl
+
+    def cast(builder, source, target):
+        """The stock one truncates to bf16, and takes its bits for a number when the other side is not fp32."""
+        if tl.bfloat16 not in (source.dtype.scalar, target.scalar):
+            return stock_cast(builder, source, target)
+        values = torch.from_numpy(np.array(source.data))
+        if source.dtype.scalar == tl.bfloat16:
+            widened = interpreter.TensorHandle(values.view(torch.bfloat16).float().numpy(), tl.float32)
+            return cast(builder, widened, target)
+        return interpreter.TensorHandle(values.to(torch.bfloat16).view(torch.uint16).numpy(), tl.bfloat16)
+
+    interpreter.InterpreterBuilder.cast_impl = cast
+    interpreter.InterpreterBuilder.get_bf16 = lambda builder, value: cast(builder, builder.get_fp32(value), tl.bfloat16)

@@ -1,0 +1,99 @@
+"""Which back end runs a loss."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import thunder
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+from tests.helpers import check, compiled_with_lossfuse, kernel_calls, leaf, rewritten_operations
+from thunder_lossfuse import LossFuseExecutor, _kernels, explain, lossfuse_ex
+from thunder_lossfuse._rules.operators import is_operator
+
+ALONE = {
+    "plain": lambda x, y, w: F.cross_entropy(x, y),
+    "head": lambda x, y, w: F.cross_entropy((F.linear(x, w, w[0]) / 2).float().view(-1, 8), y),
+    "returned": lambda x, y, w: (F.cross_entropy(z := x @ w, y), z),
+    "accuracy": lambda x, y, w: (F.cross_entropy(x, y), x.argmax(-1) == y, x.detach().mean()),
+    "softmax before a matmul": lambda x, y, w: x.softmax(-1) @ w,
+    "checkpoint": lambda x, y, w: checkpoint(lambda x, y: F.cross_entropy(x, y), x, y, use_reentrant=False),
+    "distillation": lambda x, y, w: F.kl_div(x.log_softmax(-1), (x @ w).softmax(-1), reduction="sum"),
+}
+WITH_NEIGHBOURS = {
+    "bias": lambda x, y, w: F.cross_entropy((x + w[0]).view(-1, 8), y),
+    "penalty": lambda x, y, w: F.cross_entropy(x, y) + (x.view(-1) ** 2).mean(),
+    "z-loss": lambda x, y, w: F.cross_entropy(x, y) + x.logsumexp(-1).sum(),
+    "masked softmax": lambda x, y, w: x.masked_fill(x > 2, -9.0).softmax(-1) @ w,
+    "softmax before arithmetic": lambda x, y, w: (x.softmax(-1) * w[0]) @ w,
+}
+PROGRAMS = ALONE | WITH_NEIGHBOURS
+
+
+def arguments():
+    return leaf(4, 8), torch.randint(8, (4,)), torch.randn(8, 8)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_neighbours_are_noticed(name):
+    compiled = compiled_with_lossfuse(PROGRAMS[name])
+    compiled(*arguments())
+    losses = [bsym for bsym in rewritten_operations(compiled) if is_operator(bsym.sym)]
+    assert {bsym.args[-1].stands_alone for bsym in losses} == {name in ALONE}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("with_nvfuser", [False, pytest.param(True, marks=pytest.mark.nvfuser)])
+@pytest.mark.filterwarnings("error:thunder_lossfuse")
+def test_the_default_choice(name, with_nvfuser):
+    compiled = thunder.jit(PROGRAMS[name], executors=[lossfuse_ex, *["nvfuser"] * with_nvfuser])
+    with torch.device("cuda"):
+        args = arguments()
+    torch.testing.assert_close(compiled(*args), PROGRAMS[name](*args))
+    backends = set(re.findall("Triton|nvFuser", explain(compiled)))
+    assert backends == {"nvFuser" if with_nvfuser and name in WITH_NEIGHBOURS else "Triton"}
+
+
+def test_the_default_on_the_cpu_is_the_decomposition():
+    assert not kernel_calls(check(ALONE["plain"], *arguments(), uses="cross_entropy"))
+
+
+def test_executors_keep_their_own_choice(kernel_device):
+    compiled = [thunder.jit(ALONE["plain"], executors=[LossFuseExecutor(name)]) for name in ("triton", "nvfuser")]
+    args = arguments()
+    torch.testing.assert_close(*(fn(*args) for fn in compiled))
+    assert [len(kernel_calls(fn)) for fn in compiled] == [2, 0] and lossfuse_ex.backend == "auto"
+
+
+def test_an_unknown_back_end():
+    with pytest.raises(ValueError, match=r"one of .*'triton'.*not 'cuda'"):
+        LossFuseExecutor("cuda")
+
+
+def test_triton_forced_where_it_cannot_run_warns(monkeypatch):
+    monkeypatch.setattr(_kernels, "why_unavailable", lambda device: "the Triton kernels need an NVIDIA GPU")
+    compiled, args = thunder.jit(ALONE["plain"], executors=[LossFuseExecutor("triton")]), arguments()
+    with pytest.warns(UserWarning, match='backend="triton" has no effect on cpu tensors'):
+        torch.testing.assert_close(compiled(*args), ALONE["plain"](*args))
+    assert re.search("torch +the Triton kernels need an NVIDIA GPU", explain(compiled))
+
+
+def test_without_triton():
+    script = """
+import sys
+sys.modules["triton.compiler"] = sys.modules["triton"] = None
+import pytest, thunder, torch, torch.nn.functional as F
+from thunder_lossfuse import LossFuseExecutor, functional, lossfuse_ex
+
+x, y = torch.randn(2, 3), torch.tensor([1, -100])
+for fn in (thunder.jit(F.cross_entropy, executors=[lossfuse_ex]), functional.cross_entropy):
+    torch.testing.assert_close(fn(x, y, label_smoothing=0.3), F.cross_entropy(x, y, label_smoothing=0.3))
+with pytest.raises(ImportError, match="Triton is not installed"):
+    LossFuseExecutor("triton")
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr

@@ -1,0 +1,45 @@
+"""Which back end gets a task."""
+
+from typing import Any
+
+from thunder.core.devices import Device, to_torch_device
+
+from thunder_lossfuse import _kernels
+from thunder_lossfuse._backends import decomposition, kernels
+from thunder_lossfuse._backends.primitives import Backward, is_empty
+from thunder_lossfuse._environment import is_gpu, nvfuser_runs_on, requested_backend
+from thunder_lossfuse._tasks import Divergence, Task
+
+
+def why_no_kernels(device: Device) -> str | None:
+    if requested_backend() == "nvfuser":
+        return 'the executor has backend="nvfuser"'
+    return _kernels.why_unavailable(to_torch_device(device))
+
+
+def _fits_kernels(task: Task) -> bool:
+    """They take rows along one dimension."""
+    operands = (task.input, task.target) if isinstance(task, Divergence) else (task.scores,)
+    has_rows = any(operand.ndim for operand in operands) and not any(is_empty(operand.shape) for operand in operands)
+    return has_rows and len(task.dims) <= 1
+
+
+def _nvfuser_is_faster(task: Task) -> bool:
+    """For a task that has no neighbours to fuse with; docs/benchmarks.md has the figures."""
+    return (isinstance(task, Divergence) and not task.dims) or task.dims[0] != kernels.leading_operand(task).ndim - 1
+
+
+def takes_kernels(task: Task, stands_alone: bool) -> bool:
+    device = kernels.leading_operand(task).device
+    if requested_backend() == "auto" and not is_gpu(device):
+        return False
+    if why_no_kernels(device) or not _fits_kernels(task):
+        return False
+    if requested_backend() == "triton" or not nvfuser_runs_on(device):
+        return True
+    return stands_alone and not _nvfuser_is_faster(task)
+
+
+def trace(task: Task, stands_alone: bool) -> tuple[Any, Backward]:
+    """The task's result, and a backward that gives the gradients of its N×V operands."""
+    return (kernels if takes_kernels(task, stands_alone) else decomposition).trace(task)

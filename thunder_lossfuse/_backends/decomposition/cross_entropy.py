@@ -1,0 +1,74 @@
+"""Cross-entropy in prims. The backward of each is one pointwise kernel."""
+
+from thunder.core import prims
+from thunder.core.proxies import TensorProxy
+
+from thunder_lossfuse._backends.decomposition import rows
+from thunder_lossfuse._backends.decomposition.rows import Logits
+from thunder_lossfuse._backends.decomposition.smoothing import Smoothing
+from thunder_lossfuse._backends.primitives import Backward, cast, per_class, sum_all, sum_over
+from thunder_lossfuse._backends.reduction import Reduction
+from thunder_lossfuse._tasks import CrossEntropy, compute_dtype, row_shape
+
+
+def _parts(task: CrossEntropy) -> tuple[Logits, Reduction]:
+    return Logits(task.scores, task.dims, compute_dtype(task.dtype), task.scaling), Reduction.of(task)
+
+
+def over_labels(task: CrossEntropy) -> tuple[TensorProxy, Backward]:
+    logits, reduction = _parts(task)
+    weight, share = task.class_weights, task.share
+    index: TensorProxy = task.index
+    on_label: TensorProxy = task.on_label
+    smoothing = None if share is None else Smoothing(logits, weight, task.in_memory)
+    stats = smoothing.stats if smoothing else rows.statistics(logits)
+
+    mass = on_label  # of the row's target
+    losses = on_label * (stats.log_sum - rows.at_label(logits, index, task.in_memory, stats))
+    if smoothing:
+        total_weight = task.scores.shape[task.dims[0]] if weight is None else sum_all(cast(weight, logits.dtype))
+        losses = losses + (stats.log_sum * total_weight - smoothing.weighted_sum) * share
+        mass = on_label + total_weight * share
+
+    def backward(upstream: TensorProxy) -> tuple[TensorProxy]:
+        scale = reduction.backward(upstream)
+        uniform = None
+        if smoothing:
+            uniform = logits.spread(-scale * share)
+            uniform = uniform if weight is None else uniform * smoothing.class_weights()
+        at_labels = index, -scale * on_label
+        return (rows.gradient(logits, stats, scale * mass, at_labels=at_labels, dense=uniform, live=task.live),)
+
+    return reduction.forward(prims.where(task.live, losses, 0.0)), backward
+
+
+def over_probabilities(task: CrossEntropy) -> tuple[TensorProxy, Backward]:
+    """Its backward gives the gradients of the scores, of `soft` and of any class weights."""
+    logits, reduction = _parts(task)
+    soft: TensorProxy = task.soft
+    weight, shape = task.class_weights, task.scores.shape
+
+    def smoothed() -> TensorProxy:
+        wide = cast(soft, logits.dtype)
+        return wide if task.share is None else wide * task.kept + task.share
+
+    def weighted(values: TensorProxy) -> TensorProxy:
+        return values if weight is None else values * per_class(cast(weight, logits.dtype), shape, *task.dims)
+
+    stats = rows.statistics(logits)
+    coefficients = weighted(smoothed())
+    mass = sum_over(coefficients, logits.dims)
+    losses = mass * stats.log_sum - rows.weighted_sum(logits, stats, coefficients)
+
+    def backward(upstream: TensorProxy) -> tuple[TensorProxy, ...]:
+        scale = reduction.backward(upstream)
+        negated = logits.spread(-scale)
+        for_scores = rows.gradient(logits, stats, scale * mass, dense=negated * weighted(smoothed()))
+        for_coefficients = negated * rows.log_probabilities(logits, stats)
+        for_soft = cast(weighted(for_coefficients) * task.kept, soft.dtype)
+        if weight is None:
+            return for_scores, for_soft
+        row_dims = tuple(row_shape(range(len(shape)), logits.dims))
+        return for_scores, for_soft, cast(sum_over(for_coefficients * smoothed(), row_dims), weight.dtype)
+
+    return reduction.forward(losses), backward

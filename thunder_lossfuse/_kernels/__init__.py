@@ -1,0 +1,47 @@
+"""The tasks as Triton kernels on real tensors. Nothing here knows Thunder. Only this file imports without Triton."""
+
+import importlib
+from functools import cache
+from types import ModuleType
+
+import torch
+
+from thunder_lossfuse._tasks import CrossEntropy, Divergence, Softmax, Task
+
+# The numbers that a row keeps for the backward pass.
+STATISTICS = {CrossEntropy: 4, Softmax: 2, Divergence: 4}
+_MODULES = {CrossEntropy: "cross_entropy", Softmax: "softmax", Divergence: "divergence"}
+
+
+def for_task(kind: type[Task]) -> ModuleType:
+    """The module with this task's `forward` and `backward`."""
+    return importlib.import_module(f"{__name__}.{_MODULES[kind]}")
+
+
+@cache
+def why_no_triton() -> str | None:
+    try:
+        for_task(CrossEntropy)
+    except Exception as error:  # a broken or older Triton fails in many ways
+        return f"Triton is not installed or does not import ({error})"
+    return None
+
+
+@cache
+def why_unavailable(device: torch.device) -> str | None:
+    """Why the kernels cannot run on this device, or None if they can."""
+    if reason := why_no_triton():
+        return reason
+    import triton
+
+    if triton.knobs.runtime.interpret:
+        return None
+    if device.type != "cuda" or torch.version.hip:
+        return "the Triton kernels need an NVIDIA GPU"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "the Triton kernels need compute capability 8.0"
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # it builds its driver with a C compiler on first use
+        return f"Triton cannot start ({error})"
+    return None

@@ -1,0 +1,259 @@
+"""Cross-entropy against a label, a dense target, or both."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from thunder_lossfuse._kernels import STATISTICS, forecasts
+from thunder_lossfuse._kernels.launch import launch, read, written
+from thunder_lossfuse._kernels.layout import Grid, Passes
+from thunder_lossfuse._kernels.logits import (
+    INF,
+    advance,
+    load_logits,
+    load_row_values,
+    merge_lanes,
+    normalizer,
+    number,
+    scaled,
+    shift_of,
+    softmax_times,
+    spread,
+    store_sum,
+    through_scaling,
+)
+from thunder_lossfuse._kernels.tiles import FIRST, ONLY, SECOND, Span, load, load_column, own_rows, per_lane, sweep
+from thunder_lossfuse._tasks import CrossEntropy, Outputs, compute_dtype, row_shape
+
+# The max, the sum, the target's mass, and the upstream value for which a gradient was prepared.
+_KEPT = tl.constexpr(STATISTICS[CrossEntropy])
+
+
+class _Job(NamedTuple):
+    scores: Any
+    soft: Any
+    class_weights: Any
+    partner: Any
+    label: Any
+    on_label: Any
+    live: Any
+    kept: Any
+    share: Any
+    divisor: Any  # on the device
+    host_divisor: Any  # a divisor known on the host
+    stats: Any
+    gradient: Any
+    forecast: Any
+    losses: Any = None
+    products: Any = None
+    upstream: Any = None
+    products_upstream: Any = None
+    addend: Any = None
+    sums: Any = None
+
+
+@triton.jit
+def _dense_target(span: Span, job: _Job, like: tl.tensor) -> tl.tensor:
+    target = tl.zeros_like(like)
+    if job.soft is not None:
+        target = load(span, job.soft) * number(job.kept, like)
+    if job.share is not None:
+        target += number(job.share, like)
+    if job.class_weights is not None:
+        target *= load(span, job.class_weights)
+    return target
+
+
+@triton.jit
+def _live_rows(job: _Job, row: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    return exists if job.live is None else tl.load(job.live + row, exists, False)
+
+
+@triton.jit
+def _label(grid: Grid, job: _Job, row: tl.tensor, live: tl.tensor) -> tl.tuple:
+    return tl.load(job.label + row, live, 0).to(grid.classes.dtype), load_row_values(grid, job.on_label, row, live)
+
+
+@triton.jit
+def _read(state: tl.tuple, span: Span, job: _Job) -> tl.tuple:
+    largest, total, mass, weighted, products = state  # weighted is Σ target·(logit - max)
+    if job.partner is None:
+        logits = load_logits(span, job.scores)
+    else:
+        scores = load(span, job.scores)
+        products += tl.sum(scores * load(span, job.partner), 2)
+        logits = tl.where(span.mask, scaled(scores, job.scores), -INF)
+    new_largest, total, shifted = advance(largest, total, logits)
+    if job.soft is not None or job.share is not None:
+        target = tl.where(span.mask, _dense_target(span, job, logits), 0.0)
+        weighted += mass * (shift_of(largest) - shift_of(new_largest))
+        weighted += tl.sum(target * tl.where(span.mask, shifted, 0.0), 2)
+        mass += tl.sum(target, 2)
+    return new_largest, total, mass, weighted, products
+
+
+@triton.jit
+def _store(span: Span, job: _Job, gradient: tl.tensor) -> None:
+    if job.products_upstream is not None:
+        row, exists = own_rows(span.grid)
+        gradient += load(span, job.partner) * spread(load_row_values(span.grid, job.products_upstream, row, exists))
+    store_sum(span, job, gradient)
+
+
+@triton.jit
+def _write_live(state: tl.tuple, span: Span, job: _Job, scale: tl.tensor, stats: tl.tuple, label: tl.tuple) -> tl.tuple:
+    largest, total, mass = stats
+    logits = load_logits(span, job.scores)
+    gradient = softmax_times(scale * mass, logits, largest, total)
+    if job.label is not None:
+        gradient = tl.where(span.columns == spread(label[0]), gradient - spread(scale * label[1]), gradient)
+    if job.soft is not None or job.share is not None:
+        gradient -= _dense_target(span, job, logits) * spread(scale)
+    _store(span, job, through_scaling(job.scores, logits, gradient))
+    return state
+
+
+@triton.jit
+def _write_ignored(state: tl.tuple, span: Span, job: _Job) -> tl.tuple:
+    _store(span, job, tl.zeros(span.mask.shape, span.grid.dtype))
+    return state
+
+
+@triton.jit
+def _write_gradient(
+    grid: Grid, job: _Job, rows: tl.tensor, live: tl.tensor, upstream: tl.tensor, stats: tl.tuple, visit: tl.constexpr
+) -> None:
+    """Both passes call this, so a prepared gradient has the bits of a fresh one."""
+    scale = upstream
+    if job.divisor is not None:
+        scale /= tl.load(job.divisor)
+    if job.host_divisor is not None:
+        scale /= number(job.host_divisor, scale)
+    label = 0 if job.label is None else _label(grid, job, own_rows(grid)[0], rows & live)
+    sweep(_write_live, (), grid, job, job.gradient, rows & live, visit, (scale, stats, label))
+    if job.live is not None:
+        sweep(_write_ignored, (), grid, job, job.gradient, rows & ~live, visit, ())
+
+
+@triton.jit
+def cross_entropy_forward(grid: Grid, job: _Job) -> None:
+    row, exists = own_rows(grid)
+    live = _live_rows(job, row, exists)
+    forecast = 0.0 if job.forecast is None else tl.load(job.forecast + 1).to(grid.dtype)
+    zeros = per_lane(grid, 0)
+    visit: tl.constexpr = ONLY if job.forecast is None else FIRST
+    state = (per_lane(grid, -INF), zeros, zeros, zeros, zeros)
+    state = sweep(_read, state, grid, job, job.scores, live if job.partner is None else exists, visit, ())
+    lane_largest, lane_total, lane_mass, lane_weighted, lane_products = state
+    largest, total = merge_lanes(lane_largest, lane_total)
+    total = tl.where(live, normalizer(largest, total), 1.0)
+
+    mass = tl.zeros_like(total)
+    losses = tl.zeros_like(total)
+    if job.soft is not None or job.share is not None:
+        mass = tl.sum(lane_mass, 1)
+        weighted = tl.sum(lane_weighted + lane_mass * (shift_of(lane_largest) - shift_of(largest)[:, None]), 1)
+        losses = mass * tl.log(total) - weighted
+    if job.label is not None:
+        index, on_label = _label(grid, job, row, live)
+        at_label = scaled(load_column(grid, job.scores, index, live), job.scores)
+        losses += on_label * (tl.log(total) - (at_label - largest))
+        mass += on_label
+    tl.store(job.losses + row, tl.where(live, losses, 0.0), exists)
+    if job.partner is not None:
+        tl.store(job.products + row, tl.sum(lane_products, 1), exists)
+
+    stats = job.stats + row * _KEPT
+    tl.store(stats, largest, exists)
+    tl.store(stats + 1, total, exists)
+    tl.store(stats + 2, mass, exists)
+    upstream = tl.zeros_like(total) + forecast
+    tl.store(stats + 3, upstream, exists)
+    if job.forecast is not None:
+        _write_gradient(grid, job, exists & (upstream == upstream), live, upstream, (largest, total, mass), SECOND)
+
+
+@triton.jit
+def cross_entropy_backward(grid: Grid, job: _Job) -> None:
+    row, exists = own_rows(grid)
+    upstream = load_row_values(grid, job.upstream, row * 0 if job.sums else row, exists)
+    rows = exists
+    if job.forecast is not None:
+        rows &= load_row_values(grid, job.stats + 3, row * _KEPT, exists) != upstream
+        if tl.program_id(0) == 0:
+            seen, last = tl.load(job.upstream).to(tl.float64), tl.load(job.forecast)
+            tl.debug_barrier()
+            tl.store(job.forecast, seen)
+            tl.store(job.forecast + 1, tl.where(seen == last, seen, float("nan")))
+    largest = load_row_values(grid, job.stats, row * _KEPT, rows)
+    total = load_row_values(grid, job.stats + 1, row * _KEPT, rows)
+    mass = load_row_values(grid, job.stats + 2, row * _KEPT, rows)
+    _write_gradient(grid, job, rows, _live_rows(job, row, rows), upstream, (largest, total, mass), ONLY)
+
+
+def _per_row(values: torch.Tensor | None) -> torch.Tensor | None:
+    return None if values is None else values.contiguous()
+
+
+def _job(task: CrossEntropy, stats: torch.Tensor, gradient: torch.Tensor | None, *rest: Any, **named: Any) -> _Job:
+    shape, weights = task.scores.shape, task.class_weights
+    if weights is not None:
+        weights = weights.as_strided(shape, [weights.stride(0) * (dim in task.dims) for dim in range(len(shape))])
+    on_device = isinstance(task.divisor, torch.Tensor)
+    return _Job(
+        read(task.scores, task.scaling),
+        read(task.soft),
+        read(weights),
+        read(None if task.partner is None else task.partner.expand(shape)),
+        _per_row(task.index),
+        _per_row(task.on_label),
+        _per_row(task.live),
+        task.kept,
+        task.share,
+        task.divisor if on_device else None,
+        None if on_device or task.divisor is None else float(task.divisor),
+        stats,
+        written(gradient),
+        *rest,
+        **named,
+    )
+
+
+def forward(task: CrossEntropy, prepare: bool = False) -> Outputs:
+    """The result holds each row's loss."""
+    scores, dtype = task.scores, compute_dtype(task.dtype)
+    rows = row_shape(scores.shape, task.dims)
+    losses, stats = scores.new_empty(rows, dtype=dtype), scores.new_empty((*rows, _KEPT.value), dtype=dtype)
+    products = None if task.partner is None else torch.empty_like(losses)
+    gradient, forecast = forecasts.reserve(scores, task.dims[0]) if prepare else (None, None)
+    job = _job(task, stats, None if forecast is None else gradient, forecast, losses, products)
+    launch(cross_entropy_forward, job, task.dims[0], dtype, Passes.READ if forecast is None else Passes.READ_THEN_WRITE)
+    return Outputs(losses, stats, gradient, products)
+
+
+def backward(
+    task: CrossEntropy,
+    stats: torch.Tensor,
+    upstream: torch.Tensor,
+    addend: torch.Tensor | None = None,
+    prepared: torch.Tensor | None = None,
+    products_upstream: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """The scores' gradient. A `prepared` one excludes an `addend`."""
+    forecast = None if prepared is None else forecasts.claim(prepared, task.dims[0])
+    # `data` has a version counter of its own, so the caller may change the gradient and still run backward again.
+    gradient = torch.empty_like(task.scores) if prepared is None or forecast is None else prepared.data
+    job = _job(
+        task,
+        stats,
+        gradient,
+        forecast,
+        upstream=upstream.contiguous(),
+        sums=task.sums,
+        products_upstream=_per_row(products_upstream),
+        addend=read(addend),
+    )
+    launch(cross_entropy_backward, job, task.dims[0], compute_dtype(task.dtype), Passes.WRITE)
+    return gradient

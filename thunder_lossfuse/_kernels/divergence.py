@@ -1,0 +1,246 @@
+"""KL divergence of p from q, each given as it is or as logits."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from thunder_lossfuse._kernels import STATISTICS
+from thunder_lossfuse._kernels.launch import launch, read, written
+from thunder_lossfuse._kernels.layout import Grid, Passes
+from thunder_lossfuse._kernels.logits import (
+    INF,
+    advance,
+    exp,
+    load_logits,
+    load_row_values,
+    log_softmax,
+    merge_lanes,
+    normalizer,
+    number,
+    rebased,
+    shift_of,
+    softmax_times,
+    store_gradient,
+)
+from thunder_lossfuse._kernels.tiles import FIRST, ONLY, SECOND, Span, load, own_rows, per_lane, store, sweep
+from thunder_lossfuse._tasks import Divergence, Outputs, compute_dtype, row_shape
+
+# The max and the sum of q, then of p. If p is not logits, its sum is its mass.
+_KEPT = tl.constexpr(STATISTICS[Divergence])
+# A lane that has seen only masked classes, such as -3e38, weighs them fully. Its terms must not overflow meanwhile.
+_HEADROOM = tl.constexpr(2.0**32)
+
+
+class _Job(NamedTuple):
+    q: Any
+    p: Any
+    q_is_logits: Any
+    p_is_logits: Any
+    log_target: Any
+    sums: Any
+    host_divisor: Any  # the divisor
+    stats: Any
+    result: Any = None
+    upstream: Any = None
+    addend: Any = None
+    gradient: Any = None
+    for_q: Any = None
+
+
+@triton.jit
+def _load_p(span: Span, job: _Job) -> tl.tuple:
+    """A target that is not logits, and its log."""
+    if job.log_target:
+        log_p = load(span, job.p, -INF)
+        p = exp(log_p)
+    else:
+        p = load(span, job.p)
+        log_p = tl.log(p)
+    return p, log_p
+
+
+@triton.jit
+def _terms(job: _Job, p: tl.tensor, log_p: tl.tensor, log_q: tl.tensor) -> tl.tensor:
+    # A probability of 0 contributes 0. Eager makes no such exception for a log-probability of -inf.
+    return p * ((log_p if job.log_target else tl.where(log_p == -INF, 0.0, log_p)) - log_q)
+
+
+@triton.jit
+def _moved(job: _Job, state: tl.tuple, q_largest: tl.tensor, p_largest: tl.tensor) -> tl.tensor:
+    """The lanes' sums of terms, shifted by new maxima."""
+    old_q_largest, _, old_p_largest, mass, summed = state
+    move = shift_of(q_largest) - shift_of(old_q_largest)
+    if job.p_is_logits:
+        move -= shift_of(p_largest) - shift_of(old_p_largest)
+        mass = rebased(mass, old_p_largest, p_largest) * (1 / _HEADROOM)
+        summed = rebased(summed, old_p_largest, p_largest)
+    return summed + mass * move
+
+
+@triton.jit
+def _read(state: tl.tuple, span: Span, job: _Job) -> tl.tuple:
+    q_largest, q_total, p_largest, p_total, summed = state
+    log_q = load_logits(span, job.q)
+    if job.q_is_logits:
+        q_largest, q_total, log_q = advance(q_largest, q_total, log_q)
+    if job.p_is_logits:
+        p_largest, p_total, log_p = advance(p_largest, p_total, load_logits(span, job.p))
+        p = exp(log_p) * (1 / _HEADROOM)
+    elif job.sums:
+        p, log_p = _load_p(span, job)
+        p_total += tl.sum(p, 2)
+    if job.sums:
+        terms = tl.where(span.mask, _terms(job, p, log_p, log_q), 0.0)
+        summed = _moved(job, state, q_largest, p_largest) + tl.sum(terms, 2)
+    return q_largest, q_total, p_largest, p_total, summed
+
+
+@triton.jit
+def _distributions(span: Span, job: _Job, stats: tl.tuple) -> tl.tuple:
+    """p, log p and log q, and then q and p before any softmax."""
+    q_largest, q_total, p_largest, p_total = stats
+    q_logits = load_logits(span, job.q)
+    log_q = log_softmax(q_logits, q_largest, q_total) if job.q_is_logits else q_logits
+    if job.p_is_logits:
+        p_logits = load_logits(span, job.p)
+        p, log_p = softmax_times(1.0, p_logits, p_largest, p_total), log_softmax(p_logits, p_largest, p_total)
+    else:
+        p, log_p = _load_p(span, job)
+        p_logits = p
+    return p, log_p, log_q, q_logits, p_logits
+
+
+@triton.jit
+def _write(state: tl.tuple, span: Span, job: _Job, stats: tl.tuple) -> tl.tuple:
+    p, log_p, log_q, _, _ = _distributions(span, job, stats)
+    store(span, job.result, _terms(job, p, log_p, log_q))
+    return state
+
+
+@triton.jit
+def divergence_forward(grid: Grid, job: _Job) -> None:
+    row, exists = own_rows(grid)
+    lowest, zeros = per_lane(grid, -INF), per_lane(grid, 0)
+    state = (lowest, zeros, lowest, zeros, zeros)
+    reads_first: tl.constexpr = job.sums or job.q_is_logits or job.p_is_logits
+    if reads_first:
+        state = sweep(_read, state, grid, job, job.q, exists, ONLY if job.sums else FIRST, ())
+    q_largest, q_total = merge_lanes(state[0], state[1])
+    p_largest, p_total = merge_lanes(state[2], state[3])
+    q_total = normalizer(q_largest, q_total)
+    p_total = normalizer(p_largest, p_total) if job.p_is_logits else tl.sum(state[3], 1)
+
+    if job.sums:
+        losses, mass = tl.sum(_moved(job, state, q_largest[:, None], p_largest[:, None]), 1), p_total
+        if job.p_is_logits:
+            losses, mass = losses * _HEADROOM / p_total - tl.log(p_total), 1.0
+        if job.q_is_logits:
+            losses += mass * tl.log(q_total)
+        tl.store(job.result + row, losses, exists)
+    stats = (q_largest, q_total, p_largest, p_total)
+    if not job.sums:
+        sweep(_write, (), grid, job, job.result, exists, SECOND if reads_first else ONLY, (stats,))
+    if job.stats is not None:
+        for position in tl.static_range(_KEPT):
+            tl.store(job.stats + row * _KEPT + position, stats[position], exists)
+
+
+@triton.jit
+def _scale(grid: Grid, job: _Job) -> tl.tensor:
+    scale = tl.load(job.upstream).to(grid.dtype)
+    return scale if job.host_divisor is None else scale / number(job.host_divisor, scale)
+
+
+@triton.jit
+def _before_softmax(span: Span, job: _Job, stats: tl.tuple) -> tl.tuple:
+    """The gradient of an operand's log-probabilities, or of the operand if it is not logits; and the operand."""
+    p, log_p, log_q, q_logits, p_logits = _distributions(span, job, stats)
+    scale = _scale(span.grid, job) if job.sums else load(span, job.upstream)
+    if job.for_q:
+        gradient = p * -scale
+    elif job.p_is_logits or job.log_target:
+        gradient = p * scale * (log_p - log_q + 1)
+    else:
+        # p / p is 1, or NaN at a target of 0, where eager's gradient is NaN too.
+        gradient = (log_p - log_q + p / p) * scale
+    return gradient, q_logits if job.for_q else p_logits
+
+
+@triton.jit
+def _read_gradient(summed: tl.tensor, span: Span, job: _Job, stats: tl.tuple) -> tl.tensor:
+    return summed + tl.sum(tl.where(span.mask, _before_softmax(span, job, stats)[0], 0.0), 2)
+
+
+@triton.jit
+def _write_gradient(state: tl.tuple, span: Span, job: _Job, stats: tl.tuple, summed: tl.tensor) -> tl.tuple:
+    gradient, logits = _before_softmax(span, job, stats)
+    if job.for_q and job.q_is_logits:
+        gradient -= softmax_times(summed, logits, stats[0], stats[1])
+    elif not job.for_q and job.p_is_logits:
+        gradient -= softmax_times(summed, logits, stats[2], stats[3])
+    store_gradient(span, job, job.q if job.for_q else job.p, logits, gradient)
+    return state
+
+
+@triton.jit
+def divergence_backward(grid: Grid, job: _Job) -> None:
+    row, exists = own_rows(grid)
+    stats = [0.0, 0.0, 0.0, 0.0]
+    if job.stats is not None:
+        stats = [load_row_values(grid, job.stats + position, row * _KEPT, exists) for position in (0, 1, 2, 3)]
+    is_logits: tl.constexpr = job.q_is_logits if job.for_q else job.p_is_logits
+    reads_first: tl.constexpr = is_logits and not (job.for_q and job.sums)
+    summed = 0.0
+    if reads_first:
+        summed = tl.sum(sweep(_read_gradient, per_lane(grid, 0), grid, job, job.q, exists, FIRST, (stats,)), 1)
+    elif is_logits:
+        summed = -_scale(grid, job) * (1.0 if job.p_is_logits else stats[3])
+    sweep(_write_gradient, (), grid, job, job.gradient, exists, SECOND if reads_first else ONLY, (stats, summed))
+
+
+def _job(task: Divergence, stats: torch.Tensor | None, **rest: Any) -> _Job:
+    q, p = torch.broadcast_tensors(task.input, task.target)
+    host_divisor = None if task.divisor is None else float(task.divisor)
+    are_logits = task.input_scaling is not None, task.target_scaling is not None
+    q_operand, p_operand = read(q, task.input_scaling), read(p, task.target_scaling)
+    return _Job(q_operand, p_operand, *are_logits, task.log_target, task.sums, host_divisor, stats, **rest)
+
+
+def _shape_and_dim(task: Divergence) -> tuple[torch.Size, int]:
+    shape = torch.broadcast_tensors(task.input, task.target)[0].shape
+    return shape, task.dims[0] if task.dims else len(shape) - 1
+
+
+def forward(task: Divergence) -> Outputs:
+    """The result holds the terms, or each row's sum of them. There are statistics if an operand is logits."""
+    (shape, dim), dtype = _shape_and_dim(task), compute_dtype(task.dtype)
+    rows = row_shape(shape, (dim,))
+    stats = task.input.new_empty((*rows, _KEPT.value), dtype=dtype) if task.dims else None
+    result = task.input.new_empty(rows if task.sums else shape, dtype=dtype if task.sums else task.dtype)
+    passes = Passes.READ if task.sums else Passes.READ_THEN_WRITE if task.dims else Passes.WRITE
+    launch(divergence_forward, _job(task, stats, result=result if task.sums else written(result)), dim, dtype, passes)
+    return Outputs(result, stats)
+
+
+def backward(
+    task: Divergence,
+    stats: torch.Tensor | None,
+    upstream: torch.Tensor,
+    addend: torch.Tensor | None = None,
+    for_input: bool = True,
+) -> torch.Tensor:
+    """The gradient of the input, or of the target."""
+    (shape, dim), dtype = _shape_and_dim(task), compute_dtype(task.dtype)
+    operand, scaling = (task.input, task.input_scaling) if for_input else (task.target, task.target_scaling)
+    is_whole = operand.shape == shape
+    gradient = torch.empty_like(operand) if is_whole else operand.new_empty(shape, dtype=dtype)
+    given, inside = upstream if task.sums else read(upstream), read(addend) if is_whole else None
+    job = _job(task, stats, upstream=given, for_q=for_input, addend=inside, gradient=written(gradient))
+    reads_first = scaling is not None and not (for_input and task.sums)
+    launch(divergence_backward, job, dim, dtype, Passes.READ_THEN_WRITE if reads_first else Passes.WRITE)
+    if is_whole:
+        return gradient
+    summed = gradient.sum_to_size(operand.shape)
+    return (summed if addend is None else summed + addend).to(operand.dtype)

@@ -1,0 +1,72 @@
+"""Settles, once the whole backward pass is known, what the gradient kernels do."""
+
+from collections.abc import Sequence
+
+from thunder.core import prims
+from thunder.core.proxies import TensorProxy, variableify
+from thunder.core.symbol import BoundSymbol, Symbol
+from thunder.core.utils import same_shape
+
+from thunder_lossfuse._backends.kernels import BACKWARDS, FORWARDS
+from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs, tensor_outputs
+from thunder_lossfuse._sites import walk
+
+
+def settle_kernel_gradients(bsyms: Sequence[BoundSymbol]) -> list[BoundSymbol]:
+    """Takes a joint forward and backward trace, or the trace of an inference."""
+    if not any(bsym.sym in FORWARDS for bsym in bsyms):
+        return list(bsyms)
+    flow = Dataflow(bsyms)
+    for position, bsym in enumerate(bsyms):
+        if _is_plain_addition(bsym):
+            _add_inside_kernel(bsym, position, flow)
+    for position, bsym in enumerate(bsyms):
+        if bsym.sym in FORWARDS and bsym.kwargs.get("prepare"):
+            result, stats, prepared, products = bsym.output
+            if not flow.readers(prepared):
+                kwargs = {**bsym.kwargs, "prepare": False}
+                flow.replace(position, [bsym.from_bsym(kwargs=kwargs, output=(result, stats, None, products))])
+    return flow.operations()
+
+
+def _work(bsym: BoundSymbol) -> list[Symbol]:
+    return [inner.sym for inner in walk(bsym) if inner.sym.is_prim and inner.sym is not prims.shape]
+
+
+def _is_plain_addition(bsym: BoundSymbol) -> bool:
+    """Of two tensors like its result, without an `alpha`."""
+    inputs, outputs = tensor_inputs(bsym), tensor_outputs(bsym)
+    if bsym.sym.name != "add" or len(inputs) != 2 or len(outputs) != 1:
+        return False
+    alike = all(each.dtype == outputs[0].dtype and same_shape(each.shape, outputs[0].shape) for each in inputs)
+    return alike and [sym for sym in _work(bsym) if sym is not prims.convert_element_type] == [prims.add]
+
+
+def _chain_from_kernel(gradient: TensorProxy, flow: Dataflow) -> list[BoundSymbol]:
+    """The gradient kernel and the reshapes that make this tensor and nothing else, or an empty list."""
+    producer = flow.producer(gradient)
+    if producer is None or not flow.has_one_reader(gradient):
+        return []
+    if any(flow.is_overwritten_after(each, flow.position(gradient)) for each in (*tensor_inputs(producer), gradient)):
+        return []
+    if producer.sym in BACKWARDS:
+        return [] if "addend" in producer.kwargs else [producer]
+    earlier = _work(producer) == [prims.reshape] and _chain_from_kernel(tensor_inputs(producer)[0], flow)
+    return [*earlier, producer] if earlier else []
+
+
+def _add_inside_kernel(addition: BoundSymbol, position: int, flow: Dataflow) -> None:
+    first, second = tensor_inputs(addition)
+    choices = [
+        (chain, other) for one, other in ((first, second), (second, first)) if (chain := _chain_from_kernel(one, flow))
+    ]
+    if not choices:
+        return
+    # An addend costs a kernel its prepared gradient, so one without is the better place.
+    chain, addend = min(choices, key=lambda choice: choice[0][0].kwargs.get("prepared") is not None)
+    for bsym in chain:
+        flow.replace(flow.position(bsym.output), [])
+    kwargs = {name: value for name, value in chain[0].kwargs.items() if name != "prepared"}
+    moved = [chain[0].from_bsym(kwargs={**kwargs, "addend": addend}), *chain[1:]]
+    renamed = {variableify(chain[-1].output): addition.output}
+    flow.replace(position, [bsym.from_bsym_swap_proxies(renamed) for bsym in moved])

@@ -1,0 +1,47 @@
+"""Finds the work beside a loss that nvFuser would do in the loss's own kernels, and a Triton kernel would not."""
+
+from collections.abc import Iterator
+
+from thunder.core import dtypes, prims
+from thunder.core.proxies import TensorProxy
+from thunder.core.symbol import BoundSymbol
+
+from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_outputs
+from thunder_lossfuse._patterns.steps import ARITHMETIC, DETACH, Kind, is_detached, step_before
+from thunder_lossfuse._rules import kl_div, softmax
+from thunder_lossfuse._rules.operators import is_operator
+from thunder_lossfuse._sites import walk
+
+_FUSIBLE = ARITHMETIC | {prims.convert_element_type, prims.exp, prims.log, prims.pow, prims.sum}
+_VIEWS = (Kind.SAME, Kind.RESHAPE, Kind.PERMUTE, Kind.SLICE)
+
+
+def fusible_neighbours(loss: BoundSymbol, flow: Dataflow) -> list[BoundSymbol]:
+    """The operations that make or also read the loss's N×V operands, and those that read an N×V result."""
+    *operands, options = loss.args
+    found = []
+    for operand in operands[:2]:
+        if not dtypes.is_float_dtype(operand.dtype):
+            continue
+        while (step := step_before(operand, flow)) and step.kind in _VIEWS:
+            operand = step.source
+        found += [flow.producer(operand), *_readers(operand, flow)]
+    if loss.sym in (softmax.softmax, softmax.log_softmax) or (
+        loss.sym is kl_div.kl_div and options.reduction == "none"
+    ):
+        found += _readers(loss.output, flow)
+    return [bsym for bsym in found if bsym is not None and bsym is not loss and _is_fusible(bsym)]
+
+
+def _readers(tensor: TensorProxy, flow: Dataflow) -> Iterator[BoundSymbol]:
+    """Looks through views, and leaves out what has no gradient to add, such as an accuracy."""
+    for reader in flow.readers(tensor):
+        for output in tensor_outputs(reader)[:1]:
+            stops_gradient = reader.sym in DETACH or (is_detached(output) and not is_detached(tensor))
+            if dtypes.is_float_dtype(output.dtype) and not stops_gradient:
+                step = step_before(output, flow)
+                yield from _readers(output, flow) if step and step.kind in _VIEWS else (reader,)
+
+
+def _is_fusible(bsym: BoundSymbol) -> bool:
+    return is_operator(bsym.sym) or any(inner.sym in _FUSIBLE for inner in walk(bsym))

@@ -1,0 +1,96 @@
+"""What a rule asks of a back end: the N×V work of a loss, with every option already turned into coefficients.
+
+The tensors are traced or real. Dimensions are never negative.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+Tensor = Any  # a Thunder proxy or a torch tensor
+Dims = tuple[int, ...]
+Shape = Sequence[int]
+Form = Literal["softmax", "log_softmax", "logsumexp"]
+
+
+def compute_dtype(result: torch.dtype) -> torch.dtype:
+    return torch.float64 if result is torch.float64 else torch.float32
+
+
+def row_shape(shape: Shape, dims: Dims) -> Shape:
+    return tuple(size for dim, size in enumerate(shape) if dim not in dims)
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """From scores x to logits: scale·x, or cap·tanh(scale·x)."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+
+UNSCALED = Scaling()
+
+
+@dataclass(frozen=True)
+class CrossEntropy:
+    """Each row's -Σ t·log softmax, for the target t = on_label·onehot(index) + (kept·soft + share)·class_weights."""
+
+    scores: Tensor
+    dims: Dims
+    scaling: Scaling
+    dtype: torch.dtype  # of the result
+    sums: bool  # whether the result is the rows' sum
+    divisor: Tensor | int | None  # of the result
+    index: Tensor | None = None  # always in range
+    on_label: Tensor | None = None
+    live: Tensor | None = None  # other rows have no loss and no gradient
+    soft: Tensor | None = None
+    kept: float = 1.0
+    share: float | None = None
+    class_weights: Tensor | None = None
+    partner: Tensor | None = None  # asks for a second result, each row's Σ scores·partner
+    in_memory: bool = True  # false if nvFuser computes the scores as it goes, so that it cannot gather from them
+
+
+@dataclass(frozen=True)
+class Softmax:
+    scores: Tensor
+    dims: Dims
+    scaling: Scaling
+    dtype: torch.dtype  # of the result
+    form: Form
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """The terms p·(log p - log q). An operand with a scaling holds scores, whose softmax along `dims` is p or q."""
+
+    input: Tensor  # or else log q
+    target: Tensor  # or else p, or log p
+    dims: Dims
+    input_scaling: Scaling | None
+    target_scaling: Scaling | None
+    log_target: bool
+    dtype: torch.dtype  # of the result
+    sums: bool
+    divisor: int | None
+
+
+Task = CrossEntropy | Softmax | Divergence
+
+
+class Outputs(NamedTuple):
+    """Of a forward kernel."""
+
+    result: Tensor
+    stats: Tensor | None  # a few numbers a row, for the backward kernel
+    prepared: Tensor | None = None  # the gradient for the expected upstream value
+    products: Tensor | None = None  # with the partner
+
+
+def saves_result(task: Softmax, scores_dtype: torch.dtype) -> bool:
+    """Whether the backward pass reads the result, and not scores that are narrower or that a cap's slope needs."""
+    return task.form == "softmax" and scores_dtype == task.dtype and task.scaling.cap is None

@@ -1,0 +1,125 @@
+"""`torch.nn.functional`'s losses on the Triton kernels, for eager code, `torch.compile` and Thunder.
+
+The kernels take a call only if it is plainly valid. Any other call, and any on the CPU, goes to torch's own function,
+which computes it or raises.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from thunder_lossfuse import _internals, _kernels, _library
+from thunder_lossfuse._capture.dispatch import always_capture
+from thunder_lossfuse._tasks import row_shape
+
+__all__ = ["cross_entropy", "kl_div", "log_softmax", "softmax"]
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_REDUCTIONS = ("none", "sum", "mean")
+_Function = TypeVar("_Function", bound=Callable[..., Tensor])
+
+
+def _twin_of(twin: Callable[..., Tensor]) -> Callable[[_Function], _Function]:
+    def register(function: _Function) -> _Function:
+        always_capture(function, twin)
+        return torch.compiler.allow_in_graph(function)  # one node, which thunderfx can hand to Thunder
+
+    return register
+
+
+def _suit_kernels(input: Any, *others: Any) -> bool:
+    if not all(map(_internals.is_plain_or_traced, (input, *others))) or _internals.derivatives_are_transformed():
+        return False
+    alike = all(other.device == input.device and other.numel() > 0 for other in (input, *others))
+    return alike and input.ndim > 0 and input.dtype in _FLOATS and not _kernels.why_unavailable(input.device)
+
+
+def _cast_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which a loss sees the tensor. The kernels widen it as they read."""
+    is_half = tensor.dtype in _FLOATS[:2]
+    return torch.float32 if is_half and torch.is_autocast_enabled(tensor.device.type) else tensor.dtype
+
+
+@_twin_of(F.cross_entropy)
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """`torch.nn.functional.cross_entropy`. On a GPU, a label out of range gives a NaN loss."""
+    ordinary = size_average is None and reduce is None and reduction in _REDUCTIONS and type(ignore_index) is int
+    ordinary = ordinary and type(label_smoothing) in (int, float) and 0 <= label_smoothing <= 1
+    if ordinary and (dtype := _cross_entropy_dtype(input, target, weight, ignore_index)):
+        return _library.cross_entropy(input, target, weight, ignore_index, reduction, float(label_smoothing), dtype)
+    return F.cross_entropy(input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing)
+
+
+def _cross_entropy_dtype(input: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> torch.dtype | None:
+    """The result's dtype, or None if the call is left to torch."""
+    if not _suit_kernels(input, target, *(() if weight is None else (weight,))):
+        return None
+    dim, dtype = min(1, input.ndim - 1), _cast_dtype(input)
+    if weight is not None and (
+        weight.shape != (input.shape[dim],) or _cast_dtype(weight) != dtype or weight.requires_grad
+    ):
+        return None
+    if target.dtype is torch.int64 and target.shape == row_shape(input.shape, (dim,)):
+        return dtype
+    if target.dtype in _FLOATS and target.shape == input.shape and ignore_index < 0 and not target.requires_grad:
+        return torch.promote_types(dtype, _cast_dtype(target))
+    return None
+
+
+@_twin_of(F.softmax)
+def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Tensor:
+    """`torch.nn.functional.softmax`."""
+    result = _normalized(input, dim, dtype, log=False)
+    return F.softmax(input, dim, _stacklevel + 1, dtype) if result is None else result
+
+
+@_twin_of(F.log_softmax)
+def log_softmax(
+    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
+) -> Tensor:
+    """`torch.nn.functional.log_softmax`."""
+    result = _normalized(input, dim, dtype, log=True)
+    return F.log_softmax(input, dim, _stacklevel + 1, dtype) if result is None else result
+
+
+def _normalized(input: Tensor, dim: int | None, dtype: torch.dtype | None, log: bool) -> Tensor | None:
+    if not _suit_kernels(input) or type(dim) is not int or not -input.ndim <= dim < input.ndim:
+        return None
+    dtype = (_cast_dtype(input) if input.is_cuda else input.dtype) if dtype is None else dtype
+    if dtype not in _FLOATS:
+        return None
+    scores = input if input.dtype.itemsize < dtype.itemsize else input.to(dtype)
+    return _library.softmax(scores, dim % input.ndim, log, dtype)
+
+
+@_twin_of(F.kl_div)
+def kl_div(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    log_target: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.kl_div`."""
+    ordinary = size_average is None and reduce is None and reduction in (*_REDUCTIONS, "batchmean")
+    ordinary = ordinary and type(log_target) is bool and _suit_kernels(input, target)
+    if not (ordinary and target.dtype in _FLOATS and target.shape == input.shape):
+        return F.kl_div(input, target, size_average, reduce, reduction, log_target)
+    if reduction == "mean":
+        warnings.warn("reduction: 'mean' divides by the classes too. The KL divergence is 'batchmean'.", stacklevel=2)
+    dtype = torch.promote_types(_cast_dtype(input), _cast_dtype(target))
+    return _library.kl_div(input, target, reduction, log_target, dtype)
