@@ -19,14 +19,14 @@ CAPPED = Scaling(0.1, 30.0)
 def run_cross_entropy(x, scaling=UNSCALED, **fields):
     rows, dtype = x.shape[:-1], torch.promote_types(x.dtype, torch.float32)
     labels = torch.zeros(rows, dtype=torch.int64), torch.ones(rows, dtype=dtype), torch.ones(rows, dtype=torch.bool)
-    task = CrossEntropy(x, (x.ndim - 1,), scaling, dtype, True, torch.ones((), dtype=dtype), *labels, **fields)
+    task = CrossEntropy(x, (x.ndim - 1,), dtype, True, torch.ones((), dtype=dtype), scaling, *labels, **fields)
     _, stats, prepared, products = cross_entropy.forward(task, prepare="partner" not in fields)
     addend = None if products is None else x
     cross_entropy.backward(task, stats, torch.ones(()), addend, prepared, products)
 
 
 def run_softmax(x, form, dim=1):
-    task = Softmax(x, (dim,), UNSCALED, x.dtype, form)
+    task = Softmax(x, (dim,), x.dtype, form)
     result, stats, *_ = softmax.forward(task)
     softmax.backward(task, stats, result)
 
@@ -79,7 +79,7 @@ def main(capability):
     report = {}
     for name, case in CASES.items():
         binaries.clear()
-        launch._plan.cache_clear()
+        launch._plans.clear()
         case()
         report[name] = [{"ptx": each.asm["ptx"], "shared": each.metadata.shared} for each in binaries.values()]
     json.dump(report, sys.stdout)

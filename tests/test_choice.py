@@ -27,6 +27,7 @@ WITH_NEIGHBOURS = {
     "bias": lambda x, y, w: F.cross_entropy((x + w[0]).view(-1, 8), y),
     "penalty": lambda x, y, w: F.cross_entropy(x, y) + (x.view(-1) ** 2).mean(),
     "z-loss": lambda x, y, w: F.cross_entropy(x, y) + x.logsumexp(-1).sum(),
+    "log-probabilities": lambda x, y, w: x.log_softmax(-1).gather(-1, y[:, None]),
     "masked softmax": lambda x, y, w: x.masked_fill(x > 2, -9.0).softmax(-1) @ w,
     "softmax before arithmetic": lambda x, y, w: (x.softmax(-1) * w[0]) @ w,
 }

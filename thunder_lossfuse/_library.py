@@ -15,7 +15,7 @@ from thunder_lossfuse._backends import kernels
 from thunder_lossfuse._rules.cross_entropy import label_task, soft_task
 from thunder_lossfuse._rules.kl_div import divergence_task
 from thunder_lossfuse._rules.options import ClassOptions, DivergenceOptions
-from thunder_lossfuse._tasks import UNSCALED, Divergence, Softmax, Task, compute_dtype, saves_result
+from thunder_lossfuse._tasks import Divergence, Softmax, Task, compute_dtype, saves_result
 
 
 @dataclass(frozen=True)
@@ -160,7 +160,7 @@ def _kl_div_in_torch(input: Tensor, target: Tensor, reduction: str, log_target: 
 
 
 _SOFTMAX = _Loss(
-    lambda input, dim, log, dtype: Softmax(input, (dim,), UNSCALED, dtype, "log_softmax" if log else "softmax"),
+    lambda input, dim, log, dtype: Softmax(input, (dim,), dtype, "log_softmax" if log else "softmax"),
     lambda input, dim, log, dtype: (torch.log_softmax if log else torch.softmax)(input, dim, dtype),
     tensors=1,
 )

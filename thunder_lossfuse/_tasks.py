@@ -20,7 +20,7 @@ def compute_dtype(result: torch.dtype) -> torch.dtype:
 
 
 def row_shape(shape: Shape, dims: Dims) -> Shape:
-    return tuple(size for dim, size in enumerate(shape) if dim not in dims)
+    return tuple([size for dim, size in enumerate(shape) if dim not in dims])
 
 
 @dataclass(frozen=True)
@@ -34,16 +34,16 @@ class Scaling:
 UNSCALED = Scaling()
 
 
-@dataclass(frozen=True)
+@dataclass
 class CrossEntropy:
     """Each row's -Σ t·log softmax, for the target t = on_label·onehot(index) + (kept·soft + share)·class_weights."""
 
     scores: Tensor
     dims: Dims
-    scaling: Scaling
     dtype: torch.dtype  # of the result
     sums: bool  # whether the result is the rows' sum
     divisor: Tensor | int | None  # of the result
+    scaling: Scaling = UNSCALED
     index: Tensor | None = None  # always in range
     on_label: Tensor | None = None
     live: Tensor | None = None  # other rows have no loss and no gradient
@@ -55,16 +55,16 @@ class CrossEntropy:
     in_memory: bool = True  # false if nvFuser computes the scores as it goes, so that it cannot gather from them
 
 
-@dataclass(frozen=True)
+@dataclass
 class Softmax:
     scores: Tensor
     dims: Dims
-    scaling: Scaling
     dtype: torch.dtype  # of the result
     form: Form
+    scaling: Scaling = UNSCALED
 
 
-@dataclass(frozen=True)
+@dataclass
 class Divergence:
     """The terms p·(log p - log q). An operand with a scaling holds scores, whose softmax along `dims` is p or q."""
 

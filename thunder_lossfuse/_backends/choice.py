@@ -1,14 +1,17 @@
 """Which back end gets a task."""
 
+import math
 from typing import Any
 
 from thunder.core.devices import Device, to_torch_device
 
 from thunder_lossfuse import _kernels
 from thunder_lossfuse._backends import decomposition, kernels
-from thunder_lossfuse._backends.primitives import Backward, is_empty
+from thunder_lossfuse._backends.primitives import Backward, are_static, broadcast_shape, is_empty
 from thunder_lossfuse._environment import is_gpu, nvfuser_runs_on, requested_backend
 from thunder_lossfuse._tasks import Divergence, Task
+
+_FEW_ROWS, _LONG_ROW = 64, 2**16
 
 
 def why_no_kernels(device: Device) -> str | None:
@@ -24,9 +27,11 @@ def _fits_kernels(task: Task) -> bool:
     return has_rows and len(task.dims) <= 1
 
 
-def _nvfuser_is_faster(task: Task) -> bool:
-    """For a task that has no neighbours to fuse with; docs/benchmarks.md has the figures."""
-    return (isinstance(task, Divergence) and not task.dims) or task.dims[0] != kernels.leading_operand(task).ndim - 1
+def _has_few_long_rows(task: Task) -> bool:
+    """nvFuser spreads one row over the GPU, and a kernel gives it to one multiprocessor."""
+    shape = broadcast_shape(task.input, task.target) if isinstance(task, Divergence) else task.scores.shape
+    classes = shape[task.dims[0] if task.dims else -1]
+    return are_static(*shape) and classes > _LONG_ROW and math.prod(shape) < _FEW_ROWS * classes
 
 
 def takes_kernels(task: Task, stands_alone: bool) -> bool:
@@ -37,7 +42,7 @@ def takes_kernels(task: Task, stands_alone: bool) -> bool:
         return False
     if requested_backend() == "triton" or not nvfuser_runs_on(device):
         return True
-    return stands_alone and not _nvfuser_is_faster(task)
+    return stands_alone and not _has_few_long_rows(task)
 
 
 def trace(task: Task, stands_alone: bool) -> tuple[Any, Backward]:

@@ -1,8 +1,9 @@
 """The tasks on the Triton kernels: for real tensors, and as opaque operations in a trace."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -31,13 +32,18 @@ from thunder_lossfuse._tasks import (
 _NAMES = {CrossEntropy: "cross_entropy", Softmax: "softmax", Divergence: "kl_div"}
 
 
+def _module(task: Task) -> ModuleType:
+    kind: type = type(task)
+    return _kernels.for_task(kind)
+
+
 def can_prepare(task: Task) -> bool:
     """Whether the forward kernel can write the gradient too."""
     return isinstance(task, CrossEntropy) and task.sums and task.partner is None
 
 
 def forward(task: Task, **options: Any) -> Outputs:
-    outputs = _kernels.for_task(type(task)).forward(task, **options)
+    outputs = _module(task).forward(task, **options)
     if isinstance(task, Softmax):
         return outputs
     return Outputs(Reduction.of(task).forward(outputs.result), *outputs[1:])
@@ -47,7 +53,7 @@ def backward(task: Task, addend: torch.Tensor | None = None, **arguments: Any) -
     """An `addend` may be any reshape of the gradient."""
     if addend is not None:
         addend = addend.reshape(_differentiated(task, **arguments).shape)
-    return _kernels.for_task(type(task)).backward(task, addend=addend, **arguments)
+    return _module(task).backward(task, addend=addend, **arguments)
 
 
 def empty_outputs(task: Task, empty: Callable[[Shape, torch.dtype], Tensor], prepare: bool = False) -> Outputs:
@@ -80,10 +86,11 @@ def _differentiated(task: Task, for_input: bool = True, **_: Any) -> Tensor:
 
 def _register(kind: type[Task]) -> tuple[Symbol, Symbol]:
     """Both operations take the task's fields as keywords, beside their own."""
-    fields = tuple(kind.__annotations__)
+    names = [field.name for field in fields(kind)]
+    defaults = [field.default for field in fields(kind)]
 
     def with_task(function: Callable[..., Any], /, **named: Any) -> Any:
-        return function(kind(*map(named.pop, fields)), **named)
+        return function(kind(*map(named.pop, names, defaults)), **named)
 
     def forward_meta(task: Task, prepare: bool = False) -> tuple[TensorProxy | None, ...]:
         def empty(shape: Shape, dtype: torch.dtype) -> TensorProxy:
@@ -106,14 +113,24 @@ FORWARDS = frozenset(pair[0] for pair in _OPERATIONS.values())
 BACKWARDS = frozenset(pair[1] for pair in _OPERATIONS.values())
 
 
+def _keywords(task: Task) -> dict[str, Any]:
+    """Without the defaults, which would clutter the trace and be built again at each call."""
+    given = {field.name: (getattr(task, field.name), field.default) for field in fields(task)}
+    return {
+        name: value for name, (value, default) in given.items() if type(value) is not type(default) or value != default
+    }
+
+
 def trace(task: Task) -> tuple[Any, Backward]:
     run_forward, run_backward = _OPERATIONS[type(task)]
     # `_patterns.kernel_gradients` withdraws the request where no backward pass takes the gradient.
-    result, stats, prepared, products = run_forward(**vars(task), **({"prepare": True} if can_prepare(task) else {}))
+    result, stats, prepared, products = run_forward(
+        **_keywords(task), **({"prepare": True} if can_prepare(task) else {})
+    )
     saved = replace(task, scores=result) if isinstance(task, Softmax) and stats is None else task
 
     def differentiate(upstream: TensorProxy, products_upstream: TensorProxy | None = None) -> tuple[TensorProxy, ...]:
-        gradient = partial(run_backward, **vars(saved), stats=stats, upstream=upstream)
+        gradient = partial(run_backward, **_keywords(saved), stats=stats, upstream=upstream)
         if isinstance(task, Divergence):
             return gradient(for_input=True), gradient(for_input=False)
         if isinstance(task, Softmax):

@@ -26,7 +26,7 @@ def torch_dtype(tensor: Tensor) -> torch.dtype:
 def cast(tensor: Tensor, dtype: torch.dtype | dtypes.dtype) -> Tensor:
     if isinstance(tensor, TensorProxy):
         return clang.maybe_convert_to_dtype(tensor, dtypes.to_dtype(dtype))
-    return tensor.to(dtype)
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
 def where(condition: Tensor, chosen: Tensor, otherwise: float) -> Tensor:

@@ -6,14 +6,15 @@ from types import ModuleType
 
 import torch
 
-from thunder_lossfuse._tasks import CrossEntropy, Divergence, Softmax, Task
+from thunder_lossfuse._tasks import CrossEntropy, Divergence, Softmax
 
 # The numbers that a row keeps for the backward pass.
 STATISTICS = {CrossEntropy: 4, Softmax: 2, Divergence: 4}
 _MODULES = {CrossEntropy: "cross_entropy", Softmax: "softmax", Divergence: "divergence"}
 
 
-def for_task(kind: type[Task]) -> ModuleType:
+@cache
+def for_task(kind: type) -> ModuleType:
     """The module with this task's `forward` and `backward`."""
     return importlib.import_module(f"{__name__}.{_MODULES[kind]}")
 

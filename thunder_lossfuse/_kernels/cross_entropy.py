@@ -72,8 +72,13 @@ def _live_rows(job: _Job, row: tl.tensor, exists: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _label(grid: Grid, job: _Job, row: tl.tensor, live: tl.tensor) -> tl.tuple:
-    return tl.load(job.label + row, live, 0).to(grid.classes.dtype), load_row_values(grid, job.on_label, row, live)
+def _label(grid: Grid, job: _Job, row: tl.tensor, exists: tl.tensor) -> tl.tuple:
+    """Each row's label, and the target there."""
+    index, on_label = 0, 0.0
+    if job.label is not None:
+        index = tl.load(job.label + row, exists, 0).to(grid.classes.dtype)
+        on_label = load_row_values(grid, job.on_label, row, exists)
+    return index, on_label
 
 
 @triton.jit
@@ -123,7 +128,14 @@ def _write_ignored(state: tl.tuple, span: Span, job: _Job) -> tl.tuple:
 
 @triton.jit
 def _write_gradient(
-    grid: Grid, job: _Job, rows: tl.tensor, live: tl.tensor, upstream: tl.tensor, stats: tl.tuple, visit: tl.constexpr
+    grid: Grid,
+    job: _Job,
+    rows: tl.tensor,
+    live: tl.tensor,
+    upstream: tl.tensor,
+    stats: tl.tuple,
+    label: tl.tuple,
+    visit: tl.constexpr,
 ) -> None:
     """Both passes call this, so a prepared gradient has the bits of a fresh one."""
     scale = upstream
@@ -131,7 +143,6 @@ def _write_gradient(
         scale /= tl.load(job.divisor)
     if job.host_divisor is not None:
         scale /= number(job.host_divisor, scale)
-    label = 0 if job.label is None else _label(grid, job, own_rows(grid)[0], rows & live)
     sweep(_write_live, (), grid, job, job.gradient, rows & live, visit, (scale, stats, label))
     if job.live is not None:
         sweep(_write_ignored, (), grid, job, job.gradient, rows & ~live, visit, ())
@@ -142,6 +153,9 @@ def cross_entropy_forward(grid: Grid, job: _Job) -> None:
     row, exists = own_rows(grid)
     live = _live_rows(job, row, exists)
     forecast = 0.0 if job.forecast is None else tl.load(job.forecast + 1).to(grid.dtype)
+    label = _label(grid, job, row, exists)
+    if job.label is not None:  # early, to arrive while the row is read
+        at_label = load_column(grid, job.scores, label[0], live)
     zeros = per_lane(grid, 0)
     visit: tl.constexpr = ONLY if job.forecast is None else FIRST
     state = (per_lane(grid, -INF), zeros, zeros, zeros, zeros)
@@ -157,10 +171,8 @@ def cross_entropy_forward(grid: Grid, job: _Job) -> None:
         weighted = tl.sum(lane_weighted + lane_mass * (shift_of(lane_largest) - shift_of(largest)[:, None]), 1)
         losses = mass * tl.log(total) - weighted
     if job.label is not None:
-        index, on_label = _label(grid, job, row, live)
-        at_label = scaled(load_column(grid, job.scores, index, live), job.scores)
-        losses += on_label * (tl.log(total) - (at_label - largest))
-        mass += on_label
+        losses += label[1] * (tl.log(total) - (scaled(at_label, job.scores) - largest))
+        mass += label[1]
     tl.store(job.losses + row, tl.where(live, losses, 0.0), exists)
     if job.partner is not None:
         tl.store(job.products + row, tl.sum(lane_products, 1), exists)
@@ -172,25 +184,36 @@ def cross_entropy_forward(grid: Grid, job: _Job) -> None:
     upstream = tl.zeros_like(total) + forecast
     tl.store(stats + 3, upstream, exists)
     if job.forecast is not None:
-        _write_gradient(grid, job, exists & (upstream == upstream), live, upstream, (largest, total, mass), SECOND)
+        rows = exists & (upstream == upstream)  # none without a forecast
+        _write_gradient(grid, job, rows, live, upstream, (largest, total, mass), label, SECOND)
+
+
+@triton.jit
+def _write_from_statistics(grid: Grid, job: _Job) -> None:
+    row, exists = own_rows(grid)
+    upstream = load_row_values(grid, job.upstream, row * 0 if job.sums else row, exists)
+    largest = load_row_values(grid, job.stats, row * _KEPT, exists)
+    total = load_row_values(grid, job.stats + 1, row * _KEPT, exists)
+    mass = load_row_values(grid, job.stats + 2, row * _KEPT, exists)
+    label = _label(grid, job, row, exists)
+    _write_gradient(grid, job, exists, _live_rows(job, row, exists), upstream, (largest, total, mass), label, ONLY)
 
 
 @triton.jit
 def cross_entropy_backward(grid: Grid, job: _Job) -> None:
-    row, exists = own_rows(grid)
-    upstream = load_row_values(grid, job.upstream, row * 0 if job.sums else row, exists)
-    rows = exists
-    if job.forecast is not None:
-        rows &= load_row_values(grid, job.stats + 3, row * _KEPT, exists) != upstream
+    if job.forecast is None:
+        _write_from_statistics(grid, job)
+    else:
+        upstream = tl.load(job.upstream).to(grid.dtype)
         if tl.program_id(0) == 0:
-            seen, last = tl.load(job.upstream).to(tl.float64), tl.load(job.forecast)
+            seen, last = upstream.to(tl.float64), tl.load(job.forecast)
             tl.debug_barrier()
             tl.store(job.forecast, seen)
             tl.store(job.forecast + 1, tl.where(seen == last, seen, float("nan")))
-    largest = load_row_values(grid, job.stats, row * _KEPT, rows)
-    total = load_row_values(grid, job.stats + 1, row * _KEPT, rows)
-    mass = load_row_values(grid, job.stats + 2, row * _KEPT, rows)
-    _write_gradient(grid, job, rows, _live_rows(job, row, rows), upstream, (largest, total, mass), ONLY)
+        skipped = tl.where(upstream == tl.load(job.stats + 3), grid.programs, 0)
+        while tl.program_id(0) < grid.programs - skipped:
+            _write_from_statistics(Grid(skipped, *grid[1:]), job)
+            skipped += tl.num_programs(0)
 
 
 def _per_row(values: torch.Tensor | None) -> torch.Tensor | None:
@@ -255,5 +278,6 @@ def backward(
         products_upstream=_per_row(products_upstream),
         addend=read(addend),
     )
-    launch(cross_entropy_backward, job, task.dims[0], compute_dtype(task.dtype), Passes.WRITE)
+    passes = Passes.WRITE if forecast is None else Passes.SELDOM_WRITE
+    launch(cross_entropy_backward, job, task.dims[0], compute_dtype(task.dtype), passes)
     return gradient

@@ -6,6 +6,7 @@ The backward kernel compares, and writes the gradient again if the value differs
 from weakref import WeakValueDictionary
 
 import torch
+import triton
 
 _Key = tuple[torch.device, int, torch.dtype, int]
 
@@ -17,22 +18,23 @@ _waiting: WeakValueDictionary[_Key, torch.UntypedStorage] = WeakValueDictionary(
 
 def _key(tensor: torch.Tensor, dim: int) -> _Key:
     # With a forecast for each stream, none changes while a kernel reads it.
-    stream = torch.cuda.current_stream(tensor.device).cuda_stream if tensor.is_cuda else 0
-    return tensor.device, stream, tensor.dtype, tensor.shape[dim]
+    device = tensor.device
+    stream = 0 if device.index is None else triton.runtime.driver.active.get_current_stream(device.index)
+    return device, stream, tensor.dtype, tensor.shape[dim]
 
 
-def _is_captured(tensor: torch.Tensor) -> bool:
+def _is_captured(device: torch.device) -> bool:
     """A replayed graph would skip the bookkeeping here."""
-    if not tensor.is_cuda:
-        return False
-    with torch.cuda.device(tensor.device):
+    if device.index is None or device.index == torch.cuda.current_device():
+        return device.index is not None and torch.cuda.is_current_stream_capturing()
+    with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
 
 
 def reserve(scores: torch.Tensor, dim: int) -> tuple[torch.Tensor, torch.Tensor | None]:
     """A buffer for the gradient and the forecast to fill it by, or a placeholder of its shape and None."""
     key = _key(scores, dim)
-    if key in _waiting or _is_captured(scores):
+    if key in _waiting or _is_captured(scores.device):
         return scores.new_empty(()).expand(scores.shape), None
     if key not in _forecasts:
         _forecasts[key] = scores.new_ones(2, dtype=torch.float64)
@@ -44,6 +46,6 @@ def reserve(scores: torch.Tensor, dim: int) -> tuple[torch.Tensor, torch.Tensor 
 def claim(gradient: torch.Tensor, dim: int) -> torch.Tensor | None:
     """The forecast, if this is a reserved buffer and the first claim of it. After that it is the caller's tensor."""
     key, storage = _key(gradient, dim), gradient.untyped_storage()
-    if _waiting.get(key) is storage and _waiting.pop(key, None) is storage and not _is_captured(gradient):
+    if _waiting.get(key) is storage and _waiting.pop(key, None) is storage and not _is_captured(gradient.device):
         return _forecasts[key]
     return None

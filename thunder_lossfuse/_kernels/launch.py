@@ -5,8 +5,8 @@ Here the signature is explicit, and everything but the addresses is worked out o
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 import triton
@@ -19,23 +19,29 @@ from thunder_lossfuse._kernels.layout import REGISTERS, Matrix, Passes, Placemen
 from thunder_lossfuse._tasks import UNSCALED, Scaling
 
 _COARSEST_ALIGNMENT = 64  # bytes: a vector's 8 elements in fp64
+_BY_VALUE = frozenset((type(None), bool, float, str))
+_MOST_PLANS = 4096
+_plans: dict[Any, Callable[[Any], None]] = {}
 _compiled: dict[Any, CompiledKernel] = {}
 
 
-class Operand(NamedTuple):
+class Operand:
     """A field of a job that has the job's shape, with any strides. The kernel receives it as a `Matrix`."""
 
-    tensor: torch.Tensor
-    scaling: Scaling = UNSCALED
-    is_output: bool = False
+    __slots__ = ("is_output", "scaling", "tensor")
+
+    def __init__(self, tensor: torch.Tensor, scaling: Scaling | None, is_output: bool) -> None:
+        self.tensor, self.scaling, self.is_output = tensor, scaling, is_output
 
 
 def read(tensor: torch.Tensor | None, scaling: Scaling | None = None) -> Operand | None:
-    return None if tensor is None else Operand(tensor.resolve_neg(), scaling or UNSCALED)
+    if tensor is None:
+        return None
+    return Operand(tensor.resolve_neg() if tensor.is_neg() else tensor, None if scaling is UNSCALED else scaling, False)
 
 
 def written(tensor: torch.Tensor | None) -> Operand | None:
-    return None if tensor is None else Operand(tensor, is_output=True)
+    return None if tensor is None else Operand(tensor, None, True)
 
 
 def launch(kernel: Any, job: Any, dim: int, dtype: torch.dtype, passes: Passes) -> None:
@@ -45,30 +51,39 @@ def launch(kernel: Any, job: Any, dim: int, dtype: torch.dtype, passes: Passes) 
     field must be a constant, or Triton 3.6 resets the constants of the matrices to None in a loop.
     """
     first = job[0].tensor
-    if first.is_cuda and first.device.index != torch.cuda.current_device():
-        with torch.cuda.device(first.device):
+    device = first.device
+    if device.index is not None and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
             return launch(kernel, job, dim, dtype, passes)
-    kind: type = type(job)
-    plan = _plan(kernel, kind, tuple(map(_described, job)), first.shape, dim, dtype, passes, first.device)
-    if plan is not None:
-        return plan(job)
+    fields = tuple([field if type(field) in _BY_VALUE else _described(field) for field in job])
+    key = kernel.fn, fields, first.shape, dim, dtype, passes, device
+    plan = _plans.get(key)
+    if plan is None:
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        plan = _plans[key] = _plan(kernel, type(job), *key[1:]) or partial(_on_copies, kernel, dim, dtype, passes)
+    return plan(job)
 
-    # The strides are too irregular, so the kernel works on contiguous copies.
-    dense = [Operand(field.tensor.contiguous(), *field[1:]) if type(field) is Operand else field for field in job]
-    launch(kernel, kind(*dense), dim, dtype, passes)
+
+def _on_copies(kernel: Any, dim: int, dtype: torch.dtype, passes: Passes, job: Any) -> None:
+    """For strides that are too irregular."""
+    dense = [
+        Operand(field.tensor.contiguous(), field.scaling, field.is_output) if type(field) is Operand else field
+        for field in job
+    ]
+    launch(kernel, type(job)(*dense), dim, dtype, passes)
     for field, copy in zip(job, dense, strict=True):
         if type(field) is Operand and field.is_output:
             field.tensor.copy_(copy.tensor)
 
 
-def _described(field: Any) -> Any:
-    if type(field) is Operand:
-        tensor = field.tensor
-        return tensor.dtype, tensor.stride(), tensor.data_ptr() % _COARSEST_ALIGNMENT, field.scaling, field.is_output
-    return field.dtype if isinstance(field, torch.Tensor) else field
+def _described(field: Operand | torch.Tensor) -> Any:
+    if not isinstance(field, Operand):
+        return field.dtype
+    tensor = field.tensor
+    return tensor.dtype, tensor.stride(), tensor.data_ptr() % _COARSEST_ALIGNMENT, field.scaling, field.is_output
 
 
-@lru_cache(maxsize=1024)
 def _plan(
     kernel: Any,
     kind: type,
@@ -81,7 +96,8 @@ def _plan(
 ) -> Callable[[Any], None] | None:
     operands = {position: field for position, field in enumerate(fields) if type(field) is tuple}
     read_bytes = sum(each[0].itemsize for each in operands.values() if not each[-1])
-    tiles = tiling(shape, dim, [Placement(*each[:-1]) for each in operands.values()], read_bytes, passes, dtype, device)
+    placements = [Placement(each[0], each[1], each[2], each[3] or UNSCALED) for each in operands.values()]
+    tiles = tiling(shape, dim, placements, read_bytes, passes, dtype, device)
     if tiles is None:
         return None
     layouts = dict(zip(operands, tiles.layouts, strict=True))
@@ -91,7 +107,7 @@ def _plan(
 
     def run(job: Any) -> None:
         nonlocal runner
-        if not tiles.programs:
+        if not tiles.launched:
             return
         values = template.copy()
         for position in pointers:
@@ -107,14 +123,14 @@ def _plan(
 
 def _runner(kernel: Any, tiles: Tiling, job: Any, device: torch.device) -> Callable[..., None]:
     if triton.knobs.runtime.interpret:
-        return kernel[(tiles.programs,)]
+        return kernel[(tiles.launched,)]
     target = triton.runtime.driver.active.get_current_target()
-    return compiled(kernel, tiles, job, target, device)[(tiles.programs, 1, 1)]
+    return compiled(kernel, tiles, job, target, device)[(tiles.launched, 1, 1)]
 
 
 def compiled(kernel: Any, tiles: Tiling, job: Any, target: GPUTarget, device: torch.device) -> CompiledKernel:
     # 32-bit columns are cheaper, and leave room for the last tile's overshoot.
-    counts = ("i64", "i32", "i32" if tiles.grid.classes < 2**30 else "i64")
+    counts = ("i32", "i32", "i64", "i32", "i32" if tiles.grid.classes < 2**30 else "i64")
     signature = {"grid": type(tiles.grid)(*counts, *_type_of(tiles.grid)[len(counts) :]), "job": _type_of(job)}
     constants = dict(_constants((tiles.grid, job)))
     key = (kernel, *signature.values(), *constants.values(), tiles.warps, target, device)

@@ -17,20 +17,24 @@ _VECTOR_BYTES = 16
 REGISTERS = 64  # a thread, so that a multiprocessor holds 32 warps
 _WARP = 32
 _SHORT_ROW = 4096
+_WAVES = 4  # of programs that loop, so that none runs long after the others
 ALIGNED, SCATTERED = 0, -1  # phases; see `Matrix`
 
 
-class Passes(enum.Enum):
+class Passes(enum.IntEnum):
     """What a kernel does with a row, which decides its tile."""
 
     READ = enum.auto()
     WRITE = enum.auto()  # as it reads
+    SELDOM_WRITE = enum.auto()  # few programs, each in a loop, as they mostly find nothing to do
     READ_THEN_WRITE = enum.auto()  # reading the row again, from the cache
 
 
 class Grid(NamedTuple):
     """Rows are numbered by an outer and an inner index. A program takes `rows` of them, `lanes`·`group` at a time."""
 
+    skipped: Any  # added to a program's number
+    programs: Any
     inner: Any
     programs_per_outer: Any
     classes: Any
@@ -67,18 +71,19 @@ class Placement(NamedTuple):
 
 @dataclass(frozen=True)
 class Tiling:
-    programs: int
+    launched: int  # programs
     warps: int
     grid: Grid
     layouts: list[tuple[Any, ...]]  # of each matrix, all fields but the pointer
 
 
 @cache
-def _cache_per_multiprocessor(device: torch.device) -> int:
+def _resources(device: torch.device) -> tuple[int, int]:
+    """The number of multiprocessors, and the bytes of L2 cache. The interpreter stands for one multiprocessor."""
     if device.type != "cuda":
-        return 2**18
+        return 1, 2**18
     properties = torch.cuda.get_device_properties(device)
-    return properties.L2_cache_size // properties.multi_processor_count
+    return properties.multi_processor_count, properties.L2_cache_size
 
 
 def _row_axes(shape: Sequence[int], dim: int, matrices: Sequence[Placement]) -> list[tuple[int, list[int]]]:
@@ -103,12 +108,13 @@ def _tile(passes: Passes, classes: int, read_bytes: int, is_capped: bool, device
     per_thread = 8 if read_bytes >= 8 else 16
     if width <= _SHORT_ROW:
         warps = 1 if width <= 1024 else width // (_WARP * per_thread)
-    elif passes is Passes.WRITE:
+    elif passes in (Passes.WRITE, Passes.SELDOM_WRITE):
         warps = 32 if width > 2**16 else 16
     else:
         per_thread *= 2 if read_bytes <= 2 and not is_capped else 1
+        multiprocessors, cache_bytes = _resources(device)
         # Larger programs mean fewer rows in flight, and those must stay in the L2 cache beside the stores.
-        share = 3 / 2 * classes * read_bytes / _cache_per_multiprocessor(device)
+        share = 3 / 2 * classes * read_bytes / (cache_bytes / multiprocessors)
         fitting = 32 if share > 1 / 2 else min(16, triton.next_power_of_2(math.ceil(64 * share)))
         warps = 8 if passes is Passes.READ else fitting
     warps = max(1, min(warps, width // (_WARP * per_thread)))
@@ -166,5 +172,8 @@ def tiling(
 
     programs_per_outer = math.ceil(inner / rows)
     constants = rows, width // group, group, classes <= width, tl.float64 if dtype is torch.float64 else tl.float32
-    grid = Grid(inner, programs_per_outer, classes, *map(tl.constexpr, constants))
-    return Tiling(outer * programs_per_outer, warps, grid, layouts)
+    launched = programs = outer * programs_per_outer
+    if passes is Passes.SELDOM_WRITE:
+        launched = min(programs, _WAVES * _resources(device)[0] * 32 // warps)
+    grid = Grid(0, programs, inner, programs_per_outer, classes, *map(tl.constexpr, constants))
+    return Tiling(launched, warps, grid, layouts)

@@ -123,10 +123,11 @@ def softmax_backward(grid: Grid, job: _Job) -> None:
 def forward(task: Softmax) -> Outputs:
     """There are no statistics if the backward pass reads the result."""
     scores, dtype = task.scores, compute_dtype(task.dtype)
-    rows = row_shape(scores.shape, task.dims)
-    stats = None if saves_result(task, scores.dtype) else scores.new_empty((*rows, _KEPT.value), dtype=dtype)
+    stats = None
+    if not saves_result(task, scores.dtype):
+        stats = scores.new_empty((*row_shape(scores.shape, task.dims), _KEPT.value), dtype=dtype)
     reduces = task.form == "logsumexp"
-    result = scores.new_empty(rows if reduces else scores.shape, dtype=task.dtype)
+    result = scores.new_empty(row_shape(scores.shape, task.dims) if reduces else scores.shape, dtype=task.dtype)
     job = _Job(read(scores, task.scaling), stats, result if reduces else written(result), form=task.form)
     launch(softmax_forward, job, task.dims[0], dtype, Passes.READ if reduces else Passes.READ_THEN_WRITE)
     return Outputs(result, stats)

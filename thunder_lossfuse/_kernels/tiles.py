@@ -30,7 +30,7 @@ class Span(NamedTuple):
 
 @triton.jit
 def _position(grid: Grid) -> tl.tuple:
-    program = tl.program_id(0)
+    program = tl.program_id(0) + grid.skipped
     first = (program % grid.programs_per_outer).to(tl.int64) * grid.rows
     return (program // grid.programs_per_outer).to(tl.int64), first + tl.arange(0, grid.rows)
 
@@ -105,8 +105,6 @@ def sweep(
             elements = _row_starts(grid, lead).to(tl.int64) // element_bytes
             head = (-elements & (grid.group - 1)).to(tl.int32)[:, None, None]
             body = (body - head) // grid.group * grid.group
-            edges = tl.where(lanes < head, lanes, lanes + body)
-            state = step(state, Span(grid, edges, chosen & (edges < grid.classes), _SCATTERED, ONLY), job, *arguments)
 
         offsets = lanes * grid.group + tl.arange(0, grid.group)[None, None, :]
         if grid.is_one_tile:
@@ -120,4 +118,8 @@ def sweep(
                 at = (tiles - 1 - done if visit == SECOND else done) * width + offsets
                 state = step(state, Span(grid, head + at, chosen & (at < body), phase, visit), job, *arguments)
                 done += 1
+
+        if phase != _ALIGNED and phase != _SCATTERED:  # last, when their neighbours have brought them into the cache
+            edges = tl.where(lanes < head, lanes, lanes + body)
+            state = step(state, Span(grid, edges, chosen & (edges < grid.classes), _SCATTERED, ONLY), job, *arguments)
     return state

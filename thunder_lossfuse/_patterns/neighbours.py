@@ -12,7 +12,9 @@ from thunder_lossfuse._rules import kl_div, softmax
 from thunder_lossfuse._rules.operators import is_operator
 from thunder_lossfuse._sites import walk
 
-_FUSIBLE = ARITHMETIC | {prims.convert_element_type, prims.exp, prims.log, prims.pow, prims.sum}
+_FUSIBLE = ARITHMETIC | {
+    getattr(prims, name) for name in ("convert_element_type", "exp", "log", "pow", "sum", "gather", "take_along_axis")
+}
 _VIEWS = (Kind.SAME, Kind.RESHAPE, Kind.PERMUTE, Kind.SLICE)
 
 

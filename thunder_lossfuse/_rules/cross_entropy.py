@@ -20,8 +20,8 @@ def _task(scores: Tensor, options: ClassOptions, divisor: Tensor | int | None, *
     share = None  # the probability that smoothing moves to each class
     if options.smoothing:
         share = 0.0 if is_empty(scores.shape) else options.smoothing / scores.shape[options.dim]
-    settings = (options.dim,), options.scaling, options.dtype, options.reduction != "none"
-    return CrossEntropy(scores, *settings, divisor, share=share, in_memory=options.in_memory, **target)
+    settings = (options.dim,), options.dtype, options.reduction != "none"
+    return CrossEntropy(scores, *settings, divisor, options.scaling, share=share, in_memory=options.in_memory, **target)
 
 
 def label_task(scores: Tensor, target: Tensor, weight: Tensor | None, options: ClassOptions) -> CrossEntropy:

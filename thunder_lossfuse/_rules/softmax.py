@@ -10,7 +10,7 @@ from thunder_lossfuse._tasks import Form, Softmax
 
 
 def _trace(form: Form, scores: TensorProxy, options: SoftmaxOptions) -> tuple[TensorProxy, Backward]:
-    return choice.trace(Softmax(scores, options.dims, options.scaling, options.dtype, form), options.stands_alone)
+    return choice.trace(Softmax(scores, options.dims, options.dtype, form, options.scaling), options.stands_alone)
 
 
 @operator
