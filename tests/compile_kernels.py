@@ -10,7 +10,8 @@ import torch
 from triton.backends.compiler import GPUTarget
 
 from thunder_lossfuse import _kernels, functional
-from thunder_lossfuse._kernels import cross_entropy, divergence, launch, softmax
+from thunder_lossfuse._kernels import binaries, cross_entropy, divergence, softmax
+from thunder_lossfuse._kernels.layout import Matrix
 from thunder_lossfuse._tasks import UNSCALED, CrossEntropy, Divergence, Scaling, Softmax
 
 CAPPED = Scaling(0.1, 30.0)
@@ -44,7 +45,7 @@ def half(*shape):
 
 def with_new_row_counts():
     for rows in (4, 1, 16, 33):
-        x = half(rows, 50257).requires_grad_()
+        x = half(rows, 30522).requires_grad_()
         functional.cross_entropy(x, torch.zeros(rows, dtype=torch.int64)).backward()
         functional.softmax(x, -1)
         functional.kl_div(x, x, reduction="batchmean")
@@ -68,20 +69,20 @@ CASES = {
 
 
 def main(capability):
-    target, binaries = GPUTarget("cuda", capability, 32), {}
+    target, built = GPUTarget("cuda", capability, 32), {}
 
-    def compile_only(kernel, tiles, job, device):
-        binary = launch.compiled(kernel, tiles, job, target, device)
-        binaries[binary.hash] = binary
-        return lambda *args: None
+    def compile_only(kernel, tiles, kind, values, device):
+        job = kind(*(Matrix(*value) if type(value) is tuple else value for value in values))
+        binary = binaries.compiled(kernel, tiles, job, target, device)
+        built[binary.hash] = binary
+        return lambda values: None
 
-    launch._runner, _kernels.why_unavailable = compile_only, lambda device: None
+    binaries.runner, _kernels.why_unavailable = compile_only, lambda device: None
     report = {}
     for name, case in CASES.items():
-        binaries.clear()
-        launch._plans.clear()
+        built.clear()
         case()
-        report[name] = [{"ptx": each.asm["ptx"], "shared": each.metadata.shared} for each in binaries.values()]
+        report[name] = [{"ptx": each.asm["ptx"], "shared": each.metadata.shared} for each in built.values()]
     json.dump(report, sys.stdout)
 
 

@@ -59,6 +59,20 @@ def test_the_default_choice(name, with_nvfuser):
     assert backends == {"nvFuser" if with_nvfuser and name in WITH_NEIGHBOURS else "Triton"}
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("with_nvfuser", [False, pytest.param(True, marks=pytest.mark.nvfuser)])
+def test_few_long_rows_are_spread_over_the_gpu_where_that_is_possible(with_nvfuser):
+    def fn(x, p, z):
+        return F.kl_div(x, p, reduction="sum"), z.logsumexp(-1)
+
+    compiled = thunder.jit(fn, executors=[lossfuse_ex, *["nvfuser"] * with_nvfuser])
+    x, p, z = (torch.rand(2, 2**17, device="cuda") for _ in range(3))
+    torch.testing.assert_close(compiled(x, p, z), fn(x, p, z), rtol=1e-5, atol=0)
+    assert re.findall("Triton|nvFuser|torch", explain(compiled)) == (
+        ["nvFuser"] * 2 if with_nvfuser else ["torch", "Triton"]
+    )
+
+
 def test_the_default_on_the_cpu_is_the_decomposition():
     assert not kernel_calls(check(ALONE["plain"], *arguments(), uses="cross_entropy"))
 

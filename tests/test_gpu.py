@@ -1,5 +1,7 @@
 """What only a real GPU can show. The other GPU tests are the `cuda` cases of the other files."""
 
+import re
+
 import pytest
 import thunder
 import torch
@@ -106,7 +108,7 @@ def test_no_host_sync(gpu):
     [
         lambda x, y: functional.softmax(x, -1),
         lambda x, y: functional.log_softmax(x, -1),
-        lambda x, y: functional.kl_div(x, x, reduction="none", log_target=True),
+        lambda x, y: torch.ops.lossfuse.kl_div(x, x.exp(), "none", False, x.dtype)[0],
         lambda x, y: functional.cross_entropy(x, y),
     ],
 )
@@ -116,7 +118,7 @@ def test_rows_that_start_past_two_to_the_31(fn, classes):
     y, dense = torch.randint(classes, (9,), device="cuda"), x.detach().contiguous().requires_grad_()
     actual, expected = fn(x, y), fn(dense, y)
     upstream = torch.rand_like(actual)
-    assert torch.equal(actual, expected) and "Eager" in actual.grad_fn.name()
+    assert torch.equal(actual, expected) and re.search("Eager|lossfuse", actual.grad_fn.name())
     assert torch.equal(*(torch.autograd.grad(*pair, upstream)[0] for pair in ((actual, x), (expected, dense))))
 
 

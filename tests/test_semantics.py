@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from thunder.core import prims
 from torch import nn
 
+from tests import helpers
 from tests.helpers import backward_prims, check, compiled_with_lossfuse, distribution, leaf, operators
 
 
@@ -242,12 +243,13 @@ def test_a_half_precision_mean_stays_finite(device):
 
 
 def test_the_head_gradient_is_as_accurate_as_eagers(device):
-    hidden, weight = (torch.randn(rows, 16, dtype=torch.bfloat16, requires_grad=True) for rows in (4096, 50))
+    tokens = 512 if (device, helpers.BACKEND) == ("cpu", "triton") else 4096  # the interpreter is slow
+    hidden, weight = (torch.randn(rows, 16, dtype=torch.bfloat16, requires_grad=True) for rows in (tokens, 50))
     check(
         lambda h, w, y: F.cross_entropy(F.linear(h, w), y),
         hidden,
         weight,
-        torch.randint(50, (4096,)),
+        torch.randint(50, (tokens,)),
         uses="cross_entropy",
     )
 

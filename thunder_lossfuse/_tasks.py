@@ -36,7 +36,7 @@ UNSCALED = Scaling()
 
 @dataclass
 class CrossEntropy:
-    """Each row's -Σ t·log softmax, for the target t = on_label·onehot(index) + (kept·soft + share)·class_weights."""
+    """Each row's -Σ t·log softmax, for the target t = kept·label_weight·onehot + (kept·soft + share)·class_weights."""
 
     scores: Tensor
     dims: Dims
@@ -44,8 +44,8 @@ class CrossEntropy:
     sums: bool  # whether the result is the rows' sum
     divisor: Tensor | int | None  # of the result
     scaling: Scaling = UNSCALED
-    index: Tensor | None = None  # always in range
-    on_label: Tensor | None = None
+    label: Tensor | None = None  # one out of range makes its row NaN, which needs no host sync
+    label_weight: Tensor | None = None
     live: Tensor | None = None  # other rows have no loss and no gradient
     soft: Tensor | None = None
     kept: float = 1.0

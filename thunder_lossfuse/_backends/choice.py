@@ -1,6 +1,5 @@
 """Which back end gets a task."""
 
-import math
 from typing import Any
 
 from thunder.core.devices import Device, to_torch_device
@@ -10,8 +9,6 @@ from thunder_lossfuse._backends import decomposition, kernels
 from thunder_lossfuse._backends.primitives import Backward, are_static, broadcast_shape, is_empty
 from thunder_lossfuse._environment import is_gpu, nvfuser_runs_on, requested_backend
 from thunder_lossfuse._tasks import Divergence, Task
-
-_FEW_ROWS, _LONG_ROW = 64, 2**16
 
 
 def why_no_kernels(device: Device) -> str | None:
@@ -28,10 +25,8 @@ def _fits_kernels(task: Task) -> bool:
 
 
 def _has_few_long_rows(task: Task) -> bool:
-    """nvFuser spreads one row over the GPU, and a kernel gives it to one multiprocessor."""
     shape = broadcast_shape(task.input, task.target) if isinstance(task, Divergence) else task.scores.shape
-    classes = shape[task.dims[0] if task.dims else -1]
-    return are_static(*shape) and classes > _LONG_ROW and math.prod(shape) < _FEW_ROWS * classes
+    return are_static(*shape) and _kernels.has_few_long_rows(shape, task.dims[0] if task.dims else -1)
 
 
 def takes_kernels(task: Task, stands_alone: bool) -> bool:
@@ -40,8 +35,11 @@ def takes_kernels(task: Task, stands_alone: bool) -> bool:
         return False
     if why_no_kernels(device) or not _fits_kernels(task):
         return False
-    if requested_backend() == "triton" or not nvfuser_runs_on(device):
+    if requested_backend() == "triton":
         return True
+    if not nvfuser_runs_on(device):
+        # torch too gives a softmax's row to one multiprocessor, but it spreads pointwise work.
+        return bool(task.dims) or not _has_few_long_rows(task)
     return stands_alone and not _has_few_long_rows(task)
 
 

@@ -14,7 +14,6 @@ from thunder.core.symbol import Symbol
 from thunder_lossfuse import _kernels
 from thunder_lossfuse._backends import decomposition
 from thunder_lossfuse._backends.primitives import Backward, broadcast_shape, torch_dtype
-from thunder_lossfuse._backends.reduction import Reduction
 from thunder_lossfuse._registry import opaque
 from thunder_lossfuse._tasks import (
     CrossEntropy,
@@ -43,10 +42,7 @@ def can_prepare(task: Task) -> bool:
 
 
 def forward(task: Task, **options: Any) -> Outputs:
-    outputs = _module(task).forward(task, **options)
-    if isinstance(task, Softmax):
-        return outputs
-    return Outputs(Reduction.of(task).forward(outputs.result), *outputs[1:])
+    return _module(task).forward(task, **options)
 
 
 def backward(task: Task, addend: torch.Tensor | None = None, **arguments: Any) -> torch.Tensor:

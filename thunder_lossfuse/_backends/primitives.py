@@ -48,10 +48,8 @@ def is_empty(shape: Shape) -> bool:
     return any(are_static(size) and size == 0 for size in shape)
 
 
-def filled(shape: Shape, value: float, like: Tensor, dtype: torch.dtype | dtypes.dtype) -> Tensor:
-    if isinstance(like, TensorProxy):
-        return prims.full(tuple(shape), value, device=like.device, dtype=dtypes.to_dtype(dtype))
-    return like.new_full(shape, value, dtype=dtype)
+def filled(shape: Shape, value: float, like: TensorProxy, dtype: torch.dtype | dtypes.dtype) -> TensorProxy:
+    return prims.full(tuple(shape), value, device=like.device, dtype=dtypes.to_dtype(dtype))
 
 
 def per_row(values: TensorProxy, shape: Shape, dims: Dims) -> TensorProxy:
@@ -103,8 +101,15 @@ def pick(values: TensorProxy, indices: TensorProxy, dim: int, dtype: torch.dtype
     return cast(prims.squeeze(prims.take_along_axis(values, clang.unsqueeze(indices, dim), dim), (dim,)), dtype)
 
 
+def within(indices: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The indices with 0 for those out of range, and which are in range."""
+    in_range = (indices >= 0) & (indices < count)
+    return where(in_range, indices, 0), in_range
+
+
 def look_up(table: Tensor, indices: Tensor, dtype: torch.dtype) -> Tensor:
-    """`table[indices]`. The indices must be in range."""
+    """`table[indices]`, with the first entry for an index out of range."""
+    indices, _ = within(indices, table.shape[0])
     if not isinstance(table, TensorProxy):
         return table.take(indices).to(dtype)
     return pick(per_class(table, (*indices.shape, table.shape[0]), indices.ndim), indices, indices.ndim, dtype)

@@ -1,16 +1,22 @@
 """The tasks as Triton kernels on real tensors. Nothing here knows Thunder. Only this file imports without Triton."""
 
 import importlib
+import math
 from functools import cache
 from types import ModuleType
 
 import torch
 
-from thunder_lossfuse._tasks import CrossEntropy, Divergence, Softmax
+from thunder_lossfuse._tasks import CrossEntropy, Divergence, Shape, Softmax
 
 # The numbers that a row keeps for the backward pass.
 STATISTICS = {CrossEntropy: 4, Softmax: 2, Divergence: 4}
 _MODULES = {CrossEntropy: "cross_entropy", Softmax: "softmax", Divergence: "divergence"}
+
+
+def has_few_long_rows(shape: Shape, dim: int) -> bool:
+    """Whether most of the GPU would idle for long, since a row goes to one multiprocessor."""
+    return shape[dim] > 2**16 and math.prod(shape) < 64 * shape[dim]
 
 
 @cache

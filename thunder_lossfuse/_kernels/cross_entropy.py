@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from thunder_lossfuse._kernels import STATISTICS, forecasts
-from thunder_lossfuse._kernels.launch import launch, read, written
+from thunder_lossfuse._kernels.launch import Launch, launcher, new, new_like, read, written
 from thunder_lossfuse._kernels.layout import Grid, Passes
 from thunder_lossfuse._kernels.logits import (
     INF,
@@ -24,6 +24,7 @@ from thunder_lossfuse._kernels.logits import (
     store_sum,
     through_scaling,
 )
+from thunder_lossfuse._kernels.reduction import divided, divisors, reduced
 from thunder_lossfuse._kernels.tiles import FIRST, ONLY, SECOND, Span, load, load_column, own_rows, per_lane, sweep
 from thunder_lossfuse._tasks import CrossEntropy, Outputs, compute_dtype, row_shape
 
@@ -37,15 +38,15 @@ class _Job(NamedTuple):
     class_weights: Any
     partner: Any
     label: Any
-    on_label: Any
+    label_weight: Any
     live: Any
     kept: Any
     share: Any
-    divisor: Any  # on the device
-    host_divisor: Any  # a divisor known on the host
-    stats: Any
-    gradient: Any
-    forecast: Any
+    divisor: Any
+    host_divisor: Any
+    stats: Any = None
+    gradient: Any = None
+    forecast: Any = None
     losses: Any = None
     products: Any = None
     upstream: Any = None
@@ -76,8 +77,12 @@ def _label(grid: Grid, job: _Job, row: tl.tensor, exists: tl.tensor) -> tl.tuple
     """Each row's label, and the target there."""
     index, on_label = 0, 0.0
     if job.label is not None:
-        index = tl.load(job.label + row, exists, 0).to(grid.classes.dtype)
-        on_label = load_row_values(grid, job.on_label, row, exists)
+        given = tl.load(job.label + row, exists, 0)
+        in_range = (given >= 0) & (given < grid.classes)
+        index = tl.where(in_range, given, 0).to(grid.classes.dtype)
+        on_label = tl.where(in_range, tl.full((), job.kept, grid.dtype), float("nan"))
+        if job.label_weight is not None:
+            on_label *= load_row_values(grid, job.label_weight, row, exists)
     return index, on_label
 
 
@@ -138,11 +143,7 @@ def _write_gradient(
     visit: tl.constexpr,
 ) -> None:
     """Both passes call this, so a prepared gradient has the bits of a fresh one."""
-    scale = upstream
-    if job.divisor is not None:
-        scale /= tl.load(job.divisor)
-    if job.host_divisor is not None:
-        scale /= number(job.host_divisor, scale)
+    scale = divided(job, upstream)
     sweep(_write_live, (), grid, job, job.gradient, rows & live, visit, (scale, stats, label))
     if job.live is not None:
         sweep(_write_ignored, (), grid, job, job.gradient, rows & ~live, visit, ())
@@ -173,14 +174,14 @@ def cross_entropy_forward(grid: Grid, job: _Job) -> None:
     if job.label is not None:
         losses += label[1] * (tl.log(total) - (scaled(at_label, job.scores) - largest))
         mass += label[1]
-    tl.store(job.losses + row, tl.where(live, losses, 0.0), exists)
+    tl.store(job.losses + row, divided(job, tl.where(live, losses, 0.0)), exists)
     if job.partner is not None:
         tl.store(job.products + row, tl.sum(lane_products, 1), exists)
 
     stats = job.stats + row * _KEPT
     tl.store(stats, largest, exists)
     tl.store(stats + 1, total, exists)
-    tl.store(stats + 2, mass, exists)
+    tl.store(stats + 2, tl.where(live, mass, 0.0), exists)
     upstream = tl.zeros_like(total) + forecast
     tl.store(stats + 3, upstream, exists)
     if job.forecast is not None:
@@ -213,47 +214,46 @@ def cross_entropy_backward(grid: Grid, job: _Job) -> None:
         skipped = tl.where(upstream == tl.load(job.stats + 3), grid.programs, 0)
         while tl.program_id(0) < grid.programs - skipped:
             _write_from_statistics(Grid(skipped, *grid[1:]), job)
+            tl.debug_barrier()  # warps that drift to different rows lose a sixth of the bandwidth
             skipped += tl.num_programs(0)
 
 
-def _per_row(values: torch.Tensor | None) -> torch.Tensor | None:
-    return None if values is None else values.contiguous()
-
-
-def _job(task: CrossEntropy, stats: torch.Tensor, gradient: torch.Tensor | None, *rest: Any, **named: Any) -> _Job:
+def _job(task: CrossEntropy, **rest: Any) -> _Job:
     shape, weights = task.scores.shape, task.class_weights
     if weights is not None:
         weights = weights.as_strided(shape, [weights.stride(0) * (dim in task.dims) for dim in range(len(shape))])
-    on_device = isinstance(task.divisor, torch.Tensor)
-    return _Job(
-        read(task.scores, task.scaling),
-        read(task.soft),
-        read(weights),
-        read(None if task.partner is None else task.partner.expand(shape)),
-        _per_row(task.index),
-        _per_row(task.on_label),
-        _per_row(task.live),
-        task.kept,
-        task.share,
-        task.divisor if on_device else None,
-        None if on_device or task.divisor is None else float(task.divisor),
-        stats,
-        written(gradient),
-        *rest,
-        **named,
+    partner = None if task.partner is None else task.partner.expand(shape)
+    matrices = read(task.scores, task.scaling), read(task.soft), read(weights), read(partner)
+    return _Job(*matrices, task.label, task.label_weight, task.live, task.kept, task.share, *divisors(task), **rest)
+
+
+@launcher
+def _forward(task: CrossEntropy, gradient: torch.Tensor | None, forecast: torch.Tensor | None) -> Launch:
+    rows, dtype = row_shape(task.scores.shape, task.dims), compute_dtype(task.dtype)
+    job = _job(
+        task,
+        stats=new((*rows, _KEPT.value), dtype),
+        gradient=None if forecast is None else written(gradient),
+        forecast=forecast,
+        losses=new(rows, dtype if task.sums else task.dtype),
+        products=None if task.partner is None else new(rows, dtype),
     )
+    passes = Passes.READ if forecast is None else Passes.READ_THEN_WRITE
+    return Launch(cross_entropy_forward, job, task.dims[0], dtype, passes)
+
+
+@launcher
+def _backward(task: CrossEntropy, gradient: torch.Tensor | None, addend: torch.Tensor | None, **rest: Any) -> Launch:
+    output = written(new_like(task.scores) if gradient is None else gradient)
+    job = _job(task, gradient=output, addend=read(addend), sums=task.sums, **rest)
+    passes = Passes.WRITE if gradient is None else Passes.SELDOM_WRITE
+    return Launch(cross_entropy_backward, job, task.dims[0], compute_dtype(task.dtype), passes)
 
 
 def forward(task: CrossEntropy, prepare: bool = False) -> Outputs:
-    """The result holds each row's loss."""
-    scores, dtype = task.scores, compute_dtype(task.dtype)
-    rows = row_shape(scores.shape, task.dims)
-    losses, stats = scores.new_empty(rows, dtype=dtype), scores.new_empty((*rows, _KEPT.value), dtype=dtype)
-    products = None if task.partner is None else torch.empty_like(losses)
-    gradient, forecast = forecasts.reserve(scores, task.dims[0]) if prepare else (None, None)
-    job = _job(task, stats, None if forecast is None else gradient, forecast, losses, products)
-    launch(cross_entropy_forward, job, task.dims[0], dtype, Passes.READ if forecast is None else Passes.READ_THEN_WRITE)
-    return Outputs(losses, stats, gradient, products)
+    gradient, forecast = forecasts.reserve(task.scores, task.dims[0]) if prepare else (None, None)
+    made = _forward(task, gradient=gradient, forecast=forecast)
+    return Outputs(reduced(task, made["losses"]), made["stats"], gradient, made.get("products"))
 
 
 def backward(
@@ -267,17 +267,6 @@ def backward(
     """The scores' gradient. A `prepared` one excludes an `addend`."""
     forecast = None if prepared is None else forecasts.claim(prepared, task.dims[0])
     # `data` has a version counter of its own, so the caller may change the gradient and still run backward again.
-    gradient = torch.empty_like(task.scores) if prepared is None or forecast is None else prepared.data
-    job = _job(
-        task,
-        stats,
-        gradient,
-        forecast,
-        upstream=upstream.contiguous(),
-        sums=task.sums,
-        products_upstream=_per_row(products_upstream),
-        addend=read(addend),
-    )
-    passes = Passes.WRITE if forecast is None else Passes.SELDOM_WRITE
-    launch(cross_entropy_backward, job, task.dims[0], compute_dtype(task.dtype), passes)
-    return gradient
+    gradient = None if prepared is None or forecast is None else prepared.data
+    upstreams = {"upstream": upstream, "products_upstream": products_upstream}
+    return _backward(task, gradient=gradient, addend=addend, forecast=forecast, stats=stats, **upstreams)["gradient"]

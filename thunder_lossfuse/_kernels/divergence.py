@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from thunder_lossfuse._kernels import STATISTICS
-from thunder_lossfuse._kernels.launch import launch, read, written
+from thunder_lossfuse._kernels.launch import Launch, launcher, new, new_like, read, written
 from thunder_lossfuse._kernels.layout import Grid, Passes
 from thunder_lossfuse._kernels.logits import (
     INF,
@@ -18,12 +18,12 @@ from thunder_lossfuse._kernels.logits import (
     log_softmax,
     merge_lanes,
     normalizer,
-    number,
     rebased,
     shift_of,
     softmax_times,
     store_gradient,
 )
+from thunder_lossfuse._kernels.reduction import divided, divisors, reduced
 from thunder_lossfuse._kernels.tiles import FIRST, ONLY, SECOND, Span, load, own_rows, per_lane, store, sweep
 from thunder_lossfuse._tasks import Divergence, Outputs, compute_dtype, row_shape
 
@@ -34,13 +34,14 @@ _HEADROOM = tl.constexpr(2.0**32)
 
 
 class _Job(NamedTuple):
-    q: Any
-    p: Any
+    input: Any  # q
+    target: Any  # p
     q_is_logits: Any
     p_is_logits: Any
     log_target: Any
     sums: Any
-    host_divisor: Any  # the divisor
+    divisor: Any
+    host_divisor: Any
     stats: Any
     result: Any = None
     upstream: Any = None
@@ -53,10 +54,10 @@ class _Job(NamedTuple):
 def _load_p(span: Span, job: _Job) -> tl.tuple:
     """A target that is not logits, and its log."""
     if job.log_target:
-        log_p = load(span, job.p, -INF)
+        log_p = load(span, job.target, -INF)
         p = exp(log_p)
     else:
-        p = load(span, job.p)
+        p = load(span, job.target)
         log_p = tl.log(p)
     return p, log_p
 
@@ -82,11 +83,11 @@ def _moved(job: _Job, state: tl.tuple, q_largest: tl.tensor, p_largest: tl.tenso
 @triton.jit
 def _read(state: tl.tuple, span: Span, job: _Job) -> tl.tuple:
     q_largest, q_total, p_largest, p_total, summed = state
-    log_q = load_logits(span, job.q)
+    log_q = load_logits(span, job.input)
     if job.q_is_logits:
         q_largest, q_total, log_q = advance(q_largest, q_total, log_q)
     if job.p_is_logits:
-        p_largest, p_total, log_p = advance(p_largest, p_total, load_logits(span, job.p))
+        p_largest, p_total, log_p = advance(p_largest, p_total, load_logits(span, job.target))
         p = exp(log_p) * (1 / _HEADROOM)
     elif job.sums:
         p, log_p = _load_p(span, job)
@@ -101,10 +102,10 @@ def _read(state: tl.tuple, span: Span, job: _Job) -> tl.tuple:
 def _distributions(span: Span, job: _Job, stats: tl.tuple) -> tl.tuple:
     """p, log p and log q, and then q and p before any softmax."""
     q_largest, q_total, p_largest, p_total = stats
-    q_logits = load_logits(span, job.q)
+    q_logits = load_logits(span, job.input)
     log_q = log_softmax(q_logits, q_largest, q_total) if job.q_is_logits else q_logits
     if job.p_is_logits:
-        p_logits = load_logits(span, job.p)
+        p_logits = load_logits(span, job.target)
         p, log_p = softmax_times(1.0, p_logits, p_largest, p_total), log_softmax(p_logits, p_largest, p_total)
     else:
         p, log_p = _load_p(span, job)
@@ -126,7 +127,7 @@ def divergence_forward(grid: Grid, job: _Job) -> None:
     state = (lowest, zeros, lowest, zeros, zeros)
     reads_first: tl.constexpr = job.sums or job.q_is_logits or job.p_is_logits
     if reads_first:
-        state = sweep(_read, state, grid, job, job.q, exists, ONLY if job.sums else FIRST, ())
+        state = sweep(_read, state, grid, job, job.input, exists, ONLY if job.sums else FIRST, ())
     q_largest, q_total = merge_lanes(state[0], state[1])
     p_largest, p_total = merge_lanes(state[2], state[3])
     q_total = normalizer(q_largest, q_total)
@@ -138,7 +139,7 @@ def divergence_forward(grid: Grid, job: _Job) -> None:
             losses, mass = losses * _HEADROOM / p_total - tl.log(p_total), 1.0
         if job.q_is_logits:
             losses += mass * tl.log(q_total)
-        tl.store(job.result + row, losses, exists)
+        tl.store(job.result + row, divided(job, losses), exists)
     stats = (q_largest, q_total, p_largest, p_total)
     if not job.sums:
         sweep(_write, (), grid, job, job.result, exists, SECOND if reads_first else ONLY, (stats,))
@@ -149,8 +150,7 @@ def divergence_forward(grid: Grid, job: _Job) -> None:
 
 @triton.jit
 def _scale(grid: Grid, job: _Job) -> tl.tensor:
-    scale = tl.load(job.upstream).to(grid.dtype)
-    return scale if job.host_divisor is None else scale / number(job.host_divisor, scale)
+    return divided(job, tl.load(job.upstream).to(grid.dtype))
 
 
 @triton.jit
@@ -180,7 +180,7 @@ def _write_gradient(state: tl.tuple, span: Span, job: _Job, stats: tl.tuple, sum
         gradient -= softmax_times(summed, logits, stats[0], stats[1])
     elif not job.for_q and job.p_is_logits:
         gradient -= softmax_times(summed, logits, stats[2], stats[3])
-    store_gradient(span, job, job.q if job.for_q else job.p, logits, gradient)
+    store_gradient(span, job, job.input if job.for_q else job.target, logits, gradient)
     return state
 
 
@@ -194,7 +194,7 @@ def divergence_backward(grid: Grid, job: _Job) -> None:
     reads_first: tl.constexpr = is_logits and not (job.for_q and job.sums)
     summed = 0.0
     if reads_first:
-        summed = tl.sum(sweep(_read_gradient, per_lane(grid, 0), grid, job, job.q, exists, FIRST, (stats,)), 1)
+        summed = tl.sum(sweep(_read_gradient, per_lane(grid, 0), grid, job, job.input, exists, FIRST, (stats,)), 1)
     elif is_logits:
         summed = -_scale(grid, job) * (1.0 if job.p_is_logits else stats[3])
     sweep(_write_gradient, (), grid, job, job.gradient, exists, SECOND if reads_first else ONLY, (stats, summed))
@@ -202,10 +202,9 @@ def divergence_backward(grid: Grid, job: _Job) -> None:
 
 def _job(task: Divergence, stats: torch.Tensor | None, **rest: Any) -> _Job:
     q, p = torch.broadcast_tensors(task.input, task.target)
-    host_divisor = None if task.divisor is None else float(task.divisor)
+    operands = read(q, task.input_scaling), read(p, task.target_scaling)
     are_logits = task.input_scaling is not None, task.target_scaling is not None
-    q_operand, p_operand = read(q, task.input_scaling), read(p, task.target_scaling)
-    return _Job(q_operand, p_operand, *are_logits, task.log_target, task.sums, host_divisor, stats, **rest)
+    return _Job(*operands, *are_logits, task.log_target, task.sums, *divisors(task), stats, **rest)
 
 
 def _shape_and_dim(task: Divergence) -> tuple[torch.Size, int]:
@@ -213,15 +212,33 @@ def _shape_and_dim(task: Divergence) -> tuple[torch.Size, int]:
     return shape, task.dims[0] if task.dims else len(shape) - 1
 
 
-def forward(task: Divergence) -> Outputs:
-    """The result holds the terms, or each row's sum of them. There are statistics if an operand is logits."""
+@launcher
+def _forward(task: Divergence) -> Launch:
     (shape, dim), dtype = _shape_and_dim(task), compute_dtype(task.dtype)
     rows = row_shape(shape, (dim,))
-    stats = task.input.new_empty((*rows, _KEPT.value), dtype=dtype) if task.dims else None
-    result = task.input.new_empty(rows if task.sums else shape, dtype=dtype if task.sums else task.dtype)
+    stats = new((*rows, _KEPT.value), dtype) if task.dims else None
+    job = _job(task, stats, result=new(rows, dtype) if task.sums else written(new(shape, task.dtype)))
     passes = Passes.READ if task.sums else Passes.READ_THEN_WRITE if task.dims else Passes.WRITE
-    launch(divergence_forward, _job(task, stats, result=result if task.sums else written(result)), dim, dtype, passes)
-    return Outputs(result, stats)
+    return Launch(divergence_forward, job, dim, dtype, passes)
+
+
+@launcher
+def _backward(
+    task: Divergence, stats: torch.Tensor | None, upstream: torch.Tensor, addend: torch.Tensor | None, for_input: bool
+) -> Launch:
+    (shape, dim), dtype = _shape_and_dim(task), compute_dtype(task.dtype)
+    operand, scaling = (task.input, task.input_scaling) if for_input else (task.target, task.target_scaling)
+    gradient, inside = (new_like(operand), read(addend)) if operand.shape == shape else (new(shape, dtype), None)
+    given = upstream if task.sums else read(upstream)
+    job = _job(task, stats, upstream=given, addend=inside, gradient=written(gradient), for_q=for_input)
+    reads_first = scaling is not None and not (for_input and task.sums)
+    return Launch(divergence_backward, job, dim, dtype, Passes.READ_THEN_WRITE if reads_first else Passes.WRITE)
+
+
+def forward(task: Divergence) -> Outputs:
+    """There are statistics if an operand is logits."""
+    made = _forward(task)
+    return Outputs(reduced(task, made["result"]), made.get("stats"))
 
 
 def backward(
@@ -232,15 +249,9 @@ def backward(
     for_input: bool = True,
 ) -> torch.Tensor:
     """The gradient of the input, or of the target."""
-    (shape, dim), dtype = _shape_and_dim(task), compute_dtype(task.dtype)
-    operand, scaling = (task.input, task.input_scaling) if for_input else (task.target, task.target_scaling)
-    is_whole = operand.shape == shape
-    gradient = torch.empty_like(operand) if is_whole else operand.new_empty(shape, dtype=dtype)
-    given, inside = upstream if task.sums else read(upstream), read(addend) if is_whole else None
-    job = _job(task, stats, upstream=given, for_q=for_input, addend=inside, gradient=written(gradient))
-    reads_first = scaling is not None and not (for_input and task.sums)
-    launch(divergence_backward, job, dim, dtype, Passes.READ_THEN_WRITE if reads_first else Passes.WRITE)
-    if is_whole:
+    gradient = _backward(task, stats=stats, upstream=upstream, addend=addend, for_input=for_input)["gradient"]
+    operand = task.input if for_input else task.target
+    if gradient.shape == operand.shape:
         return gradient
     summed = gradient.sum_to_size(operand.shape)
     return (summed if addend is None else summed + addend).to(operand.dtype)

@@ -1,157 +1,142 @@
-"""Compiles and launches a kernel.
+"""Launches a kernel. All but the addresses is worked out once for each shape, to keep the host's time short."""
 
-Triton's own launcher specialises on the values of integers in tuples, so it would compile again for a new row count.
-Here the signature is explicit, and everything but the addresses is worked out once for each shape.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-import triton
 import triton.language as tl
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, CompiledKernel
-from triton.runtime.jit import mangle_type
 
-from thunder_lossfuse._kernels.layout import REGISTERS, Matrix, Passes, Placement, Tiling, tiling
-from thunder_lossfuse._tasks import UNSCALED, Scaling
+from thunder_lossfuse._kernels import binaries
+from thunder_lossfuse._kernels.layout import Passes, Placement, tiling
+from thunder_lossfuse._tasks import UNSCALED, Scaling, Task
 
 _COARSEST_ALIGNMENT = 64  # bytes: a vector's 8 elements in fp64
-_BY_VALUE = frozenset((type(None), bool, float, str))
-_MOST_PLANS = 4096
-_plans: dict[Any, Callable[[Any], None]] = {}
-_compiled: dict[Any, CompiledKernel] = {}
+_MOST_PLANS = 1024  # of one kernel
+
+Named = dict[str, Any]
 
 
+@dataclass(frozen=True)
 class Operand:
     """A field of a job that has the job's shape, with any strides. The kernel receives it as a `Matrix`."""
 
-    __slots__ = ("is_output", "scaling", "tensor")
-
-    def __init__(self, tensor: torch.Tensor, scaling: Scaling | None, is_output: bool) -> None:
-        self.tensor, self.scaling, self.is_output = tensor, scaling, is_output
+    tensor: torch.Tensor
+    scaling: Scaling = UNSCALED
+    is_output: bool = False
 
 
 def read(tensor: torch.Tensor | None, scaling: Scaling | None = None) -> Operand | None:
-    if tensor is None:
-        return None
-    return Operand(tensor.resolve_neg() if tensor.is_neg() else tensor, None if scaling is UNSCALED else scaling, False)
+    return None if tensor is None else Operand(tensor, scaling or UNSCALED)
 
 
 def written(tensor: torch.Tensor | None) -> Operand | None:
-    return None if tensor is None else Operand(tensor, None, True)
+    return None if tensor is None else Operand(tensor, is_output=True)
 
 
-def launch(kernel: Any, job: Any, dim: int, dtype: torch.dtype, passes: Passes) -> None:
-    """Runs `kernel(grid, job)` over the rows of the job's first field, on its device and that device's stream.
+def new(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Stands for a tensor that each launch allocates."""
+    return torch.empty(shape, dtype=dtype, device="meta")
 
-    `job` is a named tuple of operands, contiguous tensors, floats, and constants that are compiled in. Its last
-    field must be a constant, or Triton 3.6 resets the constants of the matrices to None in a loop.
+
+def new_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_like(tensor, device="meta")
+
+
+@dataclass(frozen=True)
+class Launch:
+    """`kernel(grid, job)` over the rows of the job's first field.
+
+    `job` is a named tuple of operands, tensors that the kernel indexes as contiguous, floats, and constants that are
+    compiled in. A tensor is `new`, or is the argument of the field's name, or a view that starts where that does.
+    The last field must be a constant, or Triton 3.6 resets the constants of the matrices to None in a loop.
     """
-    first = job[0].tensor
-    device = first.device
-    if device.index is not None and device.index != torch.cuda.current_device():
-        with torch.cuda.device(device):
-            return launch(kernel, job, dim, dtype, passes)
-    fields = tuple([field if type(field) in _BY_VALUE else _described(field) for field in job])
-    key = kernel.fn, fields, first.shape, dim, dtype, passes, device
-    plan = _plans.get(key)
-    if plan is None:
-        if len(_plans) >= _MOST_PLANS:
-            _plans.clear()
-        plan = _plans[key] = _plan(kernel, type(job), *key[1:]) or partial(_on_copies, kernel, dim, dtype, passes)
-    return plan(job)
+
+    kernel: Any
+    job: Any
+    dim: int
+    dtype: torch.dtype  # of the arithmetic
+    passes: Passes
 
 
-def _on_copies(kernel: Any, dim: int, dtype: torch.dtype, passes: Passes, job: Any) -> None:
-    """For strides that are too irregular."""
-    dense = [
-        Operand(field.tensor.contiguous(), field.scaling, field.is_output) if type(field) is Operand else field
-        for field in job
-    ]
-    launch(kernel, type(job)(*dense), dim, dtype, passes)
-    for field, copy in zip(job, dense, strict=True):
-        if type(field) is Operand and field.is_output:
-            field.tensor.copy_(copy.tensor)
+def launcher(describe: Callable[..., Launch]) -> Callable[..., Named]:
+    """Turns `describe(task, **more)` into a function that runs the launch, and returns all arguments and new tensors.
+
+    It runs on the device of the task's tensors, and on that device's current stream.
+    """
+    plans: dict[Any, _Plan] = {}
+
+    def launch(task: Task, **more: Any) -> Named:
+        named = vars(task) | more
+        key = [
+            (value.dtype, value.shape, value.stride(), value.data_ptr() % _COARSEST_ALIGNMENT, value.is_neg())
+            if isinstance(value, torch.Tensor)
+            else value
+            for value in named.values()
+        ]
+        index = next(iter(named.values())).get_device()
+        if index >= 0 and index != torch.cuda.current_device():
+            with torch.cuda.device(index):
+                return launch(task, **more)
+        plan = plans.get((index, *key))
+        if plan is None:
+            if len(plans) >= _MOST_PLANS:
+                plans.clear()
+            plan = plans[(index, *key)] = _Plan(describe(task, **more))
+        return plan.run(named)
+
+    return launch
 
 
-def _described(field: Operand | torch.Tensor) -> Any:
-    if not isinstance(field, Operand):
-        return field.dtype
-    tensor = field.tensor
-    return tensor.dtype, tensor.stride(), tensor.data_ptr() % _COARSEST_ALIGNMENT, field.scaling, field.is_output
+def _placement(operand: Operand, is_copied: bool) -> Placement:
+    tensor = new(operand.tensor.shape, operand.tensor.dtype) if is_copied else operand.tensor
+    return Placement(tensor.dtype, tensor.stride(), tensor.data_ptr() % _COARSEST_ALIGNMENT, operand.scaling)
 
 
-def _plan(
-    kernel: Any,
-    kind: type,
-    fields: tuple[Any, ...],
-    shape: Sequence[int],
-    dim: int,
-    dtype: torch.dtype,
-    passes: Passes,
-    device: torch.device,
-) -> Callable[[Any], None] | None:
-    operands = {position: field for position, field in enumerate(fields) if type(field) is tuple}
-    read_bytes = sum(each[0].itemsize for each in operands.values() if not each[-1])
-    placements = [Placement(each[0], each[1], each[2], each[3] or UNSCALED) for each in operands.values()]
-    tiles = tiling(shape, dim, placements, read_bytes, passes, dtype, device)
-    if tiles is None:
-        return None
-    layouts = dict(zip(operands, tiles.layouts, strict=True))
-    pointers = [position for position, field in enumerate(fields) if isinstance(field, torch.dtype)]
-    template = [field if field is None or type(field) is float else tl.constexpr(field) for field in fields]
-    runner = None
+class _Plan:
+    """Holds no tensor."""
 
-    def run(job: Any) -> None:
-        nonlocal runner
-        if not tiles.launched:
-            return
-        values = template.copy()
-        for position in pointers:
-            values[position] = job[position]
-        for position, layout in layouts.items():
-            values[position] = Matrix(job[position].tensor, *layout)
-        bound = kind(*values)
-        runner = runner or _runner(kernel, tiles, bound, device)
-        runner(tiles.grid, bound)
+    def __init__(self, launch: Launch) -> None:
+        fields = dict(zip(type(launch.job).__annotations__, launch.job, strict=True))
+        operands = {name: field for name, field in fields.items() if isinstance(field, Operand)}
+        vectors = {name: field for name, field in fields.items() if isinstance(field, torch.Tensor)}
+        tensors = vectors | {name: operand.tensor for name, operand in operands.items()}
+        self._kernel, self._kind, self._device = launch.kernel, type(launch.job), launch.job[0].tensor.device
+        self._new = [(name, each.shape, each.stride(), each.dtype) for name, each in tensors.items() if each.is_meta]
 
-    return run
+        copied = {name for name, each in tensors.items() if each.is_neg()}
+        copied |= {name for name, each in vectors.items() if not each.is_contiguous()}
+        read_bytes = sum(operand.tensor.itemsize for operand in operands.values() if not operand.is_output)
+        settings = launch.job[0].tensor.shape, launch.dim, read_bytes, launch.passes, launch.dtype, self._device
+        while not (tiles := tiling([_placement(each, name in copied) for name, each in operands.items()], *settings)):
+            copied |= operands.keys()  # the strides are too irregular
+        self._tiles = tiles
+        self._copied = [(name, tensors[name].shape, tensors[name].stride()) for name in copied]
+        self._copied_back = [name for name in copied if name in operands and operands[name].is_output]
 
+        places = list(fields)
+        self._vectors = [(places.index(name), name) for name in vectors]
+        self._matrices = [(places.index(name), name, each) for name, each in zip(operands, tiles.layouts, strict=True)]
+        constants = (None if name in tensors else field for name, field in fields.items())
+        self._template = [each if each is None or type(each) is float else tl.constexpr(each) for each in constants]
+        self._runner: Callable[..., None] | None = None
 
-def _runner(kernel: Any, tiles: Tiling, job: Any, device: torch.device) -> Callable[..., None]:
-    if triton.knobs.runtime.interpret:
-        return kernel[(tiles.launched,)]
-    target = triton.runtime.driver.active.get_current_target()
-    return compiled(kernel, tiles, job, target, device)[(tiles.launched, 1, 1)]
-
-
-def compiled(kernel: Any, tiles: Tiling, job: Any, target: GPUTarget, device: torch.device) -> CompiledKernel:
-    # 32-bit columns are cheaper, and leave room for the last tile's overshoot.
-    counts = ("i32", "i32", "i64", "i32", "i32" if tiles.grid.classes < 2**30 else "i64")
-    signature = {"grid": type(tiles.grid)(*counts, *_type_of(tiles.grid)[len(counts) :]), "job": _type_of(job)}
-    constants = dict(_constants((tiles.grid, job)))
-    key = (kernel, *signature.values(), *constants.values(), tiles.warps, target, device)
-    if key not in _compiled:
-        # Contracting x·scale - max would subtract a rounded max from an unrounded product.
-        options = {"num_warps": tiles.warps, "maxnreg": REGISTERS, "enable_fp_fusion": False}
-        _compiled[key] = triton.compile(ASTSource(kernel, signature, constants), target, options)
-    return _compiled[key]
-
-
-def _type_of(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return type(value)(*map(_type_of, value))
-    if isinstance(value, torch.Tensor):
-        return mangle_type(value)
-    return {int: "i64", float: "fp64"}.get(type(value), "constexpr")
-
-
-def _constants(value: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
-    if isinstance(value, tuple):
-        for position, inner in enumerate(value):
-            yield from _constants(inner, (*path, position))
-    elif value is None or isinstance(value, tl.constexpr):
-        yield path, getattr(value, "value", None)
+    def run(self, named: Named) -> Named:
+        for name, shape, strides, dtype in self._new:
+            named[name] = torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
+        if not self._tiles.launched:
+            return named
+        tensors = named.copy() if self._copied else named
+        for name, shape, strides in self._copied:
+            tensors[name] = named[name].as_strided(shape, strides).clone(memory_format=torch.contiguous_format)
+        values = self._template.copy()
+        for place, name in self._vectors:
+            values[place] = tensors[name]
+        for place, name, layout in self._matrices:
+            values[place] = (tensors[name], *layout)
+        if self._runner is None:
+            self._runner = binaries.runner(self._kernel, self._tiles, self._kind, values, self._device)
+        self._runner(values)
+        for name in self._copied_back:
+            named[name].copy_(tensors[name])
+        return named

@@ -21,7 +21,7 @@ _WAVES = 4  # of programs that loop, so that none runs long after the others
 ALIGNED, SCATTERED = 0, -1  # phases; see `Matrix`
 
 
-class Passes(enum.IntEnum):
+class Passes(enum.Enum):
     """What a kernel does with a row, which decides its tile."""
 
     READ = enum.auto()
@@ -127,9 +127,9 @@ def _stride(value: int, constants: tuple[int, ...]) -> Any:
 
 
 def tiling(
+    matrices: Sequence[Placement],
     shape: Sequence[int],
     dim: int,
-    matrices: Sequence[Placement],
     read_bytes: int,
     passes: Passes,
     dtype: torch.dtype,

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from thunder_lossfuse._kernels import STATISTICS
-from thunder_lossfuse._kernels.launch import launch, read, written
+from thunder_lossfuse._kernels.launch import Launch, launcher, new, new_like, read, written
 from thunder_lossfuse._kernels.layout import Grid, Passes
 from thunder_lossfuse._kernels.logits import (
     INF,
@@ -120,26 +120,33 @@ def softmax_backward(grid: Grid, job: _Job) -> None:
     sweep(_write_gradient, (), grid, job, job.gradient, exists, visit, (largest, total, summed))
 
 
+@launcher
+def _forward(task: Softmax) -> Launch:
+    scores, dtype = task.scores, compute_dtype(task.dtype)
+    rows, reduces = row_shape(scores.shape, task.dims), task.form == "logsumexp"
+    stats = None if saves_result(task, scores.dtype) else new((*rows, _KEPT.value), dtype)
+    result = new(rows, task.dtype) if reduces else written(new(scores.shape, task.dtype))
+    job = _Job(read(scores, task.scaling), stats, result, form=task.form)
+    return Launch(softmax_forward, job, task.dims[0], dtype, Passes.READ if reduces else Passes.READ_THEN_WRITE)
+
+
+@launcher
+def _backward(task: Softmax, stats: torch.Tensor | None, upstream: torch.Tensor, addend: torch.Tensor | None) -> Launch:
+    reduces = task.form == "logsumexp"
+    given, gradient = upstream if reduces else read(upstream), written(new_like(task.scores))
+    job = _Job(read(task.scores, task.scaling), stats, None, given, read(addend), gradient, task.form)
+    passes = Passes.WRITE if reduces else Passes.READ_THEN_WRITE
+    return Launch(softmax_backward, job, task.dims[0], compute_dtype(task.dtype), passes)
+
+
 def forward(task: Softmax) -> Outputs:
     """There are no statistics if the backward pass reads the result."""
-    scores, dtype = task.scores, compute_dtype(task.dtype)
-    stats = None
-    if not saves_result(task, scores.dtype):
-        stats = scores.new_empty((*row_shape(scores.shape, task.dims), _KEPT.value), dtype=dtype)
-    reduces = task.form == "logsumexp"
-    result = scores.new_empty(row_shape(scores.shape, task.dims) if reduces else scores.shape, dtype=task.dtype)
-    job = _Job(read(scores, task.scaling), stats, result if reduces else written(result), form=task.form)
-    launch(softmax_forward, job, task.dims[0], dtype, Passes.READ if reduces else Passes.READ_THEN_WRITE)
-    return Outputs(result, stats)
+    made = _forward(task)
+    return Outputs(made["result"], made.get("stats"))
 
 
 def backward(
     task: Softmax, stats: torch.Tensor | None, upstream: torch.Tensor, addend: torch.Tensor | None = None
 ) -> torch.Tensor:
     """Without `stats`, the task holds the result in place of the scores."""
-    gradient, reduces = torch.empty_like(task.scores), task.form == "logsumexp"
-    given = upstream.contiguous() if reduces else read(upstream)
-    job = _Job(read(task.scores, task.scaling), stats, None, given, read(addend), written(gradient), task.form)
-    passes = Passes.WRITE if reduces else Passes.READ_THEN_WRITE
-    launch(softmax_backward, job, task.dims[0], compute_dtype(task.dtype), passes)
-    return gradient
+    return _backward(task, stats=stats, upstream=upstream, addend=addend)["gradient"]

@@ -3,44 +3,45 @@
 import math
 from dataclasses import replace
 
-from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 
 from thunder_lossfuse._backends import choice, kernels
-from thunder_lossfuse._backends.decomposition import rows
+from thunder_lossfuse._backends.decomposition.cross_entropy import over_log_probabilities
 from thunder_lossfuse._backends.primitives import Backward, cast, is_empty, per_row, sum_to_shape
-from thunder_lossfuse._backends.reduction import Reduction
 from thunder_lossfuse._rules.labels import read_labels, weight_gradient
 from thunder_lossfuse._rules.operators import operator
 from thunder_lossfuse._rules.options import ClassOptions
-from thunder_lossfuse._tasks import CrossEntropy, Tensor, compute_dtype, row_shape
+from thunder_lossfuse._tasks import CrossEntropy, Tensor, row_shape
 
 
 def _task(scores: Tensor, options: ClassOptions, divisor: Tensor | int | None, **target: Tensor) -> CrossEntropy:
     share = None  # the probability that smoothing moves to each class
     if options.smoothing:
         share = 0.0 if is_empty(scores.shape) else options.smoothing / scores.shape[options.dim]
-    settings = (options.dim,), options.dtype, options.reduction != "none"
-    return CrossEntropy(scores, *settings, divisor, options.scaling, share=share, in_memory=options.in_memory, **target)
+    return CrossEntropy(
+        scores,
+        (options.dim,),
+        options.dtype,
+        options.reduction != "none",
+        divisor,
+        options.scaling,
+        kept=1.0 - options.smoothing,
+        share=share,
+        in_memory=options.in_memory,
+        **target,
+    )
 
 
 def label_task(scores: Tensor, target: Tensor, weight: Tensor | None, options: ClassOptions) -> CrossEntropy:
     labels = read_labels(target, scores.shape[options.dim], weight, options)
-    return _task(
-        scores,
-        options,
-        labels.divisor,
-        index=labels.index,
-        on_label=labels.weight * (1 - options.smoothing) if options.smoothing else labels.weight,
-        live=labels.live,
-        class_weights=weight if options.smoothing else None,
-    )
+    of_rows = {"label": labels.label, "label_weight": labels.weight, "live": labels.live}
+    return _task(scores, options, labels.divisor, class_weights=weight if options.smoothing else None, **of_rows)
 
 
 def soft_task(scores: Tensor, target: Tensor, weight: Tensor | None, options: ClassOptions) -> CrossEntropy:
     count = 0 if is_empty(scores.shape) else math.prod(row_shape(scores.shape, (options.dim,)))
     divisor = count if options.reduction == "mean" else None
-    return _task(scores, options, divisor, soft=target, kept=1.0 - options.smoothing, class_weights=weight)
+    return _task(scores, options, divisor, soft=target, class_weights=weight)
 
 
 @operator
@@ -77,15 +78,5 @@ def soft_cross_entropy(
 def nll_loss(
     scores: TensorProxy, target: TensorProxy, weight: TensorProxy | None, options: ClassOptions
 ) -> tuple[TensorProxy, Backward]:
-    """A gather and a fill, so it needs no kernel."""
-    log_probabilities = rows.Logits(scores, (options.dim,), compute_dtype(options.dtype))
-    labels = read_labels(target, scores.shape[options.dim], weight, options)
-    reduction = Reduction(options.reduction != "none", labels.divisor, options.dtype)
-
-    def backward(upstream: TensorProxy) -> tuple[TensorProxy | None, ...]:
-        scale = prims.where(labels.live, -reduction.backward(upstream) * labels.weight, 0.0)
-        gradient = rows.one_hot(log_probabilities, labels.index, cast(scale, scores.dtype))
-        return gradient, None, weight_gradient(weight, upstream)
-
-    losses = -labels.weight * rows.at_label(log_probabilities, labels.index, options.in_memory)
-    return reduction.forward(prims.where(labels.live, losses, 0.0)), backward
+    result, backward = over_log_probabilities(label_task(scores, target, weight, options))
+    return result, lambda upstream: (*backward(upstream), None, weight_gradient(weight, upstream))

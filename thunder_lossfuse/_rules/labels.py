@@ -1,6 +1,5 @@
 """What class labels mean for each row: `ignore_index`, class weights, range checks and the reduction."""
 
-import math
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -8,7 +7,7 @@ import torch
 from thunder.core.devices import DeviceType
 from thunder.core.proxies import TensorProxy
 
-from thunder_lossfuse._backends.primitives import cast, filled, held, look_up, sum_all, where
+from thunder_lossfuse._backends.primitives import cast, held, look_up, sum_all, where
 from thunder_lossfuse._registry import registry
 from thunder_lossfuse._rules.operators import pass_through
 from thunder_lossfuse._rules.options import ClassOptions
@@ -19,9 +18,9 @@ from thunder_lossfuse._tasks import Tensor, compute_dtype
 class Labels:
     """One value a row, but for `divisor`."""
 
-    index: Tensor  # always in range, so that nothing is read out of bounds
+    label: Tensor
     live: Tensor  # not ignored
-    weight: Tensor  # NaN for a label out of range, which poisons the loss without a host sync
+    weight: Tensor | None
     divisor: Tensor | None  # of a mean
 
 
@@ -31,12 +30,11 @@ def read_labels(labels: Tensor, classes: int, weight: Tensor | None, options: Cl
     if isinstance(labels, TensorProxy) and labels.device.devicetype is DeviceType.CPU:
         labels = _check_labels(labels, classes, options.ignore_index)
     live = labels != options.ignore_index
-    in_range = (labels >= 0) & (labels < classes)
-    index = where(in_range, labels, 0)
-    class_weight = filled(labels.shape, 1.0, labels, dtype) if weight is None else held(look_up(weight, index, dtype))
-    row_weight = where(in_range, class_weight, math.nan)
+    row_weight = None if weight is None else held(look_up(weight, labels, dtype))
+    if options.reduction != "mean":
+        return Labels(labels, live, row_weight, None)
     return Labels(
-        index, live, row_weight, sum_all(where(live, row_weight, 0.0)) if options.reduction == "mean" else None
+        labels, live, row_weight, sum_all(cast(live, dtype) if weight is None else where(live, row_weight, 0.0))
     )
 
 

@@ -1,13 +1,15 @@
 """Cross-entropy in prims. The backward of each is one pointwise kernel."""
 
+import math
+
 from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 
 from thunder_lossfuse._backends.decomposition import rows
+from thunder_lossfuse._backends.decomposition.reduction import Reduction
 from thunder_lossfuse._backends.decomposition.rows import Logits
 from thunder_lossfuse._backends.decomposition.smoothing import Smoothing
-from thunder_lossfuse._backends.primitives import Backward, cast, per_class, sum_all, sum_over
-from thunder_lossfuse._backends.reduction import Reduction
+from thunder_lossfuse._backends.primitives import Backward, cast, filled, per_class, sum_all, sum_over, within
 from thunder_lossfuse._tasks import CrossEntropy, compute_dtype, row_shape
 
 
@@ -15,11 +17,33 @@ def _parts(task: CrossEntropy) -> tuple[Logits, Reduction]:
     return Logits(task.scores, task.dims, compute_dtype(task.dtype), task.scaling), Reduction.of(task)
 
 
+def _label_and_target(task: CrossEntropy) -> tuple[TensorProxy, TensorProxy]:
+    """Each row's label, brought into range so that nothing is read out of bounds, and the target there."""
+    index, in_range = within(task.label, task.scores.shape[task.dims[0]])
+    weight = (
+        filled(index.shape, 1.0, index, compute_dtype(task.dtype)) if task.label_weight is None else task.label_weight
+    )
+    weight = prims.where(in_range, weight, math.nan)
+    return index, weight if task.kept == 1 else weight * task.kept
+
+
+def over_log_probabilities(task: CrossEntropy) -> tuple[TensorProxy, Backward]:
+    """As `over_labels`, for scores that are their own log-softmax. It is a gather and a fill."""
+    log_probabilities, reduction = _parts(task)
+    index, on_label = _label_and_target(task)
+
+    def backward(upstream: TensorProxy) -> tuple[TensorProxy]:
+        scale = prims.where(task.live, -reduction.backward(upstream) * on_label, 0.0)
+        return (rows.one_hot(log_probabilities, index, cast(scale, task.scores.dtype)),)
+
+    losses = -on_label * rows.at_label(log_probabilities, index, task.in_memory)
+    return reduction.forward(prims.where(task.live, losses, 0.0)), backward
+
+
 def over_labels(task: CrossEntropy) -> tuple[TensorProxy, Backward]:
     logits, reduction = _parts(task)
     weight, share = task.class_weights, task.share
-    index: TensorProxy = task.index
-    on_label: TensorProxy = task.on_label
+    index, on_label = _label_and_target(task)
     smoothing = None if share is None else Smoothing(logits, weight, task.in_memory)
     stats = smoothing.stats if smoothing else rows.statistics(logits)
 

@@ -5,11 +5,11 @@ from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 
 from thunder_lossfuse._backends.primitives import cast, held, sum_all
-from thunder_lossfuse._tasks import CrossEntropy, Divergence, Tensor, compute_dtype
+from thunder_lossfuse._tasks import CrossEntropy, Divergence, compute_dtype
 
 
 class Reduction:
-    def __init__(self, sums: bool, divisor: Tensor | int | None, dtype: torch.dtype) -> None:
+    def __init__(self, sums: bool, divisor: TensorProxy | int | None, dtype: torch.dtype) -> None:
         self._sums = sums
         self._dtype = dtype
         self._divisor = divisor
@@ -20,14 +20,14 @@ class Reduction:
     def of(cls, task: CrossEntropy | Divergence) -> "Reduction":
         return cls(task.sums, task.divisor, task.dtype)
 
-    def forward(self, losses: Tensor) -> Tensor:
+    def forward(self, losses: TensorProxy) -> TensorProxy:
         return cast(self._divided(sum_all(losses) if self._sums else losses), self._dtype)
 
-    def backward(self, upstream: Tensor) -> Tensor:
+    def backward(self, upstream: TensorProxy) -> TensorProxy:
         """The gradient of each loss; a single value if they were summed."""
         return self._divided(cast(upstream, compute_dtype(self._dtype)))
 
-    def _divided(self, value: Tensor) -> Tensor:
+    def _divided(self, value: TensorProxy) -> TensorProxy:
         if self._inverse is not None:
             return value * self._inverse
         return value if self._divisor is None else value / self._divisor

@@ -1,0 +1,63 @@
+"""Compiles a kernel for an explicit signature.
+
+Triton's own launcher specialises on the values of integers in tuples, so it would compile again for a new row count.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+from triton.runtime.jit import mangle_type
+
+from thunder_lossfuse._kernels.layout import REGISTERS, Matrix, Tiling
+
+_compiled: dict[Any, CompiledKernel] = {}
+
+
+def runner(kernel: Any, tiles: Tiling, kind: type, values: list[Any], device: torch.device) -> Callable[..., None]:
+    """A function that launches the kernel on a job's values like these, in which a matrix is a plain tuple."""
+
+    def as_job(values: list[Any]) -> Any:
+        return kind(*(Matrix(*value) if type(value) is tuple else value for value in values))
+
+    if triton.knobs.runtime.interpret:
+        return lambda values: kernel[(tiles.launched,)](tiles.grid, as_job(values))
+    driver = triton.runtime.driver.active
+    binary = compiled(kernel, tiles, as_job(values), driver.get_current_target(), device)
+    run, current_stream = binary.run, driver.get_current_stream
+    # No launch hooks: their bookkeeping costs as much as the launch.
+    constant = binary.function, binary.packed_metadata, None, None, None, tiles.grid
+    return lambda values: run(tiles.launched, 1, 1, current_stream(device.index), *constant, tuple(values))
+
+
+def compiled(kernel: Any, tiles: Tiling, job: Any, target: GPUTarget, device: torch.device) -> CompiledKernel:
+    # 32-bit columns are cheaper, and leave room for the last tile's overshoot.
+    counts = ("i32", "i32", "i64", "i32", "i32" if tiles.grid.classes < 2**30 else "i64")
+    signature = {"grid": type(tiles.grid)(*counts, *_type_of(tiles.grid)[len(counts) :]), "job": _type_of(job)}
+    constants = dict(_constants((tiles.grid, job)))
+    key = (kernel, *signature.values(), *constants.values(), tiles.warps, target, device)
+    if key not in _compiled:
+        # Contracting x·scale - max would subtract a rounded max from an unrounded product.
+        options = {"num_warps": tiles.warps, "maxnreg": REGISTERS, "enable_fp_fusion": False}
+        _compiled[key] = triton.compile(ASTSource(kernel, signature, constants), target, options)
+    return _compiled[key]
+
+
+def _type_of(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return type(value)(*map(_type_of, value))
+    if isinstance(value, torch.Tensor):
+        return mangle_type(value)
+    return {int: "i64", float: "fp64"}.get(type(value), "constexpr")
+
+
+def _constants(value: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    if isinstance(value, tuple):
+        for position, inner in enumerate(value):
+            yield from _constants(inner, (*path, position))
+    elif value is None or isinstance(value, tl.constexpr):
+        yield path, getattr(value, "value", None)
