@@ -1,11 +1,15 @@
 import re
 from importlib import metadata
 
+import pytest
 import torch
 
-from tests.conftest import pytest_collection_modifyitems  # noqa: F401  (skips GPU tests where they cannot run)
-
 _PACKAGES = re.compile("torch|triton|lightning-thunder|nvfuser.*|liger.*")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
 
 
 def pytest_benchmark_update_json(config, benchmarks, output_json):

@@ -1,6 +1,9 @@
-"""One step of a workload: its correctness, GPU time and peak memory."""
+"""One step of a workload: its correctness, GPU time, host time and peak memory."""
 
+import itertools
 import statistics
+import time
+from collections.abc import Callable, Sequence
 
 import torch
 from torch.autograd import DeviceType
@@ -12,8 +15,8 @@ from benchmarks.workloads import Function, Tensors
 class Step:
     """Forward and backward of `function`, on inputs that `restore` resets, since Liger overwrites its logits."""
 
-    def __init__(self, function: Function, inputs: Tensors, upstream: torch.Tensor | None) -> None:
-        self._function, self._upstream, self._pristine = function, upstream, inputs[0].detach()
+    def __init__(self, function: Function, inputs: Tensors, upstreams: Sequence[torch.Tensor | None]) -> None:
+        self._function, self._upstreams, self._pristine = function, itertools.cycle(upstreams), inputs[0].detach()
         self._inputs = (inputs[0].detach().clone().requires_grad_(inputs[0].requires_grad), *inputs[1:])
         self._trainable = [tensor for tensor in self._inputs if tensor.requires_grad]
 
@@ -21,11 +24,15 @@ class Step:
         self._inputs[0].data.copy_(self._pristine)
         torch.cuda.synchronize()
 
-    def __call__(self) -> Tensors:
+    def enqueue(self) -> Tensors:
         result = self._function(*self._inputs)
-        gradients = torch.autograd.grad(result, self._trainable, self._upstream) if self._trainable else ()
-        torch.cuda.synchronize()
+        gradients = torch.autograd.grad(result, self._trainable, next(self._upstreams)) if self._trainable else ()
         return result.detach(), *gradients
+
+    def __call__(self) -> Tensors:
+        results = self.enqueue()
+        torch.cuda.synchronize()
+        return results
 
 
 def reference(function: Function, inputs: Tensors) -> tuple[Tensors, torch.Tensor | None]:
@@ -36,7 +43,7 @@ def reference(function: Function, inputs: Tensors) -> tuple[Tensors, torch.Tenso
     upstream = (
         (torch.randn_like(result) if result.ndim else torch.ones_like(result)) if inputs[0].requires_grad else None
     )
-    return Step(function, inputs, upstream)(), upstream
+    return Step(function, inputs, [upstream])(), upstream
 
 
 def agrees(actual: Tensors, expected: Tensors) -> bool:
@@ -55,11 +62,11 @@ def agrees(actual: Tensors, expected: Tensors) -> bool:
     return True
 
 
-def gpu_milliseconds(step: Step, repeats: int = 7) -> float:
+def gpu_milliseconds(step: Callable[[], object], setup: Callable[[], None] = lambda: None, repeats: int = 7) -> float:
     """The median, over steps, of the summed durations of a step's kernels and copies."""
     times = []
     for _ in range(repeats):
-        step.restore()
+        setup()
         with profile(activities=[ProfilerActivity.CUDA]) as profiler:
             step()
         on_gpu = [event for event in profiler.events() if event.device_type == DeviceType.CUDA]
@@ -67,6 +74,25 @@ def gpu_milliseconds(step: Step, repeats: int = 7) -> float:
     if not min(times):
         raise RuntimeError("The profiler recorded no GPU activity")
     return statistics.median(times)
+
+
+def copy_milliseconds(tensor: torch.Tensor) -> float:
+    destination = torch.empty_like(tensor)
+    step = Step(destination.copy_, (tensor.detach(),), [None])
+    return gpu_milliseconds(step, step.restore, repeats=3)
+
+
+def host_milliseconds(step: Step, batches: int = 4, batch: int = 10) -> float:
+    """The median time to enqueue a step. The backward stays on this thread, whose wake-ups would drown the rest."""
+    times = []
+    with torch.autograd.set_multithreading_enabled(False):
+        for _ in range(batches):
+            step.restore()
+            for _ in range(batch):
+                start = time.perf_counter()
+                step.enqueue()
+                times.append(time.perf_counter() - start)
+    return 1000 * statistics.median(times)
 
 
 def peak_mebibytes(step: Step) -> float:

@@ -8,14 +8,16 @@ from typing import Any
 
 from tabulate import tabulate
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import SWEEP, WORKLOADS
 
 ROOT = Path(__file__).parent.parent
 PAGES = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md")
-OURS = "lossfuse"
+OURS, TRITON = "lossfuse", "lossfuse, Triton"
 STOCK = ("Thunder", "Thunder, nvFuser only")
-CONTENDERS = ("eager", "torch.compile", *STOCK, "Liger", OURS)
-HEADLINE = ("ce-llama3", "ce-options", "distill")
+FORCED = ("lossfuse, nvFuser", TRITON)
+CONTENDERS = ("eager", "torch.compile", *STOCK, "Liger", OURS, *FORCED)
+HEADLINE = ("ce-llama3", "ce-gpt2", "ce-bert", "ce-options", "distill")
+UPSTREAMS = ("always 1/8", "always 65536", "new at each step")
 
 Results = dict[tuple[str, str], dict[str, Any]]  # by workload and contender
 
@@ -28,12 +30,60 @@ def _three_digits(value: float) -> str:
     return f"{value:#.3g}" if value < 100 else f"{value:.0f}"
 
 
-def _figures(results: Results, field: str, names: Sequence[str], show: Callable[[float], str] = _three_digits) -> str:
+def _figures(
+    results: Results,
+    field: str,
+    names: Sequence[str],
+    contenders: Sequence[str] = CONTENDERS,
+    show: Callable[[float], str] = _three_digits,
+) -> str:
     def cell(result: dict[str, Any] | None) -> str:
         return "-" if result is None else show(result[field]) if result["correct"] else "wrong"
 
-    rows = [[name, *(cell(results.get((name, contender))) for contender in CONTENDERS)] for name in names]
-    return _table(rows, ["workload", *CONTENDERS])
+    rows = [[name, *(cell(results.get((name, contender))) for contender in contenders)] for name in names]
+    return _table(rows, ["workload", *contenders])
+
+
+def _against_a_copy(result: dict[str, Any]) -> list[str]:
+    rates = result["least_bytes"] / result["gpu_ms"], result["copy_bytes"] / result["copy_ms"]
+    return [*(f"{rate / 1e6:.0f}" for rate in rates), f"{result['gpu_ms'] / result['copy_ms']:.2f}×"]
+
+
+_COPY_HEADERS = ("GB/s", "a copy's GB/s", "time over a copy's")
+
+
+def _bandwidth(results: Results) -> str:
+    names = [each.name for each in WORKLOADS if each.name not in ("ce-bert", "kl-small", "attention")]
+    return _table([[name, *_against_a_copy(results[name, OURS])] for name in names], ["workload", *_COPY_HEADERS])
+
+
+def _sweep(results: Results) -> str:
+    contenders = ("torch.compile", "Liger", *FORCED)
+    rows = []
+    for workload in SWEEP:
+        each = [results[workload.name, contender] for contender in contenders]
+        times = [_three_digits(result["gpu_ms"]) if result["correct"] else "wrong" for result in each]
+        rows.append([str(workload.shape[1]), *times, *_against_a_copy(each[-1])])
+    return _table(rows, ["V", *contenders, *_COPY_HEADERS])
+
+
+def _upstreams(results: Results) -> str:
+    def cell(name: str, upstream: str) -> str:
+        time = results[name, upstream]["gpu_ms"]
+        return f"{_three_digits(time)} ({time / results[name, OURS]['copy_ms']:.2f}×)"
+
+    rows = [[name, *(cell(name, upstream) for upstream in (OURS, *UPSTREAMS))] for name in HEADLINE[:2]]
+    return _table(rows, ["workload", "always 1", *UPSTREAMS])
+
+
+def _functional(results: Results) -> str:
+    columns = ("cuda", "gpu_ms"), ("cuda", "wall_ms"), ("cpu", "wall_ms")
+    rows = [
+        [passes, module, *(_three_digits(results[f"{passes} on {device}", module][field]) for device, field in columns)]
+        for passes in ("forward", "backward", "double backward")
+        for module in ("eager", "functional")
+    ]
+    return _table(rows, ["up to", "kl_div of", "GPU time", "wall time on the GPU", "wall time on the CPU"])
 
 
 def _speedups(results: Results, names: Sequence[str]) -> str:
@@ -41,8 +91,11 @@ def _speedups(results: Results, names: Sequence[str]) -> str:
         times = [result["gpu_ms"] for peer in peers if (result := results.get((name, peer))) and result["correct"]]
         return f"{min(times) / results[name, OURS]['gpu_ms']:.2f}×" if times else "-"
 
-    rows = [[name, over(name, "torch.compile"), over(name, *STOCK), over(name, "Liger")] for name in names]
-    return _table(rows, ["workload", "torch.compile", "the faster stock Thunder", "Liger"])
+    rows = [
+        [name, results[name, OURS]["backend"], over(name, "torch.compile"), over(name, *STOCK), over(name, "Liger")]
+        for name in names
+    ]
+    return _table(rows, ["workload", "back end", "torch.compile", "the faster stock Thunder", "Liger"])
 
 
 def tables() -> dict[str, str]:
@@ -60,11 +113,18 @@ def tables() -> dict[str, str]:
     return {
         "machine": f"{stored['machine_info']['gpu']}; {versions}.",
         "workloads": _table(workloads, ["workload", "shape", "program"]),
-        "headline": _figures(results, "gpu_ms", HEADLINE),
+        "headline": _figures(results, "gpu_ms", HEADLINE, CONTENDERS[: -len(FORCED)]),
         "gpu": _figures(results, "gpu_ms", names),
         "speedups": _speedups(results, names),
+        "bandwidth": _bandwidth(results),
+        "sweep": _sweep(results),
+        "upstreams": _upstreams(results),
+        "functional": _functional(results),
+        "host": _figures(results, "host_ms", names),
         "wall": _figures(results, "wall_ms", names),
-        "memory": _figures(results, "peak_mib", names, lambda value: f"{value:.1f}" if value < 10 else f"{value:.0f}"),
+        "memory": _figures(
+            results, "peak_mib", names, show=lambda value: f"{value:.1f}" if value < 10 else f"{value:.0f}"
+        ),
     }
 
 

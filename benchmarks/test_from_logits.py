@@ -5,54 +5,99 @@ import thunder
 import torch
 
 from benchmarks import measure
-from benchmarks.workloads import WORKLOADS
-from thunder_lossfuse import explain, lossfuse_ex
+from benchmarks.workloads import SWEEP, WORKLOADS
+from thunder_lossfuse import LossFuseExecutor, explain, lossfuse_ex
 
 pytestmark = pytest.mark.gpu
 
-CONTENDERS = {
+DEFAULTS = thunder.get_default_executors()
+OURS = {
+    "lossfuse": [lossfuse_ex, *DEFAULTS],
+    "lossfuse, nvFuser": [LossFuseExecutor("nvfuser"), *DEFAULTS],
+    "lossfuse, Triton": [LossFuseExecutor("triton"), *(each for each in DEFAULTS if each.name != "nvfuser")],
+}
+PEERS = {
     "eager": lambda workload: workload.function,
     "torch.compile": lambda workload: torch.compile(workload.function, dynamic=False),
     "Thunder": lambda workload: thunder.jit(workload.function),
     "Thunder, nvFuser only": lambda workload: thunder.jit(workload.function, executors=["nvfuser"]),
     "Liger": lambda workload: workload.liger,
-    "lossfuse": lambda workload: thunder.jit(
-        workload.function, executors=[lossfuse_ex, *thunder.get_default_executors()]
-    ),
 }
+UPSTREAMS = {"always 1/8": [0.125], "always 65536": [65536.0], "new at each step": [0.3, 0.4, 0.5]}
+
+
+def _case(workload):
+    inputs = workload.inputs()
+    return workload, inputs, *measure.reference(workload.function, inputs), measure.copy_milliseconds(inputs[0])
 
 
 @pytest.fixture(scope="module", params=WORKLOADS, ids=lambda workload: workload.name)
 def case(request):
-    inputs = request.param.inputs()
-    return request.param, inputs, *measure.reference(request.param.function, inputs)
+    return _case(request.param)
 
 
-@pytest.mark.parametrize("contender", CONTENDERS)
-def test_step(benchmark, case, contender):
-    workload, inputs, expected, upstream = case
+@pytest.fixture(scope="module", params=SWEEP, ids=lambda workload: workload.name)
+def sweep_case(request):
+    return _case(request.param)
+
+
+def _compiled(workload, contender):
     if contender == "Liger":
         pytest.importorskip("liger_kernel")
     torch.compiler.reset()
-    function = CONTENDERS[contender](workload)
+    return (
+        thunder.jit(workload.function, executors=OURS[contender]) if contender in OURS else PEERS[contender](workload)
+    )
+
+
+def _record(benchmark, step, group, **extra):
+    benchmark.group = group
+    benchmark.pedantic(step, setup=step.restore, rounds=20, warmup_rounds=3)
+    benchmark.extra_info.update(
+        host_ms=measure.host_milliseconds(step),
+        gpu_ms=measure.gpu_milliseconds(step, step.restore),
+        peak_mib=measure.peak_mebibytes(step),
+        **extra,
+    )
+
+
+def _run(benchmark, case, contender):
+    workload, inputs, expected, upstream, copy_ms = case
+    function = _compiled(workload, contender)
     if function is None:
         pytest.skip(f"{contender} has no equivalent")
-    step = measure.Step(function, inputs, upstream)
+    step = measure.Step(function, inputs, [upstream])
     try:
         correct = measure.agrees(step(), expected)
     except RuntimeError as error:
-        if contender == "lossfuse" or isinstance(error, torch.OutOfMemoryError):
+        if contender in OURS or isinstance(error, torch.OutOfMemoryError):
             raise
         pytest.skip(f"{contender} refuses it: {error}")
-    if contender == "lossfuse":
-        assert correct
-        assert "nvFuser" in explain(function) and "fallback" not in explain(function)
+    extra = {}
+    if contender in OURS:
+        (backend,) = {name for name in ("Triton", "nvFuser") if name in explain(function)}
+        assert correct and "fallback" not in explain(function) and contender in ("lossfuse", f"lossfuse, {backend}")
+        least_bytes = sum(tensor.nbytes for tensor in (*inputs, *expected))
+        extra = {"backend": backend, "least_bytes": least_bytes, "copy_ms": copy_ms, "copy_bytes": 2 * inputs[0].nbytes}
+    _record(benchmark, step, workload.name, contender=contender, correct=correct, **extra)
 
-    benchmark.group = workload.name
-    benchmark.pedantic(step, setup=step.restore, rounds=20, warmup_rounds=3)
-    benchmark.extra_info.update(
-        contender=contender,
-        correct=correct,
-        gpu_ms=measure.gpu_milliseconds(step),
-        peak_mib=measure.peak_mebibytes(step),
-    )
+
+@pytest.mark.parametrize("contender", [*PEERS, *OURS])
+def test_step(benchmark, case, contender):
+    _run(benchmark, case, contender)
+
+
+@pytest.mark.parametrize("contender", ["torch.compile", "Liger", "lossfuse, nvFuser", "lossfuse, Triton"])
+def test_sweep(benchmark, sweep_case, contender):
+    _run(benchmark, sweep_case, contender)
+
+
+@pytest.mark.parametrize("upstream", UPSTREAMS)
+@pytest.mark.parametrize("workload", WORKLOADS[:2], ids=lambda workload: workload.name)
+def test_upstream(benchmark, workload, upstream):
+    inputs, values = workload.inputs(), [torch.tensor(value, device="cuda") for value in UPSTREAMS[upstream]]
+    steps = [
+        measure.Step(function, inputs, values) for function in (_compiled(workload, "lossfuse"), workload.function)
+    ]
+    assert all(measure.agrees(*(step() for step in steps)) for _ in range(3))
+    _record(benchmark, steps[0], workload.name, contender=upstream, correct=True)

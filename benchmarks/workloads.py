@@ -154,3 +154,10 @@ WORKLOADS = [
         lambda q: tuple(torch.randn_like(q, requires_grad=True) for _ in "kv"),
     ),
 ]
+
+
+# About 2^29 logits each.
+SWEEP = [
+    Workload(f"V={classes}", "", (2**29 // classes, classes), _cross_entropy, _labels, _liger_cross_entropy)
+    for classes in (1000, 4096, 16384, 32000, 50257, 128256, 151936, 262144)
+]

@@ -1,13 +1,14 @@
 """What only the Triton back end can get wrong: alignment, tiles, running sums and prepared gradients."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from tests.helpers import check, compiled_with_lossfuse, kernel_calls, leaf
+from tests.helpers import assert_matches_eager, check, compiled_with_lossfuse, kernel_calls, leaf
 from thunder_lossfuse import functional
 from thunder_lossfuse._kernels import forecasts
 
@@ -176,6 +177,36 @@ def test_saved_tensor_hooks(preparing, how):
 def test_only_a_gradient_that_will_be_used_is_prepared(kernel_device, fn, prepares):
     compiled = check(fn, leaf(4, 9), torch.randn(4, 9), torch.randint(9, (4,)), uses="cross_entropy")
     assert kernel_calls(compiled)[0].kwargs.get("prepare", False) == prepares
+
+
+@pytest.mark.parametrize("after", [torch.sgn, lambda result: torch.complex(result, result).conj().imag])
+@pytest.mark.parametrize("name", ["softmax", "cross_entropy"])
+def test_tensors_whose_memory_does_not_hold_their_values(kernel_device, name, after):
+    def fn(module, x):
+        negated = torch.complex(x, x).conj().imag
+        result = (
+            module.softmax(negated, 1) if name == "softmax" else module.cross_entropy(negated, torch.tensor([0, 2]))
+        )
+        return after(result)
+
+    assert_matches_eager(partial(fn, functional), partial(fn, F), leaf(2, 3), scale=1)
+
+
+def test_evaluation_prepares_nothing(kernel_device):
+    compiled, args = compiled_with_lossfuse(smoothed), (leaf(4, 9), torch.randint(9, (4,)))
+    compiled(*args).backward()
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(*args), smoothed(*args))
+    assert [bsym.kwargs["prepare"] for bsym in kernel_calls(compiled)] == [False]
+
+
+def test_no_rows_in_a_trace_for_any_size(kernel_device):
+    compiled = compiled_with_lossfuse(lambda x, y: F.cross_entropy(x, y), cache="symbolic values")
+    for rows in (4, 0):
+        args = leaf(rows, 9), torch.randint(9, (rows,))
+        results = [(loss := fn(*args), *torch.autograd.grad(loss, args[0])) for fn in (compiled, F.cross_entropy)]
+        torch.testing.assert_close(*results, equal_nan=True)
+    assert len(kernel_calls(compiled)) == 2
 
 
 def test_each_kernel_adds_a_second_gradient(kernel_device):

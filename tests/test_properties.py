@@ -165,3 +165,27 @@ def test_random_chains_before_a_loss():
         assert operators(compiled)[-1] in ("nll_loss", "cross_entropy")
 
     case()
+
+
+def test_kernels_on_random_layouts(kernel_device):
+    """Each operand has a dtype, an alignment and row gaps of its own, with NaN in the gaps."""
+
+    @for_random_cases(kernel_device)
+    def case(draw):
+        shape = draw(st.integers(1, 3)), draw(st.integers(1, 3)), draw(st.sampled_from([7, 31, 64, 129, 1000, 4101]))
+        name = draw(st.sampled_from(["cross_entropy", "kl_div"]))
+
+        def placed(values):
+            offset, gap = draw(st.integers(0, 8)), draw(st.integers(0, 8))
+            storage = torch.full((shape[0], shape[1] + gap % 2, offset + shape[2] + gap), math.nan, dtype=draw(dtypes))
+            return storage[:, : shape[1], offset : offset + shape[2]].copy_(values)
+
+        def fn(x, t, y):
+            x, t = x.double(), t.double()
+            if name == "kl_div":
+                return F.kl_div((x / 2).log_softmax(-1), t.softmax(-1), reduction=reduction)
+            return F.cross_entropy(x.transpose(1, 2), y, t[0, 0].exp(), reduction=reduction, label_smoothing=0.1)
+
+        reduction, labels = draw(st.sampled_from(["sum", "none"])), torch.randint(shape[2], shape[:2])
+        x, t = placed(3 * torch.randn(shape)).requires_grad_(), placed(torch.randn(shape))
+        check(fn, x, t.requires_grad_(name == "kl_div"), labels, uses=name, scale=1)

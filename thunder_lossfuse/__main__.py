@@ -18,6 +18,7 @@ from torch import nn
 
 from thunder_lossfuse import explain, lossfuse_ex
 from thunder_lossfuse._environment import NVFUSER
+from thunder_lossfuse._kernels import why_unavailable
 
 __all__: list[str] = []
 
@@ -62,23 +63,24 @@ def _train(model: nn.Module, forward: Callable[..., torch.Tensor], tokens: torch
     return _Run(losses, 1000 * statistics.median(seconds), peak / 2**20)
 
 
-def _installed() -> list[tuple[str, str]]:
+def _installed(device: torch.device) -> list[tuple[str, str]]:
     nvfuser = thunder.get_executor(NVFUSER)
     return [
         ("Python", platform.python_version()),
         ("torch", torch.__version__),
         ("Thunder", metadata.version("lightning-thunder")),
         ("GPU", torch.cuda.get_device_name() if torch.cuda.is_available() else "none"),
-        ("nvFuser", str(nvfuser.version) if nvfuser else "not available: torch runs the decompositions, unfused"),
+        ("Triton", why_unavailable(device) or metadata.version("triton")),
+        ("nvFuser", str(nvfuser.version) if nvfuser else "not available"),
     ]
 
 
 def _main() -> int:
     argparse.ArgumentParser(prog="python -m thunder_lossfuse", description=__doc__).parse_args()
-    print(tabulate(_installed(), tablefmt="plain", disable_numparse=True), end="\n\n")
-
     on_gpu = torch.cuda.is_available()
     device, vocabulary, length = ("cuda", 32768, 1024) if on_gpu else ("cpu", 2048, 64)
+    print(tabulate(_installed(torch.device(device)), tablefmt="plain", disable_numparse=True), end="\n\n")
+
     torch.manual_seed(0)
     model = _LanguageModel(vocabulary).to(device)
     reference = copy.deepcopy(model)

@@ -118,7 +118,7 @@ def kl_div(
     ordinary = size_average is None and reduce is None and reduction in (*_REDUCTIONS, "batchmean")
     ordinary = ordinary and type(log_target) is bool and _suit_kernels(input, target)
     ordinary = ordinary and target.dtype in _FLOATS and target.shape == input.shape
-    if not ordinary or _kernels.has_few_long_rows(input.shape, -1):
+    if not ordinary or _kernels.has_few_long_rows(input.shape, input.ndim - 1):
         return F.kl_div(input, target, size_average, reduce, reduction, log_target)
     if reduction == "mean":
         warnings.warn("reduction: 'mean' divides by the classes too. The KL divergence is 'batchmean'.", stacklevel=2)

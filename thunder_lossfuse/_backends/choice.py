@@ -26,7 +26,7 @@ def _fits_kernels(task: Task) -> bool:
 
 def _has_few_long_rows(task: Task) -> bool:
     shape = broadcast_shape(task.input, task.target) if isinstance(task, Divergence) else task.scores.shape
-    return are_static(*shape) and _kernels.has_few_long_rows(shape, task.dims[0] if task.dims else -1)
+    return are_static(*shape) and _kernels.has_few_long_rows(shape, task.dims[0] if task.dims else len(shape) - 1)
 
 
 def takes_kernels(task: Task, stands_alone: bool) -> bool:

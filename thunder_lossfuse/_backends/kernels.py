@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -31,25 +30,22 @@ from thunder_lossfuse._tasks import (
 _NAMES = {CrossEntropy: "cross_entropy", Softmax: "softmax", Divergence: "kl_div"}
 
 
-def _module(task: Task) -> ModuleType:
-    kind: type = type(task)
-    return _kernels.for_task(kind)
-
-
 def can_prepare(task: Task) -> bool:
     """Whether the forward kernel can write the gradient too."""
     return isinstance(task, CrossEntropy) and task.sums and task.partner is None
 
 
 def forward(task: Task, **options: Any) -> Outputs:
-    return _module(task).forward(task, **options)
+    kind: type = type(task)
+    return _kernels.for_task(kind).forward(task, **options)
 
 
 def backward(task: Task, addend: torch.Tensor | None = None, **arguments: Any) -> torch.Tensor:
     """An `addend` may be any reshape of the gradient."""
     if addend is not None:
         addend = addend.reshape(_differentiated(task, **arguments).shape)
-    return _module(task).backward(task, addend=addend, **arguments)
+    kind: type = type(task)
+    return _kernels.for_task(kind).backward(task, addend=addend, **arguments)
 
 
 def empty_outputs(task: Task, empty: Callable[[Shape, torch.dtype], Tensor], prepare: bool = False) -> Outputs:

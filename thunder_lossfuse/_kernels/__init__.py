@@ -16,7 +16,9 @@ _MODULES = {CrossEntropy: "cross_entropy", Softmax: "softmax", Divergence: "dive
 
 def has_few_long_rows(shape: Shape, dim: int) -> bool:
     """Whether most of the GPU would idle for long, since a row goes to one multiprocessor."""
-    return shape[dim] > 2**16 and math.prod(shape) < 64 * shape[dim]
+    # Along another dimension than the last, a program takes many rows, and so reads each of them slowly.
+    rows, classes = (64, 2**16) if dim == len(shape) - 1 else (2048, 512)
+    return shape[dim] > classes and math.prod(shape) < rows * shape[dim]
 
 
 @cache

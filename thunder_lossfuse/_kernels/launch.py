@@ -69,7 +69,7 @@ def launcher(describe: Callable[..., Launch]) -> Callable[..., Named]:
     def launch(task: Task, **more: Any) -> Named:
         named = vars(task) | more
         key = [
-            (value.dtype, value.shape, value.stride(), value.data_ptr() % _COARSEST_ALIGNMENT, value.is_neg())
+            (value.dtype, value.shape, value.stride(), value.data_ptr() % _COARSEST_ALIGNMENT, _is_lazy(value))
             if isinstance(value, torch.Tensor)
             else value
             for value in named.values()
@@ -78,14 +78,20 @@ def launcher(describe: Callable[..., Launch]) -> Callable[..., Named]:
         if index >= 0 and index != torch.cuda.current_device():
             with torch.cuda.device(index):
                 return launch(task, **more)
-        plan = plans.get((index, *key))
+        key.append(index)
+        plan = plans.get(tuple(key))
         if plan is None:
             if len(plans) >= _MOST_PLANS:
                 plans.clear()
-            plan = plans[(index, *key)] = _Plan(describe(task, **more))
+            plan = plans[tuple(key)] = _Plan(describe(task, **more))
         return plan.run(named)
 
     return launch
+
+
+def _is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether its memory does not hold its values: a pending negation, or autograd's zeros, which have no memory."""
+    return tensor.is_neg() or not (tensor.data_ptr() or tensor.is_meta)
 
 
 def _placement(operand: Operand, is_copied: bool) -> Placement:
@@ -104,7 +110,7 @@ class _Plan:
         self._kernel, self._kind, self._device = launch.kernel, type(launch.job), launch.job[0].tensor.device
         self._new = [(name, each.shape, each.stride(), each.dtype) for name, each in tensors.items() if each.is_meta]
 
-        copied = {name for name, each in tensors.items() if each.is_neg()}
+        copied = {name for name, each in tensors.items() if _is_lazy(each)}
         copied |= {name for name, each in vectors.items() if not each.is_contiguous()}
         read_bytes = sum(operand.tensor.itemsize for operand in operands.values() if not operand.is_output)
         settings = launch.job[0].tensor.shape, launch.dim, read_bytes, launch.passes, launch.dtype, self._device
@@ -128,7 +134,8 @@ class _Plan:
             return named
         tensors = named.copy() if self._copied else named
         for name, shape, strides in self._copied:
-            tensors[name] = named[name].as_strided(shape, strides).clone(memory_format=torch.contiguous_format)
+            source = named[name].as_strided(shape, strides)
+            tensors[name] = torch.empty(shape, dtype=source.dtype, device=self._device).copy_(source)
         values = self._template.copy()
         for place, name in self._vectors:
             values[place] = tensors[name]

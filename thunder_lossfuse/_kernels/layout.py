@@ -17,7 +17,7 @@ _VECTOR_BYTES = 16
 REGISTERS = 64  # a thread, so that a multiprocessor holds 32 warps
 _WARP = 32
 _SHORT_ROW = 4096
-_WAVES = 4  # of programs that loop, so that none runs long after the others
+_WAVES = 16  # of programs that loop, so that none runs long after the others
 ALIGNED, SCATTERED = 0, -1  # phases; see `Matrix`
 
 
@@ -109,7 +109,7 @@ def _tile(passes: Passes, classes: int, read_bytes: int, is_capped: bool, device
     if width <= _SHORT_ROW:
         warps = 1 if width <= 1024 else width // (_WARP * per_thread)
     elif passes in (Passes.WRITE, Passes.SELDOM_WRITE):
-        warps = 32 if width > 2**16 else 16
+        warps = 32 if width > 2**16 else 16 if passes is Passes.WRITE else 8
     else:
         per_thread *= 2 if read_bytes <= 2 and not is_capped else 1
         multiprocessors, cache_bytes = _resources(device)

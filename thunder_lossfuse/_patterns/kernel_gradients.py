@@ -4,12 +4,15 @@ from collections.abc import Sequence
 
 from thunder.core import prims
 from thunder.core.proxies import TensorProxy, variableify
-from thunder.core.symbol import BoundSymbol, Symbol
+from thunder.core.symbol import BoundSymbol
 from thunder.core.utils import same_shape
 
 from thunder_lossfuse._backends.kernels import BACKWARDS, FORWARDS
 from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs, tensor_outputs
 from thunder_lossfuse._sites import walk
+
+# Executors have claimed the operations by now, so they are known by name.
+_RESHAPES = ("reshape", "torch_prims_reshape_impl")
 
 
 def settle_kernel_gradients(bsyms: Sequence[BoundSymbol]) -> list[BoundSymbol]:
@@ -29,17 +32,14 @@ def settle_kernel_gradients(bsyms: Sequence[BoundSymbol]) -> list[BoundSymbol]:
     return flow.operations()
 
 
-def _work(bsym: BoundSymbol) -> list[Symbol]:
-    return [inner.sym for inner in walk(bsym) if inner.sym.is_prim and inner.sym is not prims.shape]
-
-
 def _is_plain_addition(bsym: BoundSymbol) -> bool:
     """Of two tensors like its result, without an `alpha`."""
     inputs, outputs = tensor_inputs(bsym), tensor_outputs(bsym)
     if bsym.sym.name != "add" or len(inputs) != 2 or len(outputs) != 1:
         return False
     alike = all(each.dtype == outputs[0].dtype and same_shape(each.shape, outputs[0].shape) for each in inputs)
-    return alike and [sym for sym in _work(bsym) if sym is not prims.convert_element_type] == [prims.add]
+    work = [inner.sym for inner in walk(bsym) if inner.sym.is_prim]
+    return alike and [sym for sym in work if sym not in (prims.shape, prims.convert_element_type)] == [prims.add]
 
 
 def _chain_from_kernel(gradient: TensorProxy, flow: Dataflow) -> list[BoundSymbol]:
@@ -51,7 +51,7 @@ def _chain_from_kernel(gradient: TensorProxy, flow: Dataflow) -> list[BoundSymbo
         return []
     if producer.sym in BACKWARDS:
         return [] if "addend" in producer.kwargs else [producer]
-    earlier = _work(producer) == [prims.reshape] and _chain_from_kernel(tensor_inputs(producer)[0], flow)
+    earlier = producer.sym.name in _RESHAPES and _chain_from_kernel(tensor_inputs(producer)[0], flow)
     return [*earlier, producer] if earlier else []
 
 
