@@ -83,3 +83,4 @@ def via(request):
 def _fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
+    torch.cuda.empty_cache()  # parallel workers share the GPU

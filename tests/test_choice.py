@@ -24,12 +24,12 @@ ALONE = {
     "distillation": lambda x, y, w: F.kl_div(x.log_softmax(-1), (x @ w).softmax(-1), reduction="sum"),
 }
 WITH_NEIGHBOURS = {
-    "bias": lambda x, y, w: F.cross_entropy((x + w[0]).view(-1, 8), y),
+    "bias": lambda x, y, w: F.cross_entropy((x + x.new_ones(8)).view(-1, 8), y),
     "penalty": lambda x, y, w: F.cross_entropy(x, y) + (x.view(-1) ** 2).mean(),
     "z-loss": lambda x, y, w: F.cross_entropy(x, y) + x.logsumexp(-1).sum(),
     "log-probabilities": lambda x, y, w: x.log_softmax(-1).gather(-1, y[:, None]),
     "masked softmax": lambda x, y, w: x.masked_fill(x > 2, -9.0).softmax(-1) @ w,
-    "softmax before arithmetic": lambda x, y, w: (x.softmax(-1) * w[0]) @ w,
+    "softmax before arithmetic": lambda x, y, w: (x.softmax(-1) * 3) @ w,
 }
 PROGRAMS = ALONE | WITH_NEIGHBOURS
 

@@ -45,7 +45,7 @@ class CrossEntropy:
     divisor: Tensor | int | None  # of the result
     scaling: Scaling = UNSCALED
     label: Tensor | None = None  # one out of range makes its row NaN, which needs no host sync
-    label_weight: Tensor | None = None
+    label_weight: Tensor | None = None  # NaN for a label out of range
     live: Tensor | None = None  # other rows have no loss and no gradient
     soft: Tensor | None = None
     kept: float = 1.0

@@ -3,6 +3,7 @@
 A `thunder.torch` symbol such as `log_softmax` would be claimed by a default executor ahead of nvFuser.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -108,11 +109,12 @@ def within(indices: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def look_up(table: Tensor, indices: Tensor, dtype: torch.dtype) -> Tensor:
-    """`table[indices]`, with the first entry for an index out of range."""
-    indices, _ = within(indices, table.shape[0])
-    if not isinstance(table, TensorProxy):
-        return table.take(indices).to(dtype)
-    return pick(per_class(table, (*indices.shape, table.shape[0]), indices.ndim), indices, indices.ndim, dtype)
+    """`table[indices]`, with NaN for an index out of range."""
+    indices, in_range = within(indices, table.shape[0])
+    if isinstance(table, TensorProxy):
+        rows = per_class(table, (*indices.shape, table.shape[0]), indices.ndim)
+        return where(in_range, held(pick(rows, indices, indices.ndim, dtype)), math.nan)
+    return where(in_range, table.take(indices).to(dtype), math.nan)
 
 
 def held(values: Tensor) -> Tensor:

@@ -28,6 +28,7 @@ def runner(kernel: Any, tiles: Tiling, kind: type, values: list[Any], device: to
         return lambda values: kernel[(tiles.launched,)](tiles.grid, as_job(values))
     driver = triton.runtime.driver.active
     binary = compiled(kernel, tiles, as_job(values), driver.get_current_target(), device)
+    binary[tiles.launched, 1, 1]  # loads it, also after an attempt that ran out of memory
     run, current_stream = binary.run, driver.get_current_stream
     # No launch hooks: their bookkeeping costs as much as the launch.
     constant = binary.function, binary.packed_metadata, None, None, None, tiles.grid

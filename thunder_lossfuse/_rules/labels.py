@@ -30,7 +30,7 @@ def read_labels(labels: Tensor, classes: int, weight: Tensor | None, options: Cl
     if isinstance(labels, TensorProxy) and labels.device.devicetype is DeviceType.CPU:
         labels = _check_labels(labels, classes, options.ignore_index)
     live = labels != options.ignore_index
-    row_weight = None if weight is None else held(look_up(weight, labels, dtype))
+    row_weight = None if weight is None else look_up(weight, labels, dtype)
     if options.reduction != "mean":
         return Labels(labels, live, row_weight, None)
     return Labels(

@@ -20,10 +20,9 @@ def _parts(task: CrossEntropy) -> tuple[Logits, Reduction]:
 def _label_and_target(task: CrossEntropy) -> tuple[TensorProxy, TensorProxy]:
     """Each row's label, brought into range so that nothing is read out of bounds, and the target there."""
     index, in_range = within(task.label, task.scores.shape[task.dims[0]])
-    weight = (
-        filled(index.shape, 1.0, index, compute_dtype(task.dtype)) if task.label_weight is None else task.label_weight
-    )
-    weight = prims.where(in_range, weight, math.nan)
+    weight = task.label_weight
+    if weight is None:
+        weight = prims.where(in_range, filled(index.shape, 1.0, index, compute_dtype(task.dtype)), math.nan)
     return index, weight if task.kept == 1 else weight * task.kept
 
 

@@ -35,7 +35,9 @@ class Logits:
     scaling: Scaling = UNSCALED
 
     def values(self) -> TensorProxy:
-        return self._scaled() if self.scaling.cap is None else prims.tanh(self._scaled()) * self.scaling.cap
+        values = self._scaled() if self.scaling.cap is None else prims.tanh(self._scaled()) * self.scaling.cap
+        # Adding 0 rounds the product. Contracted with the next subtraction, it could differ from its own max.
+        return values if self.scaling == UNSCALED else values + 0.0
 
     def through_scaling(self, gradient: TensorProxy) -> TensorProxy:
         """From the gradient of the values to that of the tensor."""
