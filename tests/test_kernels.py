@@ -4,11 +4,12 @@ import math
 from functools import partial
 
 import pytest
+import thunder
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from tests.helpers import assert_matches_eager, check, compiled_with_lossfuse, kernel_calls, leaf
+from tests.helpers import assert_matches_eager, check, compiled_with_lossfuse, jitted_parts, kernel_calls, leaf
 from thunder_lossfuse import functional
 from thunder_lossfuse._kernels import forecasts
 
@@ -132,6 +133,34 @@ def test_the_forward_kernel_writes_the_gradient_once_the_upstream_value_repeats(
         scores.data.fill_(math.nan)  # unseen by autograd; a backward kernel that reads it gives NaN
         was_prepared.append(not torch.autograd.grad(result, scores, torch.tensor(upstream))[0].isnan().any())
     assert was_prepared == [True, False, False, True, False, False, False, True]
+
+
+@pytest.mark.parametrize("classes", [16384, 50257, 128256])
+def test_the_same_bits_whether_a_call_prepares_or_not(preparing, classes):
+    loss, x, y = preparing[0], leaf(3, classes, dtype=torch.bfloat16), torch.tensor([0, 7, classes - 1])
+    results = [loss(x, y) for _ in range(2)]  # the first holds the one prepared gradient
+    with torch.no_grad():
+        assert results[0] == results[1] == loss(x, y)
+    assert torch.equal(*(torch.autograd.grad(each, x)[0] for each in results))
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        lambda z, y: F.cross_entropy(z, y),
+        lambda z, y: (F.cross_entropy(z, y) ** 2, (z * z).sum()),
+        lambda z, y: (F.cross_entropy(z, y), (z * z).sum() ** 2),
+    ],
+)
+def test_checkpoints_in_the_trace_save_no_gradient(kernel_device, block, via):
+    def fn(x, w, y):
+        return checkpoint(lambda x, w, y: block(x @ w, y), x, w, y, use_reentrant=False)
+
+    compiled = compiled_with_lossfuse(fn, via)
+    assert_matches_eager(compiled, fn, leaf(6, 2), leaf(2, 50), torch.randint(50, (6,)), scale=100)
+    assert kernel_calls(compiled)
+    for part in jitted_parts(compiled):
+        assert all(tensor.numel < 6 * 50 for tensor in thunder.last_traces(part)[-1].output[1][0])
 
 
 def test_a_gradient_that_was_handed_out_is_the_callers(preparing):

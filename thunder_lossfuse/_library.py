@@ -15,7 +15,7 @@ from thunder_lossfuse._backends import kernels
 from thunder_lossfuse._rules.cross_entropy import label_task, soft_task
 from thunder_lossfuse._rules.kl_div import divergence_task
 from thunder_lossfuse._rules.options import ClassOptions, DivergenceOptions
-from thunder_lossfuse._tasks import Divergence, Softmax, Task, compute_dtype, saves_result
+from thunder_lossfuse._tasks import Divergence, Softmax, Task, can_prepare, compute_dtype, saves_result
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loss: _Loss, trains: bool, *args: Any) -> Tensor:
         task = loss.task(*args)
-        options = {"prepare": True} if trains and kernels.can_prepare(task) else {}
+        options = {"prepare": True} if trains and can_prepare(task) else {}
         result, stats, prepared, _ = kernels.forward(task, **options)
         ctx.loss = loss
         _save(loss, ctx, args, result, result.new_empty(0) if stats is None else stats, prepared)

@@ -91,6 +91,11 @@ class Outputs(NamedTuple):
     products: Tensor | None = None  # with the partner
 
 
+def can_prepare(task: Task) -> bool:
+    """Whether a forward kernel can write the gradient too."""
+    return isinstance(task, CrossEntropy) and task.sums and task.partner is None
+
+
 def saves_result(task: Softmax, scores_dtype: torch.dtype) -> bool:
     """Whether the backward pass reads the result, and not scores that are narrower or that a cap's slope needs."""
     return task.form == "softmax" and scores_dtype == task.dtype and task.scaling.cap is None

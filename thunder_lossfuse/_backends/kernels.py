@@ -22,17 +22,13 @@ from thunder_lossfuse._tasks import (
     Softmax,
     Task,
     Tensor,
+    can_prepare,
     compute_dtype,
     row_shape,
     saves_result,
 )
 
 _NAMES = {CrossEntropy: "cross_entropy", Softmax: "softmax", Divergence: "kl_div"}
-
-
-def can_prepare(task: Task) -> bool:
-    """Whether the forward kernel can write the gradient too."""
-    return isinstance(task, CrossEntropy) and task.sums and task.partner is None
 
 
 def forward(task: Task, **options: Any) -> Outputs:
@@ -116,9 +112,8 @@ def _keywords(task: Task) -> dict[str, Any]:
 def trace(task: Task) -> tuple[Any, Backward]:
     run_forward, run_backward = _OPERATIONS[type(task)]
     # `_patterns.kernel_gradients` withdraws the request where no backward pass takes the gradient.
-    result, stats, prepared, products = run_forward(
-        **_keywords(task), **({"prepare": True} if can_prepare(task) else {})
-    )
+    request = {"prepare": True} if can_prepare(task) else {}
+    result, stats, prepared, products = run_forward(**_keywords(task), **request)
     saved = replace(task, scores=result) if isinstance(task, Softmax) and stats is None else task
 
     def differentiate(upstream: TensorProxy, products_upstream: TensorProxy | None = None) -> tuple[TensorProxy, ...]:

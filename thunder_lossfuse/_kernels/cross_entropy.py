@@ -26,7 +26,7 @@ from thunder_lossfuse._kernels.logits import (
 )
 from thunder_lossfuse._kernels.reduction import divided, divisors, reduced
 from thunder_lossfuse._kernels.tiles import FIRST, ONLY, SECOND, Span, load, load_column, own_rows, per_lane, sweep
-from thunder_lossfuse._tasks import CrossEntropy, Outputs, compute_dtype, row_shape
+from thunder_lossfuse._tasks import CrossEntropy, Outputs, can_prepare, compute_dtype, row_shape
 
 # The max, the sum, the target's mass, and the upstream value for which a gradient was prepared.
 _KEPT = tl.constexpr(STATISTICS[CrossEntropy])
@@ -214,7 +214,7 @@ def cross_entropy_backward(grid: Grid, job: _Job) -> None:
         skipped = tl.where(upstream == tl.load(job.stats + 3), grid.programs, 0)
         while tl.program_id(0) < grid.programs - skipped:
             _write_from_statistics(Grid(skipped, *grid[1:]), job)
-            tl.debug_barrier()  # warps that drift to different rows lose a sixth of the bandwidth
+            tl.debug_barrier()  # warps that drift to different rows waste bandwidth
             skipped += tl.num_programs(0)
 
 
@@ -238,7 +238,8 @@ def _forward(task: CrossEntropy, gradient: torch.Tensor | None, forecast: torch.
         losses=new(rows, dtype if task.sums else task.dtype),
         products=None if task.partner is None else new(rows, dtype),
     )
-    passes = Passes.READ if forecast is None else Passes.READ_THEN_WRITE
+    # The tile decides the order of the sums, so it must not depend on whether this call prepares.
+    passes = Passes.READ_THEN_WRITE if can_prepare(task) else Passes.READ
     return Launch(cross_entropy_forward, job, task.dims[0], dtype, passes)
 
 

@@ -19,17 +19,33 @@ def settle_kernel_gradients(bsyms: Sequence[BoundSymbol]) -> list[BoundSymbol]:
     """Takes a joint forward and backward trace, or the trace of an inference."""
     if not any(bsym.sym in FORWARDS for bsym in bsyms):
         return list(bsyms)
+    forward_scores = {bsym.output[2].name: bsym.kwargs["scores"].name for bsym in bsyms if _prepares(bsym)}
+    bsyms = [_unprepared(bsym) if _recomputes_scores(bsym, forward_scores) else bsym for bsym in bsyms]
     flow = Dataflow(bsyms)
     for position, bsym in enumerate(bsyms):
         if _is_plain_addition(bsym):
             _add_inside_kernel(bsym, position, flow)
     for position, bsym in enumerate(bsyms):
-        if bsym.sym in FORWARDS and bsym.kwargs.get("prepare"):
+        if _prepares(bsym):
             result, stats, prepared, products = bsym.output
             if not flow.readers(prepared):
                 kwargs = {**bsym.kwargs, "prepare": False}
                 flow.replace(position, [bsym.from_bsym(kwargs=kwargs, output=(result, stats, None, products))])
     return flow.operations()
+
+
+def _prepares(bsym: BoundSymbol) -> bool:
+    return bsym.sym in FORWARDS and bsym.kwargs.get("prepare", False)
+
+
+def _recomputes_scores(bsym: BoundSymbol, forward_scores: dict[str, str]) -> bool:
+    """Under a checkpoint, a prepared gradient would take the memory that not saving the scores has freed."""
+    prepared = bsym.kwargs.get("prepared") if bsym.sym in BACKWARDS else None
+    return prepared is not None and forward_scores[prepared.name] != bsym.kwargs["scores"].name
+
+
+def _unprepared(kernel: BoundSymbol, **more: TensorProxy) -> BoundSymbol:
+    return kernel.from_bsym(kwargs={name: value for name, value in kernel.kwargs.items() if name != "prepared"} | more)
 
 
 def _is_plain_addition(bsym: BoundSymbol) -> bool:
@@ -66,7 +82,6 @@ def _add_inside_kernel(addition: BoundSymbol, position: int, flow: Dataflow) -> 
     chain, addend = min(choices, key=lambda choice: choice[0][0].kwargs.get("prepared") is not None)
     for bsym in chain:
         flow.replace(flow.position(bsym.output), [])
-    kwargs = {name: value for name, value in chain[0].kwargs.items() if name != "prepared"}
-    moved = [chain[0].from_bsym(kwargs={**kwargs, "addend": addend}), *chain[1:]]
+    moved = [_unprepared(chain[0], addend=addend), *chain[1:]]
     renamed = {variableify(chain[-1].output): addition.output}
     flow.replace(position, [bsym.from_bsym_swap_proxies(renamed) for bsym in moved])

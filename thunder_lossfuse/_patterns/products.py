@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import thunder.torch as ltorch
+import torch
 from thunder import clang
 from thunder.core import dtypes, prims
 from thunder.core.proxies import TensorProxy
@@ -40,6 +41,13 @@ def find_weighted_sum(loss: BoundSymbol, flow: Dataflow) -> WeightedSum | None:
     return next(filter(None, (_match(loss, reader, flow) for reader in flow.readers(loss.args[0]))), None)
 
 
+def _is_plain_arithmetic(partner: TensorProxy, product: TensorProxy, total: TensorProxy, loss: torch.dtype) -> bool:
+    """Whether the loss's precision is the sum's too, and no cast before the sum is meant to round."""
+    if not all(dtypes.is_float_dtype(each.dtype) and each.dtype.bytes > 1 for each in (partner, total)):
+        return False
+    return total.dtype.bytes >= product.dtype.bytes and compute_dtype(torch_dtype(total)) == compute_dtype(loss)
+
+
 def _match(loss: BoundSymbol, product: BoundSymbol, flow: Dataflow) -> WeightedSum | None:
     scores, options = loss.args[0], loss.args[-1]
     factors = tensor_inputs(product)
@@ -52,16 +60,9 @@ def _match(loss: BoundSymbol, product: BoundSymbol, flow: Dataflow) -> WeightedS
         return None
     if options.dim not in sums[0].args[1] or product.output.shape != scores.shape:
         return None
-    if type(partner) is not TensorProxy or partner.device != scores.device or not dtypes.is_float_dtype(partner.dtype):
+    if type(partner) is not TensorProxy or partner.device != scores.device:
         return None
-    rounds_first = (
-        not dtypes.is_float_dtype(total.output.dtype) or total.output.dtype.bytes < product.output.dtype.bytes
-    )
-    if (
-        rounds_first
-        or partner.dtype.bytes == 1
-        or compute_dtype(torch_dtype(total.output)) != compute_dtype(options.dtype)
-    ):
+    if not _is_plain_arithmetic(partner, product.output, total.output, options.dtype):
         return None
 
     inputs, outputs = [*tensor_inputs(loss), partner], [loss.output, total.output]
