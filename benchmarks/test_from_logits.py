@@ -87,11 +87,6 @@ def test_step(benchmark, case, contender):
     _run(benchmark, case, contender)
 
 
-@pytest.mark.parametrize("contender", ["torch.compile", "Liger", "lossfuse, nvFuser", "lossfuse, Triton"])
-def test_sweep(benchmark, sweep_case, contender):
-    _run(benchmark, sweep_case, contender)
-
-
 @pytest.mark.parametrize("upstream", UPSTREAMS)
 @pytest.mark.parametrize("workload", WORKLOADS[:2], ids=lambda workload: workload.name)
 def test_upstream(benchmark, workload, upstream):
@@ -101,3 +96,8 @@ def test_upstream(benchmark, workload, upstream):
     ]
     assert all(measure.agrees(*(step() for step in steps)) for _ in range(3))
     _record(benchmark, steps[0], workload.name, contender=upstream, correct=True)
+
+
+@pytest.mark.parametrize("contender", ["torch.compile", "Liger", "lossfuse, nvFuser", "lossfuse, Triton"])
+def test_sweep(benchmark, sweep_case, contender):
+    _run(benchmark, sweep_case, contender)

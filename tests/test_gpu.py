@@ -1,5 +1,6 @@
 """What only a real GPU can show. The other GPU tests are the `cuda` cases of the other files."""
 
+import gc
 import re
 
 import pytest
@@ -136,6 +137,7 @@ def test_a_captured_step_replays_with_new_data_and_upstream_gradients(compiles):
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         step(fn)
+    gc.collect()  # freeing an earlier test's graph or module during a capture aborts the process
     with torch.cuda.graph(graph, stream=stream):
         captured = step(fn)
     for value in (1.0, 0.25, 0.25, 1.0):
