@@ -1,4 +1,4 @@
-"""Makes Triton's interpreter round as a GPU does, and quick enough for CI."""
+"""Has Triton's interpreter round as a GPU does, check what a GPU relies on, and run quickly enough for CI."""
 
 import numpy as np
 import torch
@@ -8,8 +8,21 @@ from triton.runtime import interpreter
 
 def adjust():
     _round_bfloat16()
+    _check_alignment_hints()
     _patch_the_language_once_a_launch()
     np.seterr(all="ignore")  # masked lanes compute with infinities
+
+
+def _check_alignment_hints():
+    """The stock interpreter only records them. On a GPU a false one is a misaligned access."""
+    stock_set = interpreter.TensorHandle.set_attr
+
+    def set_attr(handle, name, value):
+        if name == "tt.divisibility":
+            assert not (handle.data[..., 0] % value[-1]).any(), "a vector does not start on its boundary"
+        stock_set(handle, name, value)
+
+    interpreter.TensorHandle.set_attr = set_attr
 
 
 def _patch_the_language_once_a_launch():

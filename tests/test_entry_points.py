@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from benchmarks import tables
 
@@ -31,6 +32,14 @@ def test_the_readme_example(capsys):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     exec(compile(example, "example.py", "exec"), {"__name__": "example"})
     assert re.search(r"cross_entropy +example.py:\d+", capsys.readouterr().out)
+
+
+def test_the_functional_example():
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "functional.md").read_text(), re.DOTALL)
+    names = {}
+    exec(example, names)
+    assert names["loss"].dtype == torch.float32 and "Eager" in names["loss"].grad_fn.name()
+    assert names["logits"].grad[:, :-1].any() and not names["logits"].grad[:, -1].any()
 
 
 @pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)

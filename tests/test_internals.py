@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from thunder.core.transform_common import Transform
 from thunder.dynamo import thunderfx
 from thunder.extend import OperatorExecutor
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from thunder_lossfuse import _internals
 
@@ -62,6 +64,33 @@ def test_thunderfx():
 
     torch.compile(lambda x: x.sin(), backend=backend)(torch.ones(1))
     assert _internals.stands_for_plain_tensor(examples[0]) and not _internals.stands_for_plain_tensor(1)
+
+
+def test_what_functional_asks_of_torch():
+    def observe(tensor):
+        seen.append(
+            (
+                _internals.is_traced(tensor),
+                _internals.operations_are_observed(),
+                _internals.derivatives_are_transformed(),
+            )
+        )
+        return tensor + 1
+
+    seen, x = [], torch.ones(1, 1, requires_grad=True)
+    observe(x)
+    make_fx(observe, tracing_mode="fake")(x)
+    torch.vmap(observe)(x)
+    with forward_ad.dual_level():
+        observe(x)
+    assert seen == [(False, False, False), (True, True, False), (False, False, True), (False, False, True)]
+    assert _internals.is_plain_or_traced(x) and not _internals.is_plain_or_traced(x.to_sparse())
+
+    result, batched = x + 1, []
+    result.register_hook(lambda gradient: batched.append(_internals.is_batched(gradient)))
+    torch.autograd.grad(result, x, torch.ones(1, 1), retain_graph=True)
+    torch.autograd.grad(result, x, torch.ones(2, 1, 1), is_grads_batched=True)
+    assert batched == [False, True]
 
 
 def test_no_other_module_uses_a_private_name():
