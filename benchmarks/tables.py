@@ -8,7 +8,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from benchmarks.workloads import SWEEP, WORKLOADS
+from benchmarks.workloads import SWEEP, UPSTREAMS, WITH_UPSTREAMS, WORKLOADS
 
 ROOT = Path(__file__).parent.parent
 PAGES = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md")
@@ -17,7 +17,6 @@ STOCK = ("Thunder", "Thunder, nvFuser only")
 FORCED = ("lossfuse, nvFuser", TRITON)
 CONTENDERS = ("eager", "torch.compile", *STOCK, "Liger", OURS, *FORCED)
 HEADLINE = ("ce-llama3", "ce-gpt2", "ce-bert", "ce-options", "distill")
-UPSTREAMS = ("always 1/8", "always 65536", "new at each step")
 
 Results = dict[tuple[str, str], dict[str, Any]]  # by workload and contender
 
@@ -72,7 +71,7 @@ def _upstreams(results: Results) -> str:
         time = results[name, upstream]["gpu_ms"]
         return f"{_three_digits(time)} ({time / results[name, OURS]['copy_ms']:.2f}×)"
 
-    rows = [[name, *(cell(name, upstream) for upstream in (OURS, *UPSTREAMS))] for name in HEADLINE[:2]]
+    rows = [[each.name, *(cell(each.name, upstream) for upstream in (OURS, *UPSTREAMS))] for each in WITH_UPSTREAMS]
     return _table(rows, ["workload", "always 1", *UPSTREAMS])
 
 

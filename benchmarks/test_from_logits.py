@@ -5,7 +5,7 @@ import thunder
 import torch
 
 from benchmarks import measure
-from benchmarks.workloads import SWEEP, WORKLOADS
+from benchmarks.workloads import SWEEP, UPSTREAMS, WITH_UPSTREAMS, WORKLOADS
 from thunder_lossfuse import LossFuseExecutor, explain, lossfuse_ex
 
 pytestmark = pytest.mark.gpu
@@ -23,7 +23,6 @@ PEERS = {
     "Thunder, nvFuser only": lambda workload: thunder.jit(workload.function, executors=["nvfuser"]),
     "Liger": lambda workload: workload.liger,
 }
-UPSTREAMS = {"always 1/8": [0.125], "always 65536": [65536.0], "new at each step": [0.3, 0.4, 0.5]}
 
 
 def _case(workload):
@@ -88,7 +87,7 @@ def test_step(benchmark, case, contender):
 
 
 @pytest.mark.parametrize("upstream", UPSTREAMS)
-@pytest.mark.parametrize("workload", WORKLOADS[:2], ids=lambda workload: workload.name)
+@pytest.mark.parametrize("workload", WITH_UPSTREAMS, ids=lambda workload: workload.name)
 def test_upstream(benchmark, workload, upstream):
     inputs, values = workload.inputs(), [torch.tensor(value, device="cuda") for value in UPSTREAMS[upstream]]
     steps = [

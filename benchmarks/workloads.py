@@ -161,3 +161,7 @@ SWEEP = [
     Workload(f"V={classes}", "", (2**29 // classes, classes), _cross_entropy, _labels, _liger_cross_entropy)
     for classes in (1000, 4096, 16384, 32000, 50257, 128256, 151936, 262144)
 ]
+
+# The upstream gradients that a step cycles through, and the workloads that are measured with each.
+UPSTREAMS = {"always 1/8": [0.125], "always 65536": [65536.0], "new at each step": [0.3, 0.4, 0.5]}
+WITH_UPSTREAMS = WORKLOADS[:2]

@@ -288,15 +288,19 @@ SECOND_CONSUMERS = {
 }
 
 
-@pytest.mark.parametrize("consumer", SECOND_CONSUMERS)
-@pytest.mark.parametrize("target", ["labels", "probabilities"])
-def test_gradients_are_summed_in_the_loss_kernel(decomposition_device, consumer, target):
+def check_with_second_consumer(consumer, target, uses):
     def fn(hidden, head, u, y):
         return SECOND_CONSUMERS[consumer](hidden @ head, u, lambda x: F.cross_entropy(x.view(-1, 24), y))
 
     y = torch.randint(24, (6,)) if target == "labels" else distribution(6, 24)
+    return check(fn, leaf(2, 3, 4), leaf(4, 24), torch.randn(24, 5) / 9, y, uses=uses, scale=100)
+
+
+@pytest.mark.parametrize("consumer", SECOND_CONSUMERS)
+@pytest.mark.parametrize("target", ["labels", "probabilities"])
+def test_gradients_are_summed_in_the_loss_kernel(decomposition_device, consumer, target):
     uses = "cross_entropy" if target == "labels" else "soft_cross_entropy"
-    compiled = check(fn, leaf(2, 3, 4), leaf(4, 24), torch.randn(24, 5) / 9, y, uses=uses, scale=100)
+    compiled = check_with_second_consumer(consumer, target, uses)
 
     backward = thunder.last_backward_traces(compiled)[-1].bound_symbols
     ours = [index for index, bsym in enumerate(backward) if sites_within(bsym) and bsym.sym is not prims.python_del]
@@ -318,13 +322,9 @@ def test_gradients_are_summed_in_the_loss_kernel(decomposition_device, consumer,
 @pytest.mark.parametrize("consumer", SECOND_CONSUMERS)
 @pytest.mark.parametrize("target", ["labels", "probabilities"])
 def test_gradients_are_summed_in_the_triton_kernel(kernel_device, consumer, target):
-    def fn(hidden, head, u, y):
-        return SECOND_CONSUMERS[consumer](hidden @ head, u, lambda x: F.cross_entropy(x.view(-1, 24), y))
-
-    y = torch.randint(24, (6,)) if target == "labels" else distribution(6, 24)
     merges = target == "labels" and "pointwise" in consumer
     uses = "cross_entropy_and_products" if merges else "cross_entropy" if target == "labels" else "soft_cross_entropy"
-    compiled = check(fn, leaf(2, 3, 4), leaf(4, 24), torch.randn(24, 5) / 9, y, uses=uses, scale=100)
+    compiled = check_with_second_consumer(consumer, target, uses)
 
     forward, backward = kernel_calls(compiled)
     assert backward.kwargs["partner" if merges else "addend"] is not None and not forward.kwargs.get("prepare")
