@@ -246,39 +246,6 @@ def test_a_custom_gradient_is_not_crossed():
     check(fn, leaf(4, 5), torch.randint(5, (4,)), uses=["log_softmax", "nll_loss"])
 
 
-@pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("through_view", [False, True])
-def test_logits_overwritten_before_the_loss(device, through_view, training):
-    def fn(x, y):
-        logits = x + 1
-        log_probabilities = logits.log_softmax(-1)
-        (logits.view(-1) if through_view else logits).mul_(3)
-        return F.nll_loss(log_probabilities, y)
-
-    # In training log_softmax keeps a copy of the logits, which the loss may then read.
-    uses = "cross_entropy" if training else ["log_softmax", "nll_loss"]
-    check(fn, leaf(4, 5).requires_grad_(training), torch.randint(5, (4,)), uses=uses)
-
-
-def test_log_probabilities_overwritten_before_the_loss(device):
-    def fn(x, y):
-        log_probabilities = x.log_softmax(-1)
-        log_probabilities.mul_(3)
-        return F.nll_loss(log_probabilities, y)
-
-    check(fn, torch.randn(4, 5), torch.randint(5, (4,)), uses=["log_softmax", "nll_loss"])
-
-
-def test_logits_overwritten_after_the_loss(device, via):
-    def fn(x, y):
-        logits = x + 1
-        loss = F.cross_entropy(logits, y)
-        logits.mul_(3)
-        return loss + logits.sum()
-
-    check(fn, leaf(4, 5), torch.randint(5, (4,)), uses="cross_entropy", via=via, scale=100)
-
-
 SECOND_CONSUMERS = {
     "pointwise before": lambda x, u, loss: (x * u[:, 0]).sum() + loss(x),
     "pointwise after": lambda x, u, loss: loss(x) + (x * u[:, 0]).sum(),

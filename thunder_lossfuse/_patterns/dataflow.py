@@ -97,7 +97,8 @@ def _written_by(bsym: BoundSymbol) -> Iterator[TensorProxy]:
 
 
 def _sharing_memory(bsym: BoundSymbol) -> list[TensorProxy]:
-    if bsym.sym is prims.update_aliases:
+    # Thunder runs an auto-registered operation without knowing it, and many return an operand or a view of one.
+    if bsym.sym is prims.update_aliases or _has_tag(bsym, prims.OpTags.AUTO_REGISTERED):
         return tensor_inputs(bsym) + tensor_outputs(bsym)
     if bsym.sym is prims.copy_:
         return [bsym.args[1], *tensor_outputs(bsym)]
