@@ -112,6 +112,28 @@ def test_computed_logits_need_no_gather(device, function):
     assert "take_along" not in str(thunder.last_traces(compiled)[-1])
 
 
+UPCASTS = {
+    "float": lambda x: x.float(),
+    "double": lambda x: x.double(),
+    "to": lambda x: x.to(torch.float64),
+    "type": lambda x: x.type(torch.float64),
+    "type_as": lambda x: x.type_as(torch.zeros(1, dtype=torch.float64)),
+}
+
+
+@pytest.mark.parametrize("upcast", UPCASTS)
+@pytest.mark.parametrize("readers", [1, 2])
+def test_every_spelling_of_an_upcast_saves_the_narrow_logits(device, upcast, readers):
+    def fn(x, y):
+        wide = UPCASTS[upcast](x)
+        loss = F.cross_entropy(wide, y)
+        return loss if readers == 1 else loss + wide.logsumexp(1).mean()
+
+    uses = ["cross_entropy", "logsumexp"][:readers]
+    compiled = check(fn, leaf(4, 40, dtype=torch.bfloat16), torch.randint(40, (4,)), uses=uses)
+    assert saved_for_backward(compiled, at_least=40) == [torch.bfloat16]
+
+
 def test_a_downcast_stays():
     def fn(x, y):
         return F.cross_entropy(x.to(torch.bfloat16).float(), y)

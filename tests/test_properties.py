@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from tests.helpers import DTYPES, check, compiled_with_lossfuse, operators
+from tests.helpers import DTYPES, check, compiled_with_lossfuse, final_traces, kernel_calls, operators
 
 pytestmark = pytest.mark.filterwarnings("ignore:reduction. 'mean' divides")
 
@@ -16,11 +16,12 @@ shapes = st.lists(st.integers(1, 5), min_size=1, max_size=4).map(tuple)
 dtypes = st.sampled_from(DTYPES)
 
 
-def for_random_cases(device):
-    """Runs the decorated case at once. Each example costs nvFuser seconds of compilation, so a GPU gets fewer."""
+def for_random_cases(device, share=1.0):
+    """Runs the decorated case at once. On a GPU each example compiles for seconds, so it gets fewer, unshrunk."""
+    examples, phases = (40, (Phase.generate, Phase.shrink)) if device == "cpu" else (25, (Phase.generate,))
 
     def run(case):
-        @settings(max_examples=40 if device == "cpu" else 25)
+        @settings(max_examples=round(share * examples), phases=phases)
         @given(data=st.data(), seed=st.integers(0, 2**16))
         def seeded(data, seed):
             torch.manual_seed(seed)
@@ -167,25 +168,32 @@ def test_random_chains_before_a_loss():
     case()
 
 
-def test_kernels_on_random_layouts(kernel_device):
+@pytest.mark.parametrize("wide", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", ["cross_entropy", "kl_div"])
+def test_kernels_on_random_layouts(kernel_device, name, wide):
     """Each operand has a dtype, an alignment and row gaps of its own, with NaN in the gaps."""
 
-    @for_random_cases(kernel_device)
+    @for_random_cases(kernel_device, share=0.4)
     def case(draw):
-        shape = draw(st.integers(1, 3)), draw(st.integers(1, 3)), draw(st.sampled_from([7, 31, 64, 129, 1000, 4101]))
-        name = draw(st.sampled_from(["cross_entropy", "kl_div"]))
+        shape = draw(st.integers(1, 3)), draw(st.integers(1, 3)), draw(st.sampled_from([129, 1000, 4101, 64, 31, 7]))
 
         def placed(values):
-            offset, gap = draw(st.integers(0, 8)), draw(st.integers(0, 8))
-            storage = torch.full((shape[0], shape[1] + gap % 2, offset + shape[2] + gap), math.nan, dtype=draw(dtypes))
+            offset, gap, dtype = draw(st.integers(0, 8)), draw(st.integers(0, 8)), draw(narrow_dtypes)
+            storage = torch.full((shape[0], shape[1] + gap % 2, offset + shape[2] + gap), math.nan, dtype=dtype)
             return storage[:, : shape[1], offset : offset + shape[2]].copy_(values)
 
         def fn(x, t, y):
-            x, t = x.double(), t.double()
+            x, t = (each.float() if wide is torch.float32 else each.double() for each in (x, t))
             if name == "kl_div":
                 return F.kl_div((x / 2).log_softmax(-1), t.softmax(-1), reduction=reduction)
             return F.cross_entropy(x.transpose(1, 2), y, t[0, 0].exp(), reduction=reduction, label_smoothing=0.1)
 
+        narrow_dtypes = st.sampled_from(DTYPES[: DTYPES.index(wide) + 1])
         reduction, labels = draw(st.sampled_from(["sum", "none"])), torch.randint(shape[2], shape[:2])
         x, t = placed(3 * torch.randn(shape)).requires_grad_(), placed(torch.randn(shape))
-        check(fn, x, t.requires_grad_(name == "kl_div"), labels, uses=name, scale=1)
+        compiled = check(fn, x, t.requires_grad_(name == "kl_div"), labels, uses=name, scale=1)
+
+        # A copy on the way to the kernel would have none of this layout.
+        operands = [kernel_calls(compiled)[0].kwargs.get(field) for field in ("scores", "input", "target")]
+        read = [operand.name for operand in operands if operand is not None]
+        assert read == [argument.name for argument in final_traces(compiled)[0].args[: len(read)]]

@@ -43,7 +43,7 @@ DETACH = frozenset(_internals.torch_to_thunder[function] for function in (torch.
 _TRANSPARENT = frozenset(
     getattr(ltorch, name)
     for name in (
-        *("to", "type_as", "contiguous", "getitem"),
+        *("to", "torch_type", "type_as", "contiguous", "getitem"),
         *("view", "view_as", "reshape", "flatten", "unflatten", "transpose", "permute", "movedim", "t"),
     )
 )
@@ -52,6 +52,7 @@ _KINDS = {
     prims.shallow_copy: Kind.SAME,
     prims.stride_order: Kind.SAME,
     prims.convert_element_type: Kind.UPCAST,
+    _internals.torch_to_thunder[torch.Tensor.double]: Kind.UPCAST,  # Thunder does not decompose it
     prims.reshape: Kind.RESHAPE,
     prims.transpose: Kind.PERMUTE,
     prims.slice_prim: Kind.SLICE,
