@@ -127,7 +127,7 @@ class Absorber:
             return False
         keeps_classes = shape[self.options.dim] == step.result.shape[self.options.dim]
         if not keeps_classes or len(shape) == 1 or 2 * math.prod(step.result.shape) <= math.prod(shape):
-            return False  # the forward pass reads ignored rows too
+            return False  # the decomposition reads ignored rows too
         starts, ends = row_shape(starts, dims), row_shape(ends, dims)
         padding = [
             (start, size - end, 0) for start, end, size in zip(starts, ends, row_shape(shape, dims), strict=True)

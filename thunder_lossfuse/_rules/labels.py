@@ -1,4 +1,4 @@
-"""What class labels mean for each row: `ignore_index`, class weights, range checks and the reduction."""
+"""What class labels mean for each row: `ignore_index`, class weights, a mean's divisor, and the CPU's range check."""
 
 from dataclasses import dataclass
 from typing import NoReturn
