@@ -11,7 +11,6 @@ from triton.backends.compiler import GPUTarget
 
 from thunder_lossfuse import _kernels, functional
 from thunder_lossfuse._kernels import binaries, cross_entropy, divergence, softmax
-from thunder_lossfuse._kernels.layout import Matrix
 from thunder_lossfuse._tasks import UNSCALED, CrossEntropy, Divergence, Scaling, Softmax
 
 CAPPED = Scaling(0.1, 30.0)
@@ -72,8 +71,7 @@ def main(capability):
     target, built = GPUTarget("cuda", capability, 32), {}
 
     def compile_only(kernel, tiles, kind, values, device):
-        job = kind(*(Matrix(*value) if type(value) is tuple else value for value in values))
-        binary = binaries.compiled(kernel, tiles, job, target, device)
+        binary = binaries.compiled(kernel, tiles, binaries.as_job(kind, values), target, device)
         built[binary.hash] = binary
         return lambda values: None
 

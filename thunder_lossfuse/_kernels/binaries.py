@@ -18,16 +18,17 @@ from thunder_lossfuse._kernels.layout import REGISTERS, Matrix, Tiling
 _compiled: dict[Any, CompiledKernel] = {}
 
 
+def as_job(kind: type, values: list[Any]) -> Any:
+    """From the values of a launch, in which a matrix is a plain tuple."""
+    return kind(*(Matrix(*value) if type(value) is tuple else value for value in values))
+
+
 def runner(kernel: Any, tiles: Tiling, kind: type, values: list[Any], device: torch.device) -> Callable[..., None]:
-    """A function that launches the kernel on a job's values like these, in which a matrix is a plain tuple."""
-
-    def as_job(values: list[Any]) -> Any:
-        return kind(*(Matrix(*value) if type(value) is tuple else value for value in values))
-
+    """A function that launches the kernel on a job's values like these."""
     if triton.knobs.runtime.interpret:
-        return lambda values: kernel[(tiles.launched,)](tiles.grid, as_job(values))
+        return lambda values: kernel[(tiles.launched,)](tiles.grid, as_job(kind, values))
     driver = triton.runtime.driver.active
-    binary = compiled(kernel, tiles, as_job(values), driver.get_current_target(), device)
+    binary = compiled(kernel, tiles, as_job(kind, values), driver.get_current_target(), device)
     binary[tiles.launched, 1, 1]  # loads it, also after an attempt that ran out of memory
     run, current_stream = binary.run, driver.get_current_stream
     # No launch hooks: their bookkeeping costs as much as the launch.

@@ -14,7 +14,7 @@ from thunder_lossfuse._tasks import CrossEntropy, compute_dtype, row_shape
 
 
 def _parts(task: CrossEntropy) -> tuple[Logits, Reduction]:
-    return Logits(task.scores, task.dims, compute_dtype(task.dtype), task.scaling), Reduction.of(task)
+    return Logits(task.scores, task.dims, compute_dtype(task.dtype), task.scaling), Reduction(task)
 
 
 def _label_and_target(task: CrossEntropy) -> tuple[TensorProxy, TensorProxy]:

@@ -55,7 +55,7 @@ def _terms(p: TensorProxy, log_p: TensorProxy, log_q: TensorProxy, log_target: b
 
 
 def kl_div(task: Divergence) -> tuple[TensorProxy, Backward]:
-    reduction = Reduction.of(task)
+    reduction = Reduction(task)
     q = _Operand(task.input, task.input_scaling, True, task)
     p = _Operand(task.target, task.target_scaling, task.log_target, task)
 

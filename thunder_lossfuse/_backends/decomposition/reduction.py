@@ -1,6 +1,5 @@
 """`none`, `sum` and the means, forward and backward."""
 
-import torch
 from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 
@@ -9,16 +8,12 @@ from thunder_lossfuse._tasks import CrossEntropy, Divergence, compute_dtype
 
 
 class Reduction:
-    def __init__(self, sums: bool, divisor: TensorProxy | int | None, dtype: torch.dtype) -> None:
-        self._sums = sums
-        self._dtype = dtype
-        self._divisor = divisor
+    def __init__(self, task: CrossEntropy | Divergence) -> None:
+        self._sums = task.sums
+        self._dtype = task.dtype
+        self._divisor = task.divisor
         # A division in each thread would slow nvFuser's backward kernel.
-        self._inverse = held(prims.reciprocal(divisor)) if isinstance(divisor, TensorProxy) else None
-
-    @classmethod
-    def of(cls, task: CrossEntropy | Divergence) -> "Reduction":
-        return cls(task.sums, task.divisor, task.dtype)
+        self._inverse = held(prims.reciprocal(task.divisor)) if isinstance(task.divisor, TensorProxy) else None
 
     def forward(self, losses: TensorProxy) -> TensorProxy:
         return cast(self._divided(sum_all(losses) if self._sums else losses), self._dtype)
