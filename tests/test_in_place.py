@@ -65,12 +65,38 @@ def test_logits_overwritten_through_a_hidden_alias(device, alias, made):
 
 
 def test_an_overwrite_outside_the_trace_raises(device):
-    def fn(x, y):
-        logits = x + 1
+    def fn(x, w, y):
+        logits = x @ w
         loss = F.cross_entropy(logits, y)
         torch._dynamo.graph_break()
         return loss, logits.mul_(3)
 
-    loss, _ = compiled_with_lossfuse(fn, "thunderfx")(leaf(4, 5), torch.randint(5, (4,)))
+    loss, _ = compiled_with_lossfuse(fn, "thunderfx")(leaf(4, 3), torch.randn(3, 5), torch.randint(5, (4,)))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize(
+    "overwrite",
+    [lambda t: t.mul_(3), lambda t: t[1:].add_(t[:1].exp()), lambda t: t.t().zero_(), lambda t: t.copy_(t.exp() + 1)],
+    ids=["whole", "slice", "transpose", "copy"],
+)
+def test_a_teacher_that_another_function_overwrites_raises(device, overwrite):
+    def fn(x, t):
+        return F.kl_div(x.log_softmax(-1), t.softmax(-1), reduction="sum")
+
+    teacher = torch.randn(4, 5)
+    loss = compiled_with_lossfuse(fn)(leaf(4, 5), teacher)
+    compiled_with_lossfuse(overwrite)(teacher)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_running_statistics_may_change_before_the_backward_pass(device):
+    x, y = leaf(2, 4, 5), torch.randint(5, (4,))
+    ours, eager = torch.nn.BatchNorm1d(5), torch.nn.BatchNorm1d(5)
+    gradients = [
+        torch.autograd.grad(F.cross_entropy(norm(x[0]) + norm(x[1]), y), x)
+        for norm in (compiled_with_lossfuse(ours), eager)
+    ]
+    torch.testing.assert_close((gradients[0], ours.running_var), (gradients[1], eager.running_var))

@@ -11,6 +11,7 @@ from thunder_lossfuse._capture import dispatch, fx
 from thunder_lossfuse._patterns.gradient_sum import sink_to_gradient_sums
 from thunder_lossfuse._patterns.kernel_gradients import settle_kernel_gradients
 from thunder_lossfuse._patterns.transform import with_operations
+from thunder_lossfuse._patterns.writes import count_fused_writes
 from thunder_lossfuse._registry import registry
 
 _Backend = Literal["auto", "nvfuser", "triton"]
@@ -47,6 +48,7 @@ class LossFuseExecutor(OperatorExecutor, FusionExecutor):
         return self.can_execute(bsym)
 
     def fusion_pass(self, trace: TraceCtx) -> TraceCtx:
+        count_fused_writes(trace.bound_symbols)
         bsyms = settle_kernel_gradients(sink_to_gradient_sums(trace.bound_symbols))
         return with_operations(trace, bsyms, "lossfuse gradient sums")
 

@@ -30,7 +30,7 @@ class Dataflow:
         self._storage: dict[str, str] = {}  # union-find over tensors that may share memory
         for position, bsym in enumerate(bsyms):
             self.replace(position, [bsym])
-        self._writes = [(position, tensor) for position, bsym in enumerate(bsyms) for tensor in _written_by(bsym)]
+        self._writes = [(position, tensor) for position, bsym in enumerate(bsyms) for tensor in written_by(bsym)]
 
     def operations(self) -> list[BoundSymbol]:
         return [bsym for slot in self._slots for bsym in slot]
@@ -88,7 +88,7 @@ def _has_tag(bsym: BoundSymbol, tag: prims.OpTags) -> bool:
     return tag in (bsym.sym.tags or ())
 
 
-def _written_by(bsym: BoundSymbol) -> Iterator[TensorProxy]:
+def written_by(bsym: BoundSymbol) -> Iterator[TensorProxy]:
     for inner in walk(bsym):
         if inner.sym is prims.copy_:
             yield inner.args[1]
@@ -105,7 +105,7 @@ def _sharing_memory(bsym: BoundSymbol) -> list[TensorProxy]:
     if (
         bsym.sym in _internals.view_symbols
         or _has_tag(bsym, prims.OpTags.SHAPE_OP)
-        or any(True for _ in _written_by(bsym))
+        or any(True for _ in written_by(bsym))
     ):
         return tensor_inputs(bsym)[:1] + tensor_outputs(bsym)
     return []
