@@ -76,6 +76,14 @@ def test_runs_on_the_tensors_device_and_its_current_stream(gpu, index):
     assert operators(compiled) == ["cross_entropy"]
 
 
+def test_a_kernel_is_never_given_the_address_of_another_device():
+    x, y = torch.randn(4, 9, device="cuda"), torch.randint(9, (4,), device="cuda")
+    settings = None, -100, "sum", 0.0, x.dtype
+    torch.testing.assert_close(torch.ops.lossfuse.cross_entropy(x, y, *settings)[0], F.cross_entropy(x, y) * 4)
+    with pytest.raises(RuntimeError, match="Expected all tensors to be on cuda:0"):
+        torch.ops.lossfuse.cross_entropy(x, y.cpu(), *settings)
+
+
 @pytest.mark.nvfuser
 def test_the_plugin_beside_cuda_graphs():
     criterion = torch.nn.CrossEntropyLoss(torch.rand(32000, device="cuda"), label_smoothing=0.1)

@@ -23,16 +23,25 @@ def as_job(kind: type, values: list[Any]) -> Any:
     return kind(*(Matrix(*value) if type(value) is tuple else value for value in values))
 
 
+# How a runner takes a tensor. Given more than the address, Triton would ask the driver about it at each launch.
+pointer: Callable[[torch.Tensor], Any] = (
+    (lambda each: each) if triton.knobs.runtime.interpret else torch.Tensor.data_ptr
+)
+
+
 def runner(kernel: Any, tiles: Tiling, kind: type, values: list[Any], device: torch.device) -> Callable[..., None]:
-    """A function that launches the kernel on a job's values like these."""
+    """A function that launches the kernel on a job's values like these, each tensor given as its `pointer`."""
     if triton.knobs.runtime.interpret:
         return lambda values: kernel[(tiles.launched,)](tiles.grid, as_job(kind, values))
     driver = triton.runtime.driver.active
     binary = compiled(kernel, tiles, as_job(kind, values), driver.get_current_target(), device)
     binary[tiles.launched, 1, 1]  # loads it, also after an attempt that ran out of memory
     run, current_stream = binary.run, driver.get_current_stream
+    modes: tuple[Any, ...] = ()
+    if not (run.global_scratch_size or run.profile_scratch_size):  # all that its Python wrapper sees to
+        run, modes = run.launch, (run.launch_cooperative_grid, run.launch_pdl, None, None)
     # No launch hooks: their bookkeeping costs as much as the launch.
-    constant = binary.function, binary.packed_metadata, None, None, None, tiles.grid
+    constant = binary.function, *modes, binary.packed_metadata, None, None, None, tiles.grid
     return lambda values: run(tiles.launched, 1, 1, current_stream(device.index), *constant, tuple(values))
 
 

@@ -69,7 +69,7 @@ def _dense_target(span: Span, job: _Job, like: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _live_rows(job: _Job, row: tl.tensor, exists: tl.tensor) -> tl.tensor:
-    return exists if job.live is None else tl.load(job.live + row, exists, False)
+    return exists if job.live is None else tl.load(job.live + row, exists, 0) != 0
 
 
 @triton.jit
@@ -211,11 +211,12 @@ def cross_entropy_backward(grid: Grid, job: _Job) -> None:
             tl.debug_barrier()
             tl.store(job.forecast, seen)
             tl.store(job.forecast + 1, tl.where(seen == last, seen, float("nan")))
-        skipped = tl.where(upstream == tl.load(job.stats + 3), grid.programs, 0)
-        while tl.program_id(0) < grid.programs - skipped:
-            _write_from_statistics(Grid(skipped, *grid[1:]), job)
+        # From the last rows, which the forward kernel has left in the cache.
+        program = tl.where(upstream == tl.load(job.stats + 3), -1, grid.programs - 1 - tl.program_id(0))
+        while program >= 0:
+            _write_from_statistics(Grid(program - tl.program_id(0), *grid[1:]), job)
             tl.debug_barrier()  # warps that drift to different rows waste bandwidth
-            skipped += tl.num_programs(0)
+            program -= tl.num_programs(0)
 
 
 def _job(task: CrossEntropy, **rest: Any) -> _Job:

@@ -3,30 +3,30 @@
 The backward kernel compares, and writes the gradient again if the value differs. So a forecast affects only the time.
 """
 
-from weakref import WeakValueDictionary
+import weakref
 
 import torch
 import triton
 
-_Key = tuple[torch.device, int, torch.dtype, int]
+_Key = tuple[int, int, torch.dtype, int]
 
 # On the device: the last upstream value, and the forecast. That is NaN, for none, until the value repeats.
 _forecasts: dict[_Key, torch.Tensor] = {}
 # The buffers that no backward pass has taken yet. One for each key bounds the memory when losses pile up.
-_waiting: WeakValueDictionary[_Key, torch.UntypedStorage] = WeakValueDictionary()
+_waiting: dict[_Key, weakref.ref[torch.UntypedStorage]] = {}
 
 
 def _key(tensor: torch.Tensor, dim: int) -> _Key:
     # With a forecast for each stream, none changes while a kernel reads it.
-    device = tensor.device
-    stream = 0 if device.index is None else triton.runtime.driver.active.get_current_stream(device.index)
+    device = tensor.get_device()
+    stream = 0 if device < 0 else triton.runtime.driver.active.get_current_stream(device)
     return device, stream, tensor.dtype, tensor.shape[dim]
 
 
-def _is_captured(device: torch.device) -> bool:
+def _is_captured(device: int) -> bool:
     """A replayed graph would skip the bookkeeping here."""
-    if device.index is None or device.index == torch.cuda.current_device():
-        return device.index is not None and torch.cuda.is_current_stream_capturing()
+    if device < 0 or device == torch.accelerator.current_device_index():
+        return device >= 0 and torch.cuda.is_current_stream_capturing()
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
 
@@ -34,18 +34,21 @@ def _is_captured(device: torch.device) -> bool:
 def reserve(scores: torch.Tensor, dim: int) -> tuple[torch.Tensor, torch.Tensor | None]:
     """A buffer for the gradient and the forecast to fill it by, or a placeholder of its shape and None."""
     key = _key(scores, dim)
-    if key in _waiting or _is_captured(scores.device):
+    waiting = _waiting.get(key)
+    if (waiting and waiting() is not None) or _is_captured(key[0]):
         return scores.new_empty(()).expand(scores.shape), None
     if key not in _forecasts:
         _forecasts[key] = scores.new_ones(2, dtype=torch.float64)
     gradient = torch.empty_like(scores)
-    _waiting[key] = gradient.untyped_storage()
+    _waiting[key] = weakref.ref(gradient.untyped_storage())
     return gradient, _forecasts[key]
 
 
 def claim(gradient: torch.Tensor, dim: int) -> torch.Tensor | None:
     """The forecast, if this is a reserved buffer and the first claim of it. After that it is the caller's tensor."""
-    key, storage = _key(gradient, dim), gradient.untyped_storage()
-    if _waiting.get(key) is storage and _waiting.pop(key, None) is storage and not _is_captured(gradient.device):
+    key = _key(gradient, dim)
+    waiting = _waiting.get(key)
+    is_reserved = waiting and waiting() is gradient.untyped_storage()
+    if is_reserved and _waiting.pop(key, None) is waiting and not _is_captured(key[0]):
         return _forecasts[key]
     return None

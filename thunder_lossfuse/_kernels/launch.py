@@ -68,25 +68,26 @@ def launcher(describe: Callable[..., Launch]) -> Callable[..., Named]:
 
     def launch(task: Task, **more: Any) -> Named:
         named = vars(task) | more
-        key = [
-            (value.dtype, value.shape, value.stride(), value.data_ptr() % _COARSEST_ALIGNMENT, _is_lazy(value))
-            if isinstance(value, torch.Tensor)
-            else value
-            for value in named.values()
-        ]
+        key = tuple([_signature(value) if isinstance(value, torch.Tensor) else value for value in named.values()])
         index = next(iter(named.values())).get_device()
-        if index >= 0 and index != torch.cuda.current_device():
+        if index >= 0 and index != torch.accelerator.current_device_index():
             with torch.cuda.device(index):
                 return launch(task, **more)
-        key.append(index)
-        plan = plans.get(tuple(key))
+        plan = plans.get(key)
         if plan is None:
             if len(plans) >= _MOST_PLANS:
                 plans.clear()
-            plan = plans[tuple(key)] = _Plan(describe(task, **more))
+            plan = plans[key] = _Plan(describe(task, **more))
         return plan.run(named)
 
     return launch
+
+
+def _signature(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """What a plan may depend on."""
+    address = tensor.data_ptr()
+    alignment = address % _COARSEST_ALIGNMENT if address else None
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.get_device(), alignment, tensor.is_neg()
 
 
 def _is_lazy(tensor: torch.Tensor) -> bool:
@@ -96,7 +97,8 @@ def _is_lazy(tensor: torch.Tensor) -> bool:
 
 def _placement(operand: Operand, is_copied: bool) -> Placement:
     tensor = new(operand.tensor.shape, operand.tensor.dtype) if is_copied else operand.tensor
-    return Placement(tensor.dtype, tensor.stride(), tensor.data_ptr() % _COARSEST_ALIGNMENT, operand.scaling)
+    misalignment = tensor.data_ptr() % _COARSEST_ALIGNMENT
+    return Placement(tensor.dtype, tensor.stride(), misalignment, operand.scaling, operand.is_output)
 
 
 class _Plan:
@@ -108,6 +110,9 @@ class _Plan:
         vectors = {name: field for name, field in fields.items() if isinstance(field, torch.Tensor)}
         tensors = vectors | {name: operand.tensor for name, operand in operands.items()}
         self._kernel, self._kind, self._device = launch.kernel, type(launch.job), launch.job[0].tensor.device
+        for name, each in tensors.items():
+            if not each.is_meta and each.device != self._device:
+                raise RuntimeError(f"Expected all tensors to be on {self._device}, but {name} is on {each.device}")
         self._new = [(name, each.shape, each.stride(), each.dtype) for name, each in tensors.items() if each.is_meta]
 
         copied = {name for name, each in tensors.items() if _is_lazy(each)}
@@ -136,14 +141,18 @@ class _Plan:
         for name, shape, strides in self._copied:
             source = named[name].as_strided(shape, strides)
             tensors[name] = torch.empty(shape, dtype=source.dtype, device=self._device).copy_(source)
-        values = self._template.copy()
-        for place, name in self._vectors:
-            values[place] = tensors[name]
-        for place, name, layout in self._matrices:
-            values[place] = (tensors[name], *layout)
         if self._runner is None:
-            self._runner = binaries.runner(self._kernel, self._tiles, self._kind, values, self._device)
-        self._runner(values)
+            example = self._values(tensors, lambda tensor: tensor)
+            self._runner = binaries.runner(self._kernel, self._tiles, self._kind, example, self._device)
+        self._runner(self._values(tensors, binaries.pointer))
         for name in self._copied_back:
             named[name].copy_(tensors[name])
         return named
+
+    def _values(self, tensors: Named, pointer: Callable[[torch.Tensor], Any]) -> list[Any]:
+        values = self._template.copy()
+        for place, name in self._vectors:
+            values[place] = pointer(tensors[name])
+        for place, name, layout in self._matrices:
+            values[place] = (pointer(tensors[name]), *layout)
+        return values

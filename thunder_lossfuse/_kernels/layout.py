@@ -14,6 +14,7 @@ import triton.language as tl
 from thunder_lossfuse._tasks import Scaling
 
 _VECTOR_BYTES = 16
+_STORE_BYTES = 256  # stores that start at such a boundary fill whole cache lines
 REGISTERS = 64  # a thread, so that a multiprocessor holds 32 warps
 _WARP = 32
 _SHORT_ROW = 4096
@@ -33,7 +34,7 @@ class Passes(enum.Enum):
 class Grid(NamedTuple):
     """Rows are numbered by an outer and an inner index. A program takes `rows` of them, `lanes`·`group` at a time."""
 
-    skipped: Any  # added to a program's number
+    offset: Any  # added to a program's number
     programs: Any
     inner: Any
     programs_per_outer: Any
@@ -54,6 +55,7 @@ class Matrix(NamedTuple):
     # is shared by the matrices whose rows reach a vector boundary at the same column.
     phase: Any
     is_repeated: Any  # every row is the same one
+    boundary: Any  # in elements; a row's vectors start at the first multiple of it
     is_scaled: Any
     scale: Any
     is_capped: Any
@@ -67,6 +69,7 @@ class Placement(NamedTuple):
     strides: tuple[int, ...]
     misalignment: int  # of the address, in bytes
     scaling: Scaling
+    is_output: bool
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,7 @@ def _tile(passes: Passes, classes: int, read_bytes: int, is_capped: bool, device
     if width <= _SHORT_ROW:
         warps = 1 if width <= 1024 else width // (_WARP * per_thread)
     elif passes in (Passes.WRITE, Passes.SELDOM_WRITE):
-        warps = 32 if width > 2**16 else 16 if passes is Passes.WRITE else 8
+        warps = 32 if width > 2**16 else 16
     else:
         per_thread *= 2 if read_bytes <= 2 and not is_capped else 1
         multiprocessors, cache_bytes = _resources(device)
@@ -156,6 +159,9 @@ def tiling(
         # The elements before and after a row's vectors take a lane each.
         if strides[2] != 1 or width < vector or (phase != ALIGNED and width < 2 * vector * vector):
             phase = SCATTERED
+        boundary = _STORE_BYTES // matrix.dtype.itemsize
+        if not matrix.is_output or width // group < boundary + group:
+            boundary = group
         layouts.append(
             (
                 strides[0],
@@ -163,6 +169,7 @@ def tiling(
                 _stride(strides[2], (0, 1)),
                 tl.constexpr(phase),
                 tl.constexpr(strides[:2] == [0, 0]),
+                tl.constexpr(boundary),
                 tl.constexpr(matrix.scaling.scale != 1),
                 float(matrix.scaling.scale),
                 tl.constexpr(matrix.scaling.cap is not None),

@@ -30,7 +30,7 @@ class Span(NamedTuple):
 
 @triton.jit
 def _position(grid: Grid) -> tl.tuple:
-    program = tl.program_id(0) + grid.skipped
+    program = tl.program_id(0) + grid.offset
     first = (program % grid.programs_per_outer).to(tl.int64) * grid.rows
     return (program // grid.programs_per_outer).to(tl.int64), first + tl.arange(0, grid.rows)
 
@@ -103,7 +103,7 @@ def sweep(
         elif phase != _SCATTERED:
             element_bytes: tl.constexpr = lead.pointer.dtype.element_ty.primitive_bitwidth // 8
             elements = _row_starts(grid, lead).to(tl.int64) // element_bytes
-            head = (-elements & (grid.group - 1)).to(tl.int32)[:, None, None]
+            head = (-elements & (lead.boundary - 1)).to(tl.int32)[:, None, None]
             body = (body - head) // grid.group * grid.group
 
         offsets = lanes * grid.group + tl.arange(0, grid.group)[None, None, :]
