@@ -112,7 +112,7 @@ def _is_gpu_float(value):
 
 
 def _is_not_matrix_work(bsym):
-    if bsym.sym.name in ("lossfuse_view_as_blocks", "lossfuse_split_weight"):  # a view, and O(V)
+    if bsym.sym.name in ("lossfuse_view_as_blocks", "lossfuse_split_weight", "lossfuse_is_live", "lossfuse_total"):
         return True
     return bsym.sym is prims.shape or prims.OpTags.SHAPE_OP in (bsym.sym.tags or ())
 

@@ -73,6 +73,20 @@ def test_few_long_rows_are_spread_over_the_gpu_where_that_is_possible(with_nvfus
     )
 
 
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("computed", [False, True])
+def test_labels_get_no_region_of_their_own_beside_a_kernel(device, computed, reduction):
+    def fn(x, y):
+        return F.cross_entropy(x, (y.abs() if computed else y.t()).reshape(-1), ignore_index=3, reduction=reduction)
+
+    compiled = check(fn, leaf(4, 8), torch.tensor([[3, 0], [7, 3]]), uses="cross_entropy")
+    names = [bsym.sym.name for bsym in thunder.last_traces(compiled)[-1].bound_symbols]
+    assert ("lossfuse_is_live" in names) == (bool(kernel_calls(compiled)) and "nvFusion0" not in names)
+    assert computed or not kernel_calls(compiled) or "nvFusion0" not in names
+    (loss,) = (bsym for bsym in rewritten_operations(compiled) if is_operator(bsym.sym))
+    assert loss.args[-1].labels_are_inputs != computed
+
+
 def test_the_default_on_the_cpu_is_the_decomposition():
     assert not kernel_calls(check(ALONE["plain"], *arguments(), uses="cross_entropy"))
 

@@ -46,7 +46,7 @@ class CrossEntropy:
     scaling: Scaling = UNSCALED
     label: Tensor | None = None  # one out of range makes its row NaN, which needs no host sync
     label_weight: Tensor | None = None  # NaN for a label out of range
-    live: Tensor | None = None  # other rows have no loss and no gradient
+    live: Tensor | None = None  # other rows have no loss and no gradient; the kernels take ones and zeros too
     soft: Tensor | None = None
     kept: float = 1.0
     share: float | None = None

@@ -25,14 +25,25 @@ def fusible_neighbours(loss: BoundSymbol, flow: Dataflow) -> list[BoundSymbol]:
     for operand in operands[:2]:
         if not dtypes.is_float_dtype(operand.dtype):
             continue
-        while (step := step_before(operand, flow)) and step.kind in _VIEWS:
-            operand = step.source
-        found += [flow.producer(operand), *_readers(operand, flow)]
+        base = _behind_views(operand, flow)
+        found += [flow.producer(base), *_readers(base, flow)]
     if loss.sym in (softmax.softmax, softmax.log_softmax) or (
         loss.sym is kl_div.kl_div and options.reduction == "none"
     ):
         found += _readers(loss.output, flow)
     return [bsym for bsym in found if bsym is not None and bsym is not loss and _is_fusible(bsym)]
+
+
+def is_input(tensor: TensorProxy, flow: Dataflow) -> bool:
+    """Whether it is an input of the trace, or a view of one."""
+    producer = flow.producer(_behind_views(tensor, flow))
+    return producer is None or producer.sym is prims.unpack_trivial
+
+
+def _behind_views(tensor: TensorProxy, flow: Dataflow) -> TensorProxy:
+    while (step := step_before(tensor, flow)) and step.kind in _VIEWS:
+        tensor = step.source
+    return tensor
 
 
 def _readers(tensor: TensorProxy, flow: Dataflow) -> Iterator[BoundSymbol]:

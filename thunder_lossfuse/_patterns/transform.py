@@ -13,15 +13,14 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, TraceProvenance, TraceTag, from_trace, tracectx
 from thunder.core.transform_common import Transform, dce
 
-from thunder_lossfuse._backends import choice
 from thunder_lossfuse._patterns.absorb import Absorber
 from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs, tensor_outputs
-from thunder_lossfuse._patterns.neighbours import fusible_neighbours
+from thunder_lossfuse._patterns.neighbours import fusible_neighbours, is_input
 from thunder_lossfuse._patterns.products import WeightedSum, find_weighted_sum
 from thunder_lossfuse._patterns.saved import recompute_from_narrow_source, snapshot
 from thunder_lossfuse._patterns.steps import DETACH, is_detached
 from thunder_lossfuse._rules import softmax
-from thunder_lossfuse._rules.cross_entropy import label_task
+from thunder_lossfuse._rules.cross_entropy import cross_entropy, takes_kernels
 from thunder_lossfuse._rules.operators import is_operator
 from thunder_lossfuse._sites import own_site, sites_within
 
@@ -115,20 +114,23 @@ def _with_neighbours_considered(trace: TraceCtx) -> list[BoundSymbol]:
             continue
         neighbours = fusible_neighbours(bsym, flow)
         *operands, options = bsym.args
-        if (match := find_weighted_sum(bsym, flow)) and _merge(match, neighbours, flow, from_trace(trace)):
-            continue
-        if not neighbours:
-            flow.replace(position, [bsym.from_bsym(args=(*operands, replace(options, stands_alone=True)))])
+        options = replace(options, stands_alone=not neighbours)
+        if bsym.sym is cross_entropy:
+            options = replace(options, labels_are_inputs=is_input(operands[1], flow))
+        marked = bsym.from_bsym(args=(*operands, options))
+        flow.replace(position, [marked])
+        if match := find_weighted_sum(marked, flow):
+            _merge(match, all(neighbour is match.product for neighbour in neighbours), flow, from_trace(trace))
     return flow.operations()
 
 
-def _merge(match: WeightedSum, neighbours: list[BoundSymbol], flow: Dataflow, scratch: TraceCtx) -> bool:
+def _merge(match: WeightedSum, stands_alone: bool, flow: Dataflow, scratch: TraceCtx) -> None:
+    """Only where the kernels would take the merged operation."""
+    scores, *_, options = match.loss.args
+    if not takes_kernels(scores, replace(options, stands_alone=stands_alone)):
+        return
     originals = match.loss.output, match.total.output
     with tracectx(scratch), _grad_enabled(), langctx(Languages.CLANG):
-        # Traces a few operations on the labels too, which nothing reads.
-        task = label_task(*match.loss.args)
-        if not choice.takes_kernels(task, all(neighbour is match.product for neighbour in neighbours)):
-            return False
         results = match.trace()
     for original in (*originals, match.product.output):
         flow.replace(flow.position(original), [])
@@ -136,7 +138,6 @@ def _merge(match: WeightedSum, neighbours: list[BoundSymbol], flow: Dataflow, sc
     flow.replace(match.position, _in_place_of(match.loss, scratch, renamed))
     if site := own_site(match.loss):
         site.fused.append("weighted sum")
-    return True
 
 
 def _in_place_of(bsym: BoundSymbol, scratch: TraceCtx, renamed: dict[Any, TensorProxy]) -> list[BoundSymbol]:

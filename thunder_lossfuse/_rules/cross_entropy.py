@@ -8,6 +8,7 @@ from thunder.core.proxies import TensorProxy
 from thunder_lossfuse._backends import choice, kernels
 from thunder_lossfuse._backends.decomposition.cross_entropy import over_log_probabilities
 from thunder_lossfuse._backends.primitives import Backward, cast, is_empty, per_row, sum_to_shape
+from thunder_lossfuse._environment import nvfuser_runs_on
 from thunder_lossfuse._rules.labels import read_labels, weight_gradient
 from thunder_lossfuse._rules.operators import operator
 from thunder_lossfuse._rules.options import ClassOptions
@@ -32,10 +33,17 @@ def _task(scores: Tensor, options: ClassOptions, divisor: Tensor | int | None, *
     )
 
 
-def label_task(scores: Tensor, target: Tensor, weight: Tensor | None, options: ClassOptions) -> CrossEntropy:
-    labels = read_labels(target, scores.shape[options.dim], weight, options)
-    of_rows = {"label": labels.label, "label_weight": labels.weight, "live": labels.live}
-    return _task(scores, options, labels.divisor, class_weights=weight if options.smoothing else None, **of_rows)
+def takes_kernels(scores: TensorProxy, options: ClassOptions) -> bool:
+    return choice.takes_kernels(_task(scores, options, None), options.stands_alone)
+
+
+def label_task(
+    scores: Tensor, target: Tensor, weight: Tensor | None, options: ClassOptions, for_kernels: bool = False
+) -> CrossEntropy:
+    # Where nvFuser has other work on the labels, that region does the rest too.
+    unfused = for_kernels and weight is None and (options.labels_are_inputs or not nvfuser_runs_on(scores.device))
+    labels = read_labels(target, scores.shape[options.dim], weight, options, unfused)
+    return _task(scores, options, class_weights=weight if options.smoothing else None, **labels)
 
 
 def soft_task(scores: Tensor, target: Tensor, weight: Tensor | None, options: ClassOptions) -> CrossEntropy:
@@ -48,7 +56,8 @@ def soft_task(scores: Tensor, target: Tensor, weight: Tensor | None, options: Cl
 def cross_entropy(
     scores: TensorProxy, target: TensorProxy, weight: TensorProxy | None, options: ClassOptions
 ) -> tuple[TensorProxy, Backward]:
-    result, backward = choice.trace(label_task(scores, target, weight, options), options.stands_alone)
+    task = label_task(scores, target, weight, options, takes_kernels(scores, options))
+    result, backward = choice.trace(task, options.stands_alone)
     return result, lambda upstream: (*backward(upstream), None, weight_gradient(weight, upstream))
 
 
@@ -57,7 +66,8 @@ def cross_entropy_and_products(
     scores: TensorProxy, target: TensorProxy, weight: TensorProxy | None, partner: TensorProxy, options: ClassOptions
 ) -> tuple[tuple[TensorProxy, TensorProxy], Backward]:
     """The loss, and each row's Σ scores·partner from the same read. Only the kernels have it."""
-    results, for_scores = kernels.trace(replace(label_task(scores, target, weight, options), partner=partner))
+    task = label_task(scores, target, weight, options, for_kernels=True)
+    results, for_scores = kernels.trace(replace(task, partner=partner))
 
     def backward(upstream: TensorProxy, products_upstream: TensorProxy) -> tuple[TensorProxy | None, ...]:
         spread = per_row(products_upstream, scores.shape, (options.dim,))

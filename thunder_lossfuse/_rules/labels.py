@@ -1,41 +1,43 @@
 """What class labels mean for each row: `ignore_index`, class weights, a mean's divisor, and the CPU's range check."""
 
-from dataclasses import dataclass
 from typing import NoReturn
 
 import torch
+from thunder.core import dtypes
 from thunder.core.devices import DeviceType
 from thunder.core.proxies import TensorProxy
 
 from thunder_lossfuse._backends.primitives import cast, held, look_up, sum_all, where
-from thunder_lossfuse._registry import registry
+from thunder_lossfuse._registry import opaque, registry
 from thunder_lossfuse._rules.operators import pass_through
 from thunder_lossfuse._rules.options import ClassOptions
 from thunder_lossfuse._tasks import Tensor, compute_dtype
 
 
-@dataclass(frozen=True)
-class Labels:
-    """One value a row, but for `divisor`."""
-
-    label: Tensor
-    live: Tensor  # not ignored
-    weight: Tensor | None
-    divisor: Tensor | None  # of a mean
-
-
-def read_labels(labels: Tensor, classes: int, weight: Tensor | None, options: ClassOptions) -> Labels:
+def read_labels(
+    labels: Tensor, classes: int, weight: Tensor | None, options: ClassOptions, unfused: bool
+) -> dict[str, Tensor | None]:
+    """The fields of a `CrossEntropy` that labels decide. `unfused` needs the kernels, and no weight."""
     dtype = compute_dtype(options.dtype)
-    labels = held(cast(labels, torch.int64))
+    labels = cast(labels, torch.int64) if unfused else held(cast(labels, torch.int64))
     if isinstance(labels, TensorProxy) and labels.device.devicetype is DeviceType.CPU:
         labels = _check_labels(labels, classes, options.ignore_index)
-    live = labels != options.ignore_index
-    row_weight = None if weight is None else look_up(weight, labels, dtype)
-    if options.reduction != "mean":
-        return Labels(labels, live, row_weight, None)
-    return Labels(
-        labels, live, row_weight, sum_all(cast(live, dtype) if weight is None else where(live, row_weight, 0.0))
-    )
+    live = _is_live(labels, options.ignore_index, dtype) if unfused else labels != options.ignore_index
+    label_weight = None if weight is None else look_up(weight, labels, dtype)
+    divisor = None
+    if options.reduction == "mean":
+        counted = cast(live, dtype) if weight is None else where(live, label_weight, 0.0)
+        divisor = _total(counted) if unfused else sum_all(counted)
+    return {"label": labels, "label_weight": label_weight, "live": live, "divisor": divisor}
+
+
+# Opaque, because the host runs these two faster than an nvFuser region of their own. Ones and zeros spare a cast.
+_is_live = opaque(
+    "lossfuse_is_live",
+    lambda labels, ignore_index, dtype: TensorProxy(like=labels, dtype=dtypes.to_dtype(dtype)),
+    lambda labels, ignore_index, dtype: torch.ne(labels, ignore_index, out=torch.empty_like(labels, dtype=dtype)),
+)
+_total = opaque("lossfuse_total", lambda values: TensorProxy(like=values, shape=()), torch.sum)
 
 
 def _raise_if_out_of_range(labels: torch.Tensor, classes: int, ignore_index: int) -> torch.Tensor:
