@@ -3,7 +3,7 @@
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch.autograd import DeviceType
@@ -82,17 +82,18 @@ def copy_milliseconds(tensor: torch.Tensor) -> float:
     return gpu_milliseconds(step, step.restore, repeats=3)
 
 
-def host_milliseconds(step: Step, batches: int = 4, batch: int = 10) -> float:
-    """The median time to enqueue a step. The backward stays on this thread, whose wake-ups would drown the rest."""
-    times = []
+def host_milliseconds(steps: Mapping[str, Step], turns: int = 15, batch: int = 5) -> dict[str, float]:
+    """The median time to enqueue each step. They take turns, because a host's speed drifts by more than they differ."""
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    # The backward stays on this thread, whose wake-ups would drown the rest.
     with torch.autograd.set_multithreading_enabled(False):
-        for _ in range(batches):
+        for _, (name, step) in itertools.product(range(turns), steps.items()):
             step.restore()
             for _ in range(batch):
                 start = time.perf_counter()
                 step.enqueue()
-                times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times)
+                times[name].append(time.perf_counter() - start)
+    return {name: 1000 * statistics.median(each) for name, each in times.items()}
 
 
 def peak_mebibytes(step: Step) -> float:

@@ -105,7 +105,11 @@ def tables() -> dict[str, str]:
             "wall_ms": 1000 * each["stats"]["median"],
         }
         for each in stored["benchmarks"]
+        if "contender" in each["extra_info"]
     }
+    for each in stored["benchmarks"]:
+        for contender, time in each["extra_info"].get("host_ms", {}).items():
+            results[each["group"], contender]["host_ms"] = time
     names = [workload.name for workload in WORKLOADS]
     versions = ", ".join(f"{name} {version}" for name, version in stored["machine_info"]["packages"].items())
     workloads = [[each.name, " × ".join(map(str, each.shape)), each.description] for each in WORKLOADS]

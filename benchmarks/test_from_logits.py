@@ -25,25 +25,29 @@ PEERS = {
 }
 
 
-def _case(workload):
-    inputs = workload.inputs()
-    return workload, inputs, *measure.reference(workload.function, inputs), measure.copy_milliseconds(inputs[0])
+class Case:
+    """A workload's inputs and eager's answer, and the contenders that have run it."""
+
+    def __init__(self, workload):
+        torch.compiler.reset()
+        self.workload, self.inputs, self.correct_steps = workload, workload.inputs(), {}
+        self.expected, self.upstream = measure.reference(workload.function, self.inputs)
+        self.copy_ms = measure.copy_milliseconds(self.inputs[0])
 
 
 @pytest.fixture(scope="module", params=WORKLOADS, ids=lambda workload: workload.name)
 def case(request):
-    return _case(request.param)
+    return Case(request.param)
 
 
 @pytest.fixture(scope="module", params=SWEEP, ids=lambda workload: workload.name)
 def sweep_case(request):
-    return _case(request.param)
+    return Case(request.param)
 
 
 def _compiled(workload, contender):
     if contender == "Liger":
         pytest.importorskip("liger_kernel")
-    torch.compiler.reset()
     return (
         thunder.jit(workload.function, executors=OURS[contender]) if contender in OURS else PEERS[contender](workload)
     )
@@ -53,37 +57,48 @@ def _record(benchmark, step, group, **extra):
     benchmark.group = group
     benchmark.pedantic(step, setup=step.restore, rounds=20, warmup_rounds=3)
     benchmark.extra_info.update(
-        host_ms=measure.host_milliseconds(step),
-        gpu_ms=measure.gpu_milliseconds(step, step.restore),
-        peak_mib=measure.peak_mebibytes(step),
-        **extra,
+        gpu_ms=measure.gpu_milliseconds(step, step.restore), peak_mib=measure.peak_mebibytes(step), **extra
     )
 
 
 def _run(benchmark, case, contender):
-    workload, inputs, expected, upstream, copy_ms = case
-    function = _compiled(workload, contender)
+    function = _compiled(case.workload, contender)
     if function is None:
         pytest.skip(f"{contender} has no equivalent")
-    step = measure.Step(function, inputs, [upstream])
+    step = measure.Step(function, case.inputs, [case.upstream])
     try:
-        correct = measure.agrees(step(), expected)
+        correct = measure.agrees(step(), case.expected)
     except RuntimeError as error:
         if contender in OURS or isinstance(error, torch.OutOfMemoryError):
             raise
         pytest.skip(f"{contender} refuses it: {error}")
+    if correct:
+        case.correct_steps[contender] = step
     extra = {}
     if contender in OURS:
         (backend,) = {name for name in ("Triton", "nvFuser") if name in explain(function)}
         assert correct and "fallback" not in explain(function) and contender in ("lossfuse", f"lossfuse, {backend}")
-        least_bytes = sum(tensor.nbytes for tensor in (*inputs, *expected))
-        extra = {"backend": backend, "least_bytes": least_bytes, "copy_ms": copy_ms, "copy_bytes": 2 * inputs[0].nbytes}
-    _record(benchmark, step, workload.name, contender=contender, correct=correct, **extra)
+        extra = {
+            "backend": backend,
+            "least_bytes": sum(tensor.nbytes for tensor in (*case.inputs, *case.expected)),
+            "copy_ms": case.copy_ms,
+            "copy_bytes": 2 * case.inputs[0].nbytes,
+        }
+    _record(benchmark, step, case.workload.name, contender=contender, correct=correct, **extra)
 
 
 @pytest.mark.parametrize("contender", [*PEERS, *OURS])
 def test_step(benchmark, case, contender):
     _run(benchmark, case, contender)
+
+
+def test_host_time(benchmark, case):
+    """Of the contenders that `test_step` has just compiled for this case."""
+    if not case.correct_steps:
+        pytest.skip("needs test_step in the same run")
+    benchmark.group = case.workload.name
+    benchmark.extra_info["host_ms"] = benchmark.pedantic(measure.host_milliseconds, (case.correct_steps,))
+    case.correct_steps.clear()
 
 
 @pytest.mark.parametrize("upstream", UPSTREAMS)
