@@ -98,7 +98,7 @@ def _speedups(results: Results, names: Sequence[str]) -> str:
 
 
 def tables() -> dict[str, str]:
-    stored = json.loads((ROOT / "benchmarks" / "results.json").read_text())
+    stored = json.loads((ROOT / "benchmarks" / "results" / "from_logits.json").read_text())
     results = {
         (each["group"], each["extra_info"]["contender"]): {
             **each["extra_info"],

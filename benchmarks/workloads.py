@@ -35,9 +35,13 @@ def _liger(name: str, **options: Any) -> Function:
     return getattr(import_module("liger_kernel.transformers"), name)(**options)
 
 
+def random_labels(shape: torch.Size, classes: int, ignored: float) -> torch.Tensor:
+    labels = torch.randint(classes, shape, device="cuda")
+    return labels.masked_fill(torch.rand(shape, device="cuda") < ignored, -100)
+
+
 def _labels(logits: torch.Tensor, ignored: float = 0.0) -> Tensors:
-    labels = torch.randint(logits.shape[-1], logits.shape[:-1], device=logits.device)
-    return (labels.masked_fill(torch.rand(labels.shape, device=logits.device) < ignored, -100),)
+    return (random_labels(logits.shape[:-1], logits.shape[-1], ignored),)
 
 
 def _cross_entropy(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:

@@ -5,6 +5,7 @@ It is a script because a process either interprets Triton or compiles it.
 
 import json
 import sys
+from dataclasses import replace
 
 import torch
 from triton.backends.compiler import GPUTarget
@@ -23,6 +24,13 @@ def run_cross_entropy(x, scaling=UNSCALED, **fields):
     _, stats, prepared, products = cross_entropy.forward(task, prepare="partner" not in fields)
     addend = None if products is None else x
     cross_entropy.backward(task, stats, torch.ones(()), addend, prepared, products)
+
+
+def run_chunk(classes):
+    x, upstream = half(4, -(-classes // 128) * 128)[:, :classes], torch.ones(4)
+    task = CrossEntropy(x, (1,), torch.float32, True, None, label=torch.zeros(4, dtype=torch.int64))
+    _, stats = cross_entropy.of_chunk(task, upstream)
+    cross_entropy.of_block(replace(task, label=None), stats, upstream)
 
 
 def run_softmax(x, form, dim=1):
@@ -56,6 +64,7 @@ CASES = {
     "bert, shifted": lambda: run_cross_entropy(half(2, 4, 30522)[:, :-1]),
     "options": lambda: run_cross_entropy(half(4, 32000), CAPPED, share=0.1, class_weights=torch.ones(32000)),
     "fp64, dense": lambda: run_cross_entropy(x := half(4, 1000).double(), soft=x, partner=x),
+    "a chunk of gpt2": lambda: run_chunk(50257),
     "softmax": lambda: run_softmax(half(4, 262147), "softmax"),
     "log_softmax": lambda: run_softmax(half(400, 16).half(), "log_softmax"),
     "logsumexp": lambda: run_softmax(half(4, 4096).float(), "logsumexp"),

@@ -68,6 +68,18 @@ def decomposition_device(request, monkeypatch):
     yield from _on(request, monkeypatch)
 
 
+@pytest.fixture(params=[_CPU, _INTERPRETED, _TRITON, _WITH_NVFUSER[1]])
+def chunk_device(request, monkeypatch):
+    """As `device`, where a linear layer is fused."""
+    yield from _on(request, monkeypatch)
+
+
+@pytest.fixture(params=[_CPU, _WITH_NVFUSER[1]])
+def default_device(request, monkeypatch):
+    """As `device`, with `lossfuse_ex` only."""
+    yield from _on(request, monkeypatch)
+
+
 @pytest.fixture(params=[_TRITON, *_WITH_NVFUSER])
 def gpu(request, monkeypatch):
     """As `device`, on the GPU only."""

@@ -8,6 +8,7 @@ from thunder.dynamo import thunderfx
 from torch.overrides import TorchFunctionMode
 
 from thunder_lossfuse import LossFuseExecutor, _internals, lossfuse_ex
+from thunder_lossfuse._backends import linear
 from thunder_lossfuse._backends.kernels import BACKWARDS, FORWARDS
 from thunder_lossfuse._patterns.transform import rewritten_trace
 from thunder_lossfuse._rules.operators import is_operator
@@ -20,17 +21,14 @@ DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 BACKEND = "auto"
 
 
-def executors():
-    if BACKEND == "triton":  # without nvFuser, as on torch 2.11
-        return [
-            LossFuseExecutor("triton"),
-            *(each for each in thunder.get_default_executors() if each.name != "nvfuser"),
-        ]
-    return [lossfuse_ex if BACKEND == "auto" else LossFuseExecutor(BACKEND), *thunder.get_default_executors()]
+def executors(budget=None):
+    ours = lossfuse_ex if BACKEND == "auto" and budget is None else LossFuseExecutor(BACKEND, memory_budget=budget)
+    # The kernels are forced without nvFuser, as on torch 2.11.
+    return [ours, *(each for each in thunder.get_default_executors() if BACKEND != "triton" or each.name != "nvfuser")]
 
 
-def compiled_with_lossfuse(fn, via="jit", **options):
-    return {"jit": thunder.jit, "thunderfx": thunderfx}[via](fn, executors=executors(), **options)
+def compiled_with_lossfuse(fn, via="jit", budget=None, **options):
+    return {"jit": thunder.jit, "thunderfx": thunderfx}[via](fn, executors=executors(budget), **options)
 
 
 def leaf(*shape, dtype=torch.float32):
@@ -77,22 +75,36 @@ def saved_for_backward(compiled, at_least):
     return [thunder.dtypes.to_torch_dtype(tensor.dtype) for tensor in large]
 
 
+def _calls(compiled, symbols):
+    inner = [inner for trace in final_traces(compiled) for bsym in trace.bound_symbols for inner in walk(bsym)]
+    return [bsym for bsym in inner if bsym.sym in symbols]
+
+
 def kernel_calls(compiled):
     """The Triton operations of the forward and then the backward trace."""
-    inner = [inner for trace in final_traces(compiled) for bsym in trace.bound_symbols for inner in walk(bsym)]
-    return [bsym for bsym in inner if bsym.sym in FORWARDS | BACKWARDS]
+    return _calls(compiled, FORWARDS | BACKWARDS)
+
+
+def chunked_calls(compiled):
+    return _calls(compiled, (linear.FORWARD, linear.BACKWARD))
 
 
 def _has_a_kernel(operator):
     scores, options = operator.args[0], operator.args[-1]
     tensors = operator.args[:2] if "kl_div" in operator.sym.name else [scores]
     has_rows = any(each.ndim for each in tensors) and all(each.numel for each in tensors)
-    return "nll_loss" not in operator.sym.name and has_rows and len(getattr(options, "dims", ())) < 2
+    return (
+        operator.sym.name not in ("lossfuse_nll_loss", "lossfuse_linear_cross_entropy")
+        and has_rows
+        and len(getattr(options, "dims", ())) < 2
+    )
 
 
 def assert_loss_is_fused(compiled):
     """In the kernels if they are forced, and otherwise, on a GPU, in them or in nvFuser."""
     in_kernels = {own_site(bsym) for bsym in kernel_calls(compiled)}
+    for bsym in chunked_calls(compiled):
+        assert bsym.kwargs["uses_kernels"] == (BACKEND == "triton" or bsym.kwargs["hidden"].device.type == "cuda")
     if BACKEND == "triton":
         losses = [bsym for bsym in rewritten_operations(compiled) if is_operator(bsym.sym)]
         assert in_kernels == {own_site(bsym) for bsym in losses if _has_a_kernel(bsym)}
@@ -103,7 +115,12 @@ def assert_loss_is_fused(compiled):
             ours = any(not site.fallback for site in sites_within(bsym))
             computes = any(inner.sym.is_prim and not _is_not_matrix_work(inner) for inner in walk(bsym))
             on_gpu = any(_is_gpu_float(out) for out in bsym.flat_proxy_outs)
-            if ours and computes and on_gpu and bsym.sym not in FORWARDS | BACKWARDS:
+            if (
+                ours
+                and computes
+                and on_gpu
+                and bsym.sym not in {*FORWARDS, *BACKWARDS, linear.FORWARD, linear.BACKWARD}
+            ):
                 assert bsym.sym.name.startswith("nvFusion"), f"outside nvFuser: {bsym}"
 
 
@@ -146,7 +163,7 @@ def _values_and_gradients(fn, args, upstreams):
     return [*outputs, *torch.autograd.grad(differentiable, inputs, cotangents, materialize_grads=True)]
 
 
-def assert_as_accurate(actual, eager, exact, resolution, scale=0.0):
+def assert_as_accurate(actual, eager, exact, resolution, scale=0.0, norm=torch.inf):
     """At most twice eager's error against float64, above the rounding noise of the arithmetic."""
     assert (actual.dtype, actual.shape, actual.device) == (eager.dtype, eager.shape, eager.device)
     actual, eager, exact = actual.detach(), eager.detach(), exact.detach()
@@ -156,14 +173,14 @@ def assert_as_accurate(actual, eager, exact, resolution, scale=0.0):
         error, eager_error = (
             (value.double() - exact)[finite].abs().nan_to_num(nan=torch.inf) for value in (actual, eager)
         )
-        eager_error = eager_error.nan_to_num(posinf=0.0).max()
-        assert error.max() <= 2 * eager_error + 16 * resolution * max(scale, exact[finite].abs().max())
+        eager_error = eager_error.nan_to_num(posinf=0.0).norm(norm)
+        assert error.norm(norm) <= 2 * eager_error + 16 * resolution * max(scale, exact[finite].double().norm(norm))
 
 
-def assert_matches_eager(ours, fn, *args, scale=0.0):
+def assert_matches_eager(ours, fn, *args, scale=0.0, norm=torch.inf):
     """Asserts that values and gradients are those of `fn` in eager, and that the arguments end up alike.
 
-    `scale` is the size of the terms, for results in which they cancel.
+    `scale` is the size of the terms, for results in which they cancel. Errors are measured in `norm`.
     """
     upstreams = []
     eager_args, our_args = [_copy(arg) for arg in args], [_copy(arg) for arg in args]
@@ -174,16 +191,16 @@ def assert_matches_eager(ours, fn, *args, scale=0.0):
 
     all_double = all(value.dtype == torch.float64 for value in eager)
     for results in zip(actual, eager, exact, strict=True):
-        assert_as_accurate(*results, torch.finfo(torch.float64 if all_double else torch.float32).eps, scale)
+        assert_as_accurate(*results, torch.finfo(torch.float64 if all_double else torch.float32).eps, scale, norm)
     for our_arg, eager_arg in zip(our_args, eager_args, strict=True):
         if isinstance(our_arg, torch.Tensor):
             torch.testing.assert_close(our_arg, eager_arg, rtol=0, atol=0, equal_nan=True)
 
 
-def check(fn, *args, uses, via="jit", scale=0.0, **options):
+def check(fn, *args, uses, via="jit", scale=0.0, norm=torch.inf, **options):
     """Asserts that `fn` compiles to eager's numbers, with exactly the operators in `uses`, and that they are fused."""
     compiled = compiled_with_lossfuse(fn, via, **options)
-    assert_matches_eager(compiled, fn, *args, scale=scale)
+    assert_matches_eager(compiled, fn, *args, scale=scale, norm=norm)
     assert operators(compiled) == ([uses] if isinstance(uses, str) else uses)
     assert_loss_is_fused(compiled)
     return compiled

@@ -17,7 +17,7 @@ def test_the_demo():
     result = subprocess.run([sys.executable, "-m", "thunder_lossfuse"], capture_output=True, text=True, cwd=ROOT)
     assert result.returncode == 0, result.stderr
     assert "The losses agree" in result.stdout
-    assert re.search(r"cross_entropy +__main__.py:\d+ +1 +view", result.stdout)
+    assert re.search(r"cross_entropy +__main__.py:\d+ +1 +linear, view", result.stdout)
 
 
 def test_the_notebook():

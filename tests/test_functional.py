@@ -52,7 +52,7 @@ def plain_cpu(monkeypatch):
     monkeypatch.setattr(_kernels, "why_unavailable", lambda device: "the Triton kernels need an NVIDIA GPU")
 
 
-@pytest.mark.parametrize("name", functional.__all__)
+@pytest.mark.parametrize("name", [name for name in functional.__all__ if name != "linear_cross_entropy"])
 def test_the_signatures_are_torchs(name):
     def parameters(module):
         return [(each.name, each.default) for each in inspect.signature(getattr(module, name)).parameters.values()]

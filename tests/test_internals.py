@@ -44,9 +44,9 @@ def test_a_transform_added_while_tracing_runs_once():
 
 
 def test_autocast_state():
-    assert not while_tracing(lambda: _internals.autocast_is_on("cpu"))
+    assert while_tracing(lambda: _internals.autocast_dtype("cpu") is None)
     with torch.autocast("cpu"):
-        assert while_tracing(lambda: _internals.autocast_is_on("cpu"))
+        assert while_tracing(lambda: _internals.autocast_dtype("cpu") is torch.bfloat16)
 
 
 def test_frames():

@@ -154,7 +154,7 @@ def test_the_same_bits_whether_a_call_prepares_or_not(preparing, classes):
 )
 def test_checkpoints_in_the_trace_save_no_gradient(kernel_device, block, via):
     def fn(x, w, y):
-        return checkpoint(lambda x, w, y: block(x @ w, y), x, w, y, use_reentrant=False)
+        return checkpoint(lambda x, w, y: block((x @ w).sin(), y), x, w, y, use_reentrant=False)
 
     compiled = compiled_with_lossfuse(fn, via)
     assert_matches_eager(compiled, fn, leaf(6, 2), leaf(2, 50), torch.randint(50, (6,)), scale=100)

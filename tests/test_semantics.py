@@ -5,11 +5,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from thunder.core import prims
 from torch import nn
 
-from tests import helpers
-from tests.helpers import backward_prims, check, compiled_with_lossfuse, distribution, leaf, operators
+from tests.helpers import check, compiled_with_lossfuse, distribution, leaf, operators
 
 
 def scores():
@@ -169,7 +167,7 @@ def test_empty_tensors(device, shape, name, fn):
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 def test_every_label_ignored(device, smoothing):
     def fn(hidden, weight, y):
-        return F.cross_entropy(F.linear(hidden, weight), y, label_smoothing=smoothing)
+        return F.cross_entropy(F.linear(hidden, weight).sin(), y, label_smoothing=smoothing)
 
     hidden, weight, compiled = leaf(4, 8), leaf(5, 8), compiled_with_lossfuse(fn)
     loss = compiled(hidden, weight, torch.full((4,), -100))
@@ -240,38 +238,6 @@ def test_a_half_precision_mean_stays_finite(device):
     x = torch.tensor([[0.0, 20.0]], dtype=torch.float16).repeat(8192, 1).requires_grad_()
     loss, _ = run(F.cross_entropy, x, torch.zeros(8192, dtype=torch.int64))
     assert loss.dtype == torch.float16 and loss.item() == 20
-
-
-def test_the_head_gradient_is_as_accurate_as_eagers(device):
-    tokens = 512 if (device, helpers.BACKEND) == ("cpu", "triton") else 4096  # the interpreter is slow
-    hidden, weight = (torch.randn(rows, 16, dtype=torch.bfloat16, requires_grad=True) for rows in (tokens, 50))
-    check(
-        lambda h, w, y: F.cross_entropy(F.linear(h, w), y),
-        hidden,
-        weight,
-        torch.randint(50, (tokens,)),
-        uses="cross_entropy",
-    )
-
-
-@pytest.mark.parametrize("frozen", ["nothing", "hidden", "head"])
-def test_frozen_operands_cost_no_gemm(device, frozen):
-    hidden, weight, bias = leaf(6, 4), leaf(9, 4), leaf(9)
-    hidden.requires_grad_(frozen != "hidden")
-    weight.requires_grad_(frozen != "head")
-
-    def fn(hidden, weight, bias, y):
-        return F.cross_entropy(F.linear(hidden, weight, bias), y)
-
-    compiled = check(fn, hidden, weight, bias, torch.randint(9, (6,)), uses="cross_entropy", scale=10)
-    assert sum(bsym.sym is prims.matmul for bsym in backward_prims(compiled)) == (2 if frozen == "nothing" else 1)
-
-
-def test_tied_weights(device):
-    def fn(table, tokens, y):
-        return F.cross_entropy(F.linear(F.embedding(tokens, table).tanh(), table), y)
-
-    check(fn, leaf(9, 4), torch.randint(9, (6,)), torch.randint(9, (6,)), uses="cross_entropy", scale=10)
 
 
 def test_backward_twice_and_the_same_bits_twice(device):

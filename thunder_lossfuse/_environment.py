@@ -25,6 +25,15 @@ def requested_backend() -> str:
     return backend_among(active_executors())
 
 
+def requested_budget() -> int | None:
+    return next((getattr(each, "memory_budget", None) for each in active_executors() if each == registry), None)
+
+
+def earlier_executors() -> tuple[Executor, ...]:
+    executors = active_executors()
+    return executors[: executors.index(registry)]
+
+
 def is_gpu(device: Device) -> bool:
     return device.devicetype is DeviceType.CUDA
 

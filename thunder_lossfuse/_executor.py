@@ -8,6 +8,8 @@ from thunder.extend import FusionExecutor, OperatorExecutor, register_executor
 
 from thunder_lossfuse import _internals, _kernels
 from thunder_lossfuse._capture import dispatch, fx
+from thunder_lossfuse._linear.plan import check_budget
+from thunder_lossfuse._patterns.chunked_gradients import settle_chunked_gradients
 from thunder_lossfuse._patterns.gradient_sum import sink_to_gradient_sums
 from thunder_lossfuse._patterns.kernel_gradients import settle_kernel_gradients
 from thunder_lossfuse._patterns.transform import with_operations
@@ -23,19 +25,22 @@ class LossFuseExecutor(OperatorExecutor, FusionExecutor):
 
     Args:
         backend: "triton" for the kernels, "nvfuser" for the decompositions, or "auto" for the faster at each loss.
+        memory_budget: the bytes of scratch memory for a linear layer that is fused into its loss. Less is slower.
+            None takes what full speed needs.
 
     Raises:
-        ValueError: for any other `backend`.
+        ValueError: for any other `backend`, or a `memory_budget` that is not a positive integer.
         ImportError: for "triton" if Triton does not import.
     """
 
-    def __init__(self, backend: _Backend = "auto") -> None:
+    def __init__(self, backend: _Backend = "auto", *, memory_budget: int | None = None) -> None:
+        check_budget(memory_budget)
         if backend not in get_args(_Backend):
             raise ValueError(f"backend must be one of {get_args(_Backend)}, not {backend!r}")
         if backend == "triton" and (reason := _kernels.why_no_triton()):
             raise ImportError(f'backend="triton" cannot be used: {reason}')
         super().__init__(registry.name)
-        self._backend = backend
+        self._backend, self._memory_budget = backend, memory_budget
         self.implmap.update(registry.implmap)
         self.opmap.update(registry.opmap)
         _internals.lookasides(self).update(dispatch.lookasides())
@@ -44,12 +49,16 @@ class LossFuseExecutor(OperatorExecutor, FusionExecutor):
     def backend(self) -> str:
         return self._backend
 
+    @property
+    def memory_budget(self) -> int | None:
+        return self._memory_budget
+
     def can_fuse(self, bsym: BoundSymbol) -> bool:
         return self.can_execute(bsym)
 
     def fusion_pass(self, trace: TraceCtx) -> TraceCtx:
         count_fused_writes(trace.bound_symbols)
-        bsyms = settle_kernel_gradients(sink_to_gradient_sums(trace.bound_symbols))
+        bsyms = settle_kernel_gradients(sink_to_gradient_sums(settle_chunked_gradients(trace.bound_symbols)))
         return with_operations(trace, bsyms, "lossfuse gradient sums")
 
 

@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import thunder
@@ -32,22 +33,29 @@ def thunderfx_backend(compiled: Any) -> Any:
     return compiled._backend if isinstance(compiled, thunder.dynamo.compiler.ThunderFXCompiledObject) else None
 
 
-def add_transform_once(kind: type[Transform]) -> None:
-    """Puts a transform first in the compilation in progress, leaving the list that the user passed untouched."""
+def add_transform_once(kind: type[Transform], last: bool = False) -> None:
+    """Puts a transform first or last in the compilation in progress, leaving the user's own list untouched."""
     build = get_compile_data().apply_transforms_and_build_cache_entry
     cell = build.__closure__[build.__code__.co_freevars.index("transforms")]
     if not any(isinstance(transform, kind) for transform in cell.cell_contents):
-        cell.cell_contents = [kind(), *cell.cell_contents]
+        cell.cell_contents = [*cell.cell_contents, kind()] if last else [kind(), *cell.cell_contents]
 
 
-def autocast_is_on(device_type: str) -> bool:
-    """Whether the code being traced runs under autocast for this device type."""
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    """Of the autocast that the code being traced runs under for this device type, if any."""
     for device, dtype, enabled in reversed(get_compile_data().autocast_stack.stack):
         # `with torch.autocast` in traced code pushes a torch dtype. The other entries come from the callers' own
         # autocast, and are never popped, so they may be stale.
         if device == device_type and isinstance(dtype, torch.dtype):
-            return bool(enabled)
-    return torch.is_autocast_enabled(device_type)
+            return dtype if enabled else None
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+
+
+def dynamo_settings(most_graphs: int) -> AbstractContextManager[None]:
+    """Lets Dynamo compile this many graphs of one function. Floats stay constants, which thunderfx's splitter needs."""
+    names = ("recompile_limit", "accumulated_recompile_limit")
+    limits = {name: max(most_graphs, getattr(torch._dynamo.config, name)) for name in names}
+    return torch._dynamo.config.patch(limits | {"specialize_float": True})
 
 
 def traced_frames() -> Iterator[tuple[str, str, int]]:

@@ -14,6 +14,7 @@ from thunder.dynamo.utils import CompilerType
 from thunder.extend import Executor
 
 from thunder_lossfuse import _internals
+from thunder_lossfuse._backends import linear
 from thunder_lossfuse._backends.kernels import FORWARDS
 from thunder_lossfuse._capture import fx, source
 from thunder_lossfuse._capture.signatures import FUNCTIONS
@@ -22,6 +23,7 @@ from thunder_lossfuse._patterns.transform import rewritten_trace
 from thunder_lossfuse._rules.operators import is_operator
 from thunder_lossfuse._sites import Site, own_site, sites_within, walk
 
+COMPILED_ATTRIBUTE = "_lossfuse_compiled"  # of a module that wraps a compiled function
 _HEADERS = ("loss", "source", "calls", "fused with", "back end", "note")
 
 
@@ -45,13 +47,14 @@ def explain(fn: Callable[..., Any]) -> str:
     """Returns a table of the losses in a compiled function: what was fused, where it runs, and why not.
 
     Args:
-        fn: what `thunder.jit`, `thunder.compile` or `thunderfx` returned, or the `ThunderCompiler` given to
-            `torch.compile`. It must have been called.
+        fn: what `thunder.jit`, `thunder.compile`, `thunderfx` or `loss_only` returned, or the `ThunderCompiler` given
+            to `torch.compile`. It must have been called.
 
     Raises:
         TypeError: if Thunder did not compile `fn`.
         RuntimeError: if `fn` has not been called.
     """
+    fn = getattr(fn, COMPILED_ATTRIBUTE, fn)
     backend = fn if isinstance(fn, ThunderCompiler) else _internals.thunderfx_backend(fn)
     if backend is None and thunder.compile_data(fn) is None:
         raise TypeError(f"explain takes the result of thunder.jit or thunderfx, not a {type(fn).__name__}")
@@ -117,8 +120,9 @@ def _backend(site: Site, final: TraceCtx) -> str:
     if site.fallback:
         return "other executors"
     ours = [bsym for bsym in final.bound_symbols if site in sites_within(bsym)]
-    if any(inner.sym in FORWARDS and own_site(inner) is site for bsym in ours for inner in walk(bsym)):
-        return "Triton"
+    for operation in (inner for bsym in ours for inner in walk(bsym) if own_site(inner) is site):
+        if operation.sym in FORWARDS or (operation.sym is linear.FORWARD and operation.kwargs["uses_kernels"]):
+            return "Triton"
     # A transform may wrap an executor's regions in its own, as for CUDA graphs.
     regions = [inner for bsym in ours for inner in walk(bsym) if inner.sym.is_fusion and site in sites_within(inner)]
     names = {region.sym.executor.name for region in regions if isinstance(region.sym.executor, Executor)}

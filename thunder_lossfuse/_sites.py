@@ -13,6 +13,7 @@ class Site:
     fused: list[str] = field(default_factory=list)  # what was merged into the loss, in program order
     fallback: str | None = None  # why other executors run it
     notes: list[str] = field(default_factory=list)
+    memory_budget: int | None = None  # that the call itself gives
 
 
 def walk(bsym: BoundSymbol) -> Iterator[BoundSymbol]:

@@ -3,7 +3,7 @@
 The tensors are traced or real. Dimensions are never negative.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -34,11 +34,37 @@ class Scaling:
 UNSCALED = Scaling()
 
 
+@dataclass(frozen=True)
+class Projection:
+    """Scores that are never whole: hidden·weightᵀ + bias. The three operands have one dtype."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    gradient_dtypes: tuple[torch.dtype | None, ...]  # of each operand; None where no gradient is wanted
+    rounding: torch.dtype | None  # a narrower dtype that the scores pass through
+    budget: int | None  # bytes of scratch memory
+    uses_kernels: bool
+
+    def gradients(self, make: Callable[[Tensor, torch.dtype], Tensor]) -> tuple[Tensor, ...]:
+        """`make(operand, dtype)` for each gradient that is wanted, and None for the others."""
+        pairs = zip((self.hidden, self.weight, self.bias), self.gradient_dtypes, strict=True)
+        return tuple(None if dtype is None else make(operand, dtype) for operand, dtype in pairs)
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.hidden.shape[:-1], self.weight.shape[0])
+
+    @property
+    def device(self) -> Any:
+        return self.hidden.device
+
+
 @dataclass
 class CrossEntropy:
     """Each row's -Σ t·log softmax, for the target t = kept·label_weight·onehot + (kept·soft + share)·class_weights."""
 
-    scores: Tensor
+    scores: Tensor  # or, for the chunked back end, a `Projection`
     dims: Dims
     dtype: torch.dtype  # of the result
     sums: bool  # whether the result is the rows' sum

@@ -43,6 +43,15 @@ def takes_kernels(task: Task, stands_alone: bool) -> bool:
     return stands_alone and not _has_few_long_rows(task)
 
 
+def chunks_take_kernels(device: Device) -> bool:
+    return (is_gpu(device) or requested_backend() == "triton") and not why_no_kernels(device)
+
+
+def why_no_chunks(device: Device) -> str | None:
+    """On a GPU, torch's operations on each chunk would be slower than nvFuser on the whole logits."""
+    return why_no_kernels(device) if is_gpu(device) else None
+
+
 def trace(task: Task, stands_alone: bool) -> tuple[Any, Backward]:
     """The task's result, and a backward that gives the gradients of its N×V operands."""
     return (kernels if takes_kernels(task, stands_alone) else decomposition).trace(task)

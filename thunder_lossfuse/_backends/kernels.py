@@ -101,7 +101,7 @@ FORWARDS = frozenset(pair[0] for pair in _OPERATIONS.values())
 BACKWARDS = frozenset(pair[1] for pair in _OPERATIONS.values())
 
 
-def _keywords(task: Task) -> dict[str, Any]:
+def keywords(task: Task) -> dict[str, Any]:
     """Without the defaults, which would clutter the trace and be built again at each call."""
     given = {field.name: (getattr(task, field.name), field.default) for field in fields(task)}
     return {
@@ -113,11 +113,11 @@ def trace(task: Task) -> tuple[Any, Backward]:
     run_forward, run_backward = _OPERATIONS[type(task)]
     # `_patterns.kernel_gradients` withdraws the request where no backward pass takes the gradient.
     request = {"prepare": True} if can_prepare(task) else {}
-    result, stats, prepared, products = run_forward(**_keywords(task), **request)
+    result, stats, prepared, products = run_forward(**keywords(task), **request)
     saved = replace(task, scores=result) if isinstance(task, Softmax) and stats is None else task
 
     def differentiate(upstream: TensorProxy, products_upstream: TensorProxy | None = None) -> tuple[TensorProxy, ...]:
-        gradient = partial(run_backward, **_keywords(saved), stats=stats, upstream=upstream)
+        gradient = partial(run_backward, **keywords(saved), stats=stats, upstream=upstream)
         if isinstance(task, Divergence):
             return gradient(for_input=True), gradient(for_input=False)
         if isinstance(task, Softmax):

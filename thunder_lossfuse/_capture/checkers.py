@@ -11,8 +11,7 @@ from thunder.core.trace import get_tracectx
 from thunder.extend import Executor
 
 from thunder_lossfuse._backends.choice import why_no_kernels
-from thunder_lossfuse._environment import active_executors, is_gpu, nvfuser_runs_on, why_no_nvfuser
-from thunder_lossfuse._registry import registry
+from thunder_lossfuse._environment import earlier_executors, is_gpu, nvfuser_runs_on, why_no_nvfuser
 
 
 def unsupported_operands(loss: str, tensors: Sequence[TensorProxy]) -> str | None:
@@ -40,11 +39,6 @@ def why_unfused(device: Device) -> str | None:
 def slower_than_stock(loss: str, device: Device) -> str | None:
     """Unfused, a decomposed softmax would slow attention down. The losses stay: stock Thunder gets some wrong."""
     return why_unfused(device) if loss in ("softmax", "log_softmax") else None
-
-
-def earlier_executors() -> Sequence[Executor]:
-    executors = active_executors()
-    return executors[: executors.index(registry)]
 
 
 def earlier_claimant(trace_stock: Callable[[], Any]) -> Executor | None:

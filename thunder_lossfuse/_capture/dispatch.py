@@ -17,9 +17,9 @@ from thunder_lossfuse import _internals
 from thunder_lossfuse._backends.choice import why_no_kernels
 from thunder_lossfuse._capture import checkers, eager, source
 from thunder_lossfuse._capture.guards import pinned
-from thunder_lossfuse._capture.signatures import FUNCTIONS, TWINS, parse
-from thunder_lossfuse._environment import active_executors, is_gpu, requested_backend
-from thunder_lossfuse._patterns.transform import LossFuseTransform
+from thunder_lossfuse._capture.signatures import FUNCTIONS, TRANSLATIONS, TWINS, parse
+from thunder_lossfuse._environment import active_executors, earlier_executors, is_gpu, requested_backend
+from thunder_lossfuse._patterns.transform import LossFuseTransform, ProjectionTransform
 from thunder_lossfuse._registry import registry
 from thunder_lossfuse._rules.operators import is_operator
 from thunder_lossfuse._sites import Site, walk
@@ -38,10 +38,14 @@ def lookasides() -> dict[Callable[..., Any], Callable[..., Any]]:
     return {callee: partial(_lookaside, callee) for callee in FUNCTIONS}
 
 
-def always_capture(function: Callable[..., Any], twin: Callable[..., Any]) -> None:
+def always_capture(
+    function: Callable[..., Any], twin: Callable[..., Any], translate: Callable[..., dict[str, Any]] | None
+) -> None:
     """Has Thunder treat `function` as torch's `twin` under `lossfuse_ex`, whether that is in the list or not."""
     TWINS[function] = twin
-    register_general_jit_lookaside(function)(interpreter_needs_wrap(partial(_lookaside, twin)))
+    if translate:
+        TRANSLATIONS[function] = translate
+    register_general_jit_lookaside(function)(interpreter_needs_wrap(partial(_lookaside, function)))
 
 
 def capture(callee: Callable[..., Any], called_at: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -49,7 +53,12 @@ def capture(callee: Callable[..., Any], called_at: str, args: Sequence[Any], kwa
     if registry not in active_executors():  # a call of `functional`
         get_compile_data().executors_list = (get_executor(registry.name), *active_executors())
     _internals.add_transform_once(LossFuseTransform)
-    site = Site(FUNCTIONS[callee].loss, called_at)
+    _internals.add_transform_once(ProjectionTransform, last=True)
+    budget = None
+    if translate := TRANSLATIONS.get(callee):
+        args, kwargs, budget = (), translate(*args, **kwargs), pinned(kwargs.get("memory_budget"))
+    callee = TWINS.get(callee, callee)
+    site = Site(FUNCTIONS[callee].loss, called_at, memory_budget=budget)
     scope = get_tracectx().peek_scope()
     start = len(scope)
     result = _trace(callee, site, args, kwargs)
@@ -63,7 +72,7 @@ def capture(callee: Callable[..., Any], called_at: str, args: Sequence[Any], kwa
 
 def _trace(callee: Callable[..., Any], site: Site, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     function = FUNCTIONS[callee]
-    for executor in checkers.earlier_executors():
+    for executor in earlier_executors():
         if replacement := _internals.lookasides(executor).get(callee):
             _yield_to(executor.name, site)
             return replacement(*args, **kwargs)
@@ -98,7 +107,7 @@ def _autocast(loss: str, value: Any) -> Any:
     if isinstance(value, TensorProxy):
         is_half = dtypes.is_float_dtype(value.dtype) and value.dtype.bytes < 4
         listed = is_gpu(value.device) or loss in _FP32_UNDER_CPU_AUTOCAST
-        if is_half and listed and _internals.autocast_is_on(value.device.type):
+        if is_half and listed and _internals.autocast_dtype(value.device.type):
             return prims.convert_element_type(value, dtypes.float32)
     return value
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.fx
+import torch.nn.functional as F
 from thunder.core.trace import get_tracectx
 
 from thunder_lossfuse import _internals, _kernels
@@ -20,7 +21,8 @@ from thunder_lossfuse._environment import NVFUSER, backend_among
 from thunder_lossfuse._registry import registry
 
 _Check = Callable[[torch.fx.Node, dict[str, Any]], tuple[bool, Any]]
-_CALLEES = list(FUNCTIONS)
+_CASTS = (torch.Tensor.half, torch.Tensor.bfloat16, torch.Tensor.double)
+_PRODUCTS = (torch.mm, torch.addmm, torch.Tensor.mm, torch.Tensor.addmm)
 
 
 def install() -> None:
@@ -31,11 +33,12 @@ def install() -> None:
 def _callee(node: torch.fx.Node) -> Any:
     if node.op == "call_method":
         return getattr(torch.Tensor, str(node.target), None)
-    return TWINS.get(node.target, node.target) if callable(node.target) else None
+    return node.target if callable(node.target) else None
 
 
 def caught_function(node: torch.fx.Node) -> Function | None:
-    return FUNCTIONS.get(_callee(node))
+    callee = _callee(node)
+    return FUNCTIONS.get(TWINS.get(callee, callee))
 
 
 def _aware_of_losses(stock_check: _Check, top_level: bool) -> _Check:
@@ -54,7 +57,7 @@ def _aware_of_losses(stock_check: _Check, top_level: bool) -> _Check:
 
         if is_caught(node) and _is_ordinary_loss(node, suits_us):
             return True, None
-        if registry.name in names and _detaches_for_kl_div(node, suits_us):
+        if registry.name in names and (_detaches_for_kl_div(node, suits_us) or _makes_logits(node, suits_us)):
             return True, None
         supported, reason = stock_check(node, thunder_options)
         if supported and top_level and node.target is torch.ops.higher_order.tag_activation_checkpoint:
@@ -95,17 +98,35 @@ def _detaches_for_kl_div(node: torch.fx.Node, suits_us: Callable[[torch.device],
     return False
 
 
+def _makes_logits(node: torch.fx.Node, suits_us: Callable[[torch.device], bool]) -> bool:
+    """Whether it is a part of a head that the splitter would refuse, cutting the linear layer off from its loss."""
+    values: list[Any] = [each.meta.get("example_value") for each in (node, *node.all_input_nodes)]
+    if node.kwargs or not all(_internals.stands_for_plain_tensor(each) and each.is_floating_point() for each in values):
+        return False
+    device, dtypes = values[0].device.type, [each.dtype for each in values]
+    if node.target is F.linear:  # the splitter tries it without autocast, which fails for operands of two dtypes
+        is_part = torch.is_autocast_enabled(device) and dtypes[0] is torch.get_autocast_dtype(device)
+    else:  # Thunder runs these without knowing them, and so without autocast
+        is_part = _callee(node) in _CASTS or (_callee(node) in _PRODUCTS and len(set(dtypes)) == 1)
+    while is_part and len(node.users) == 1:
+        (node,) = node.users
+        if function := caught_function(node):
+            return function.loss in ("cross_entropy", "log_softmax") and _is_ordinary_loss(node, suits_us)
+        is_part = node.target is not F.linear
+    return False
+
+
 def _redirect_losses(checkpoint: torch.fx.Node, is_caught: Callable[[torch.fx.Node], bool]) -> None:
     """Thunder calls a checkpointed graph without its interpreter, so no lookaside would see these calls."""
     body = getattr(checkpoint.graph.owning_module, str(checkpoint.all_input_nodes[0].target))
     for node in body.graph.nodes:
         if is_caught(node):
-            node.args = (_CALLEES.index(_callee(node)), source.of_node(node), *node.args)
+            node.args = ([*FUNCTIONS, *TWINS].index(_callee(node)), source.of_node(node), *node.args)
             node.op, node.target = "call_function", _call_in_checkpoint
     body.recompile()
 
 
 def _call_in_checkpoint(callee_index: int, called_at: str, /, *args: Any, **kwargs: Any) -> Any:
-    callee = _CALLEES[callee_index]
+    callee = [*FUNCTIONS, *TWINS][callee_index]
     # The splitter also keeps a copy of the graph, which its reports run on real tensors.
     return capture(callee, called_at, args, kwargs) if get_tracectx() else callee(*args, **kwargs)

@@ -177,8 +177,10 @@ FUNCTIONS[_internals.stock_softmax] = FUNCTIONS[torch.softmax]
 FUNCTIONS[ltorch.log_softmax] = FUNCTIONS[torch.log_softmax]
 FUNCTIONS[ltorch.logsumexp] = FUNCTIONS[torch.logsumexp]
 
-# From each function of `thunder_lossfuse.functional`, which enters them here, to torch's of the same signature.
+# From each function of `thunder_lossfuse.functional`, which enters them here, to its twin in torch.
 TWINS: dict[Callable[..., Any], Callable[..., Any]] = {}
+# For one of another signature: traces what comes before the twin, and returns the twin's keyword arguments.
+TRANSLATIONS: dict[Callable[..., Any], Callable[..., dict[str, Any]]] = {}
 
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input"}
 

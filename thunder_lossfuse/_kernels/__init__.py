@@ -21,6 +21,14 @@ def has_few_long_rows(shape: Shape, dim: int) -> bool:
     return shape[dim] > classes and math.prod(shape) < rows * shape[dim]
 
 
+def is_captured(device: int) -> bool:
+    """Whether a CUDA graph is being captured on the device with this index; the CPU's is negative."""
+    if device < 0 or device == torch.accelerator.current_device_index():
+        return device >= 0 and torch.cuda.is_current_stream_capturing()
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
 @cache
 def for_task(kind: type) -> ModuleType:
     """The module with this task's `forward` and `backward`."""

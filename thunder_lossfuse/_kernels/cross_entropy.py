@@ -1,5 +1,6 @@
 """Cross-entropy against a label, a dense target, or both."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -158,7 +159,7 @@ def cross_entropy_forward(grid: Grid, job: _Job) -> None:
     if job.label is not None:  # early, to arrive while the row is read
         at_label = load_column(grid, job.scores, label[0], live)
     zeros = per_lane(grid, 0)
-    visit: tl.constexpr = ONLY if job.forecast is None else FIRST
+    visit: tl.constexpr = ONLY if job.gradient is None else FIRST
     state = (per_lane(grid, -INF), zeros, zeros, zeros, zeros)
     state = sweep(_read, state, grid, job, job.scores, live if job.partner is None else exists, visit, ())
     lane_largest, lane_total, lane_mass, lane_weighted, lane_products = state
@@ -187,6 +188,10 @@ def cross_entropy_forward(grid: Grid, job: _Job) -> None:
     if job.forecast is not None:
         rows = exists & (upstream == upstream)  # none without a forecast
         _write_gradient(grid, job, rows, live, upstream, (largest, total, mass), label, SECOND)
+    if job.upstream is not None:
+        upstream = load_row_values(grid, job.upstream, row, exists)
+        tl.debug_barrier()  # the gradient replaces scores that another warp may still read
+        _write_gradient(grid, job, exists, live, upstream, (largest, total, mass), label, SECOND)
 
 
 @triton.jit
@@ -229,18 +234,18 @@ def _job(task: CrossEntropy, **rest: Any) -> _Job:
 
 
 @launcher
-def _forward(task: CrossEntropy, gradient: torch.Tensor | None, forecast: torch.Tensor | None) -> Launch:
+def _forward(task: CrossEntropy, gradient: torch.Tensor | None, **rest: Any) -> Launch:
     rows, dtype = row_shape(task.scores.shape, task.dims), compute_dtype(task.dtype)
     job = _job(
         task,
         stats=new((*rows, _KEPT.value), dtype),
-        gradient=None if forecast is None else written(gradient),
-        forecast=forecast,
+        gradient=written(gradient),
         losses=new(rows, dtype if task.sums else task.dtype),
         products=None if task.partner is None else new(rows, dtype),
+        **rest,
     )
     # The tile decides the order of the sums, so it must not depend on whether this call prepares.
-    passes = Passes.READ_THEN_WRITE if can_prepare(task) else Passes.READ
+    passes = Passes.READ_THEN_WRITE if can_prepare(task) or gradient is not None else Passes.READ
     return Launch(cross_entropy_forward, job, task.dims[0], dtype, passes)
 
 
@@ -248,13 +253,13 @@ def _forward(task: CrossEntropy, gradient: torch.Tensor | None, forecast: torch.
 def _backward(task: CrossEntropy, gradient: torch.Tensor | None, addend: torch.Tensor | None, **rest: Any) -> Launch:
     output = written(new_like(task.scores) if gradient is None else gradient)
     job = _job(task, gradient=output, addend=read(addend), sums=task.sums, **rest)
-    passes = Passes.WRITE if gradient is None else Passes.SELDOM_WRITE
+    passes = Passes.WRITE if job.forecast is None else Passes.SELDOM_WRITE
     return Launch(cross_entropy_backward, job, task.dims[0], compute_dtype(task.dtype), passes)
 
 
 def forward(task: CrossEntropy, prepare: bool = False) -> Outputs:
     gradient, forecast = forecasts.reserve(task.scores, task.dims[0]) if prepare else (None, None)
-    made = _forward(task, gradient=gradient, forecast=forecast)
+    made = _forward(task, gradient=None if forecast is None else gradient, forecast=forecast)
     return Outputs(reduced(task, made["losses"]), made["stats"], gradient, made.get("products"))
 
 
@@ -272,3 +277,14 @@ def backward(
     gradient = None if prepared is None or forecast is None else prepared.data
     upstreams = {"upstream": upstream, "products_upstream": products_upstream}
     return _backward(task, gradient=gradient, addend=addend, forecast=forecast, stats=stats, **upstreams)["gradient"]
+
+
+def of_chunk(task: CrossEntropy, upstream: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's loss and statistics. Given each row's `upstream`, it overwrites the scores with their gradient."""
+    made = _forward(task, gradient=None if upstream is None else task.scores, upstream=upstream)
+    return made["losses"], made["stats"]
+
+
+def of_block(task: CrossEntropy, stats: torch.Tensor, upstream: torch.Tensor) -> None:
+    """Overwrites some classes' scores with their gradient, given the whole rows' statistics."""
+    _backward(replace(task, sums=False), gradient=task.scores, addend=None, stats=stats, upstream=upstream)

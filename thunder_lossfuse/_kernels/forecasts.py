@@ -8,6 +8,8 @@ import weakref
 import torch
 import triton
 
+from thunder_lossfuse._kernels import is_captured
+
 _Key = tuple[int, int, torch.dtype, int]
 
 # On the device: the last upstream value, and the forecast. That is NaN, for none, until the value repeats.
@@ -23,19 +25,12 @@ def _key(tensor: torch.Tensor, dim: int) -> _Key:
     return device, stream, tensor.dtype, tensor.shape[dim]
 
 
-def _is_captured(device: int) -> bool:
-    """A replayed graph would skip the bookkeeping here."""
-    if device < 0 or device == torch.accelerator.current_device_index():
-        return device >= 0 and torch.cuda.is_current_stream_capturing()
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
-
-
 def reserve(scores: torch.Tensor, dim: int) -> tuple[torch.Tensor, torch.Tensor | None]:
     """A buffer for the gradient and the forecast to fill it by, or a placeholder of its shape and None."""
     key = _key(scores, dim)
     waiting = _waiting.get(key)
-    if (waiting and waiting() is not None) or _is_captured(key[0]):
+    # A replayed graph would skip the bookkeeping here.
+    if (waiting and waiting() is not None) or is_captured(key[0]):
         return scores.new_empty(()).expand(scores.shape), None
     if key not in _forecasts:
         _forecasts[key] = scores.new_ones(2, dtype=torch.float64)
@@ -49,6 +44,6 @@ def claim(gradient: torch.Tensor, dim: int) -> torch.Tensor | None:
     key = _key(gradient, dim)
     waiting = _waiting.get(key)
     is_reserved = waiting and waiting() is gradient.untyped_storage()
-    if is_reserved and _waiting.pop(key, None) is waiting and not _is_captured(key[0]):
+    if is_reserved and _waiting.pop(key, None) is waiting and not is_captured(key[0]):
         return _forecasts[key]
     return None

@@ -1,14 +1,14 @@
 """Lets a loss read the tensor from before the casts, views, slices, scaling and softmax that lead up to it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from thunder import clang
 from thunder.core import dtypes, prims
-from thunder.core.proxies import ProxyTag, TensorProxy
+from thunder.core.proxies import ProxyTag, TensorProxy, pyval
 from thunder.core.symbol import BoundSymbol
 from thunder.core.utils import same_shape
 
@@ -22,14 +22,28 @@ from thunder_lossfuse._tasks import Scaling, row_shape
 LABEL_LOSSES = (cross_entropy.cross_entropy, cross_entropy.nll_loss)
 
 
+def names_of(steps: Sequence[Step]) -> list[str]:
+    """For `explain`."""
+    names = []
+    for step in steps:
+        if step.kind is not Kind.SAME:
+            inner = own_site(step.bsym)
+            names += [*(inner.fused if inner else ()), step.kind.value]
+    is_capped = Kind.TANH.value in names  # its two factors are part of it
+    return [name for name in names if not is_capped or name != Kind.SCALE.value]
+
+
 class Absorber:
     """Rewrites one operator, a step at a time. Whatever it traces goes just before the operator."""
+
+    _least_kept = 0.5  # of the rows, by a slice that is absorbed: the decomposition reads ignored rows too
+    _takes_symbolic_sizes = False
 
     def __init__(self, bsym: BoundSymbol, flow: Dataflow) -> None:
         self.operator = bsym.sym
         *self.operands, self.options = bsym.args
         self.changed = False
-        self._flow = flow
+        self._loss, self._flow = bsym, flow
         self._site = own_site(bsym) or Site(bsym.sym.name, "")
         # From the result of the rewritten operator back to the shape of the original's, last step first.
         self._restore: list[Callable[[TensorProxy], TensorProxy]] = []
@@ -50,7 +64,7 @@ class Absorber:
 
     def _absorb_into(self, index: int) -> None:
         exclusive, frozen = True, False
-        fused: list[str] = []
+        crossed: list[Step] = []
         while step := step_before(self.operands[index], self._flow):
             exclusive = exclusive and self._flow.has_one_reader(step.result)
             if not self._cross(step, index, exclusive):
@@ -58,12 +72,8 @@ class Absorber:
             self.operands[index] = step.source
             self.changed = True
             frozen = frozen or is_detached(step.result)
-            if step.kind is not Kind.SAME:
-                inner = own_site(step.bsym)
-                fused[:0] = [*(inner.fused if inner else ()), step.kind.value]
-        if Kind.TANH.value in fused:  # its two factors are part of it
-            fused = [name for name in fused if name != Kind.SCALE.value]
-        self._site.fused += fused
+            crossed.append(step)
+        self._site.fused += names_of(crossed[::-1])
         if frozen:
             self.operands[index] = prims.shallow_copy(self.operands[index])
             self.operands[index].tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
@@ -91,9 +101,9 @@ class Absorber:
     def _cross_reshape(self, step: Step) -> bool:
         """Reshapes the labels instead: nvFuser is half as fast when the logits are reshaped inside its kernel."""
         before, after = step.source.shape, step.result.shape
-        if not are_static(*before, *after):
+        if not (self._takes_symbolic_sizes or are_static(*before, *after)):
             return False
-        if len(before) < 2 or self.options.dim != len(after) - 1 or before[-1] != after[-1]:
+        if len(before) < 2 or self.options.dim != len(after) - 1 or pyval(before[-1]) != pyval(after[-1]):
             return False
         labels = self.operands[1]
         earlier = step_before(labels, self._flow)
@@ -126,8 +136,8 @@ class Absorber:
         if not are_static(*shape, *starts, *ends) or any(stride != 1 for stride in strides or ()):
             return False
         keeps_classes = shape[self.options.dim] == step.result.shape[self.options.dim]
-        if not keeps_classes or len(shape) == 1 or 2 * math.prod(step.result.shape) <= math.prod(shape):
-            return False  # the decomposition reads ignored rows too
+        if not keeps_classes or len(shape) == 1 or math.prod(step.result.shape) <= self._least_kept * math.prod(shape):
+            return False
         starts, ends = row_shape(starts, dims), row_shape(ends, dims)
         padding = [
             (start, size - end, 0) for start, end, size in zip(starts, ends, row_shape(shape, dims), strict=True)

@@ -7,7 +7,7 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 
 from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_outputs
-from thunder_lossfuse._patterns.steps import ARITHMETIC, DETACH, Kind, is_detached, step_before
+from thunder_lossfuse._patterns.steps import ARITHMETIC, DETACH, VIEWS, is_detached, step_before
 from thunder_lossfuse._rules import kl_div, softmax
 from thunder_lossfuse._rules.operators import is_operator
 from thunder_lossfuse._sites import walk
@@ -15,7 +15,6 @@ from thunder_lossfuse._sites import walk
 _FUSIBLE = ARITHMETIC | {
     getattr(prims, name) for name in ("convert_element_type", "exp", "log", "pow", "sum", "gather", "take_along_axis")
 }
-_VIEWS = (Kind.SAME, Kind.RESHAPE, Kind.PERMUTE, Kind.SLICE)
 
 
 def fusible_neighbours(loss: BoundSymbol, flow: Dataflow) -> list[BoundSymbol]:
@@ -41,7 +40,7 @@ def is_input(tensor: TensorProxy, flow: Dataflow) -> bool:
 
 
 def _behind_views(tensor: TensorProxy, flow: Dataflow) -> TensorProxy:
-    while (step := step_before(tensor, flow)) and step.kind in _VIEWS:
+    while (step := step_before(tensor, flow)) and step.kind in VIEWS:
         tensor = step.source
     return tensor
 
@@ -53,7 +52,7 @@ def _readers(tensor: TensorProxy, flow: Dataflow) -> Iterator[BoundSymbol]:
             stops_gradient = reader.sym in DETACH or (is_detached(output) and not is_detached(tensor))
             if dtypes.is_float_dtype(output.dtype) and not stops_gradient:
                 step = step_before(output, flow)
-                yield from _readers(output, flow) if step and step.kind in _VIEWS else (reader,)
+                yield from _readers(output, flow) if step and step.kind in VIEWS else (reader,)
 
 
 def _is_fusible(bsym: BoundSymbol) -> bool:

@@ -14,7 +14,7 @@ snapshot = pass_through("lossfuse_snapshot", torch.clone)
 def recompute_from_narrow_source(tensor: TensorProxy, flow: Dataflow) -> None:
     """If `tensor` comes cheaply from an upcast, has the backward pass redo that, so the narrow tensor is saved."""
     chain = []
-    while (step := step_before(tensor, flow)) and step.kind not in (Kind.SOFTMAX, Kind.LOG_SOFTMAX):
+    while (step := step_before(tensor, flow)) and step.kind not in (Kind.DOWNCAST, Kind.SOFTMAX, Kind.LOG_SOFTMAX):
         if flow.is_returned(tensor):
             return  # it stays alive anyway
         chain.append(tensor)

@@ -19,6 +19,7 @@ from thunder_lossfuse._sites import walk
 class Kind(enum.Enum):
     SAME = "same"  # the same values in the same shape
     UPCAST = "upcast"
+    DOWNCAST = "downcast"
     RESHAPE = "view"
     PERMUTE = "transpose"
     SLICE = "slice"
@@ -26,6 +27,9 @@ class Kind(enum.Enum):
     TANH = "soft cap"
     SOFTMAX = "softmax"
     LOG_SOFTMAX = "log_softmax"
+
+
+VIEWS = (Kind.SAME, Kind.RESHAPE, Kind.PERMUTE, Kind.SLICE)
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ _TRANSPARENT = frozenset(
     getattr(ltorch, name)
     for name in (
         *("to", "torch_type", "type_as", "contiguous", "getitem"),
-        *("view", "view_as", "reshape", "flatten", "unflatten", "transpose", "permute", "movedim", "t"),
+        *("view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "transpose", "permute", "movedim", "t"),
     )
 )
 ARITHMETIC = frozenset((prims.add, prims.sub, prims.mul, prims.div, prims.neg, prims.tanh, prims.where))
@@ -52,8 +56,12 @@ _KINDS = {
     prims.shallow_copy: Kind.SAME,
     prims.stride_order: Kind.SAME,
     prims.convert_element_type: Kind.UPCAST,
-    _internals.torch_to_thunder[torch.Tensor.double]: Kind.UPCAST,  # Thunder does not decompose it
+    # Thunder does not decompose these.
+    **{
+        _internals.torch_to_thunder[getattr(torch.Tensor, name)]: Kind.UPCAST for name in ("double", "half", "bfloat16")
+    },
     prims.reshape: Kind.RESHAPE,
+    prims.squeeze: Kind.RESHAPE,
     prims.transpose: Kind.PERMUTE,
     prims.slice_prim: Kind.SLICE,
     softmax.softmax: Kind.SOFTMAX,
@@ -97,8 +105,10 @@ def _as_step(bsym: BoundSymbol, result: TensorProxy) -> Step | None:
     kind, source = _KINDS[working[0].sym], tensor_inputs(bsym)[0]
     if kind is Kind.UPCAST and source.dtype == result.dtype:
         kind = Kind.SAME
-    elif kind is Kind.UPCAST and not _widens(source.dtype, result.dtype):
-        return None
+    elif kind is Kind.UPCAST:
+        if not all(dtypes.is_float_dtype(each.dtype) and each.dtype.bytes > 1 for each in (source, result)):
+            return None
+        kind = Kind.UPCAST if source.dtype.bytes < result.dtype.bytes else Kind.DOWNCAST
     return Step(kind, source, result, working[0])
 
 
@@ -128,7 +138,3 @@ def is_moderate(factor: float) -> bool:
 
 def _is_tensor(value: object) -> bool:
     return isinstance(value, TensorProxy)
-
-
-def _widens(source: dtypes.dtype, result: dtypes.dtype) -> bool:
-    return dtypes.is_float_dtype(source) and dtypes.is_float_dtype(result) and 1 < source.bytes < result.bytes

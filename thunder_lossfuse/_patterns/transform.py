@@ -13,10 +13,12 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, TraceProvenance, TraceTag, from_trace, tracectx
 from thunder.core.transform_common import Transform, dce
 
-from thunder_lossfuse._patterns.absorb import Absorber
+from thunder_lossfuse._patterns.absorb import LABEL_LOSSES, Absorber
+from thunder_lossfuse._patterns.checkpoints import with_checkpoints_opened
 from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs, tensor_outputs
 from thunder_lossfuse._patterns.neighbours import fusible_neighbours, is_input
 from thunder_lossfuse._patterns.products import WeightedSum, find_weighted_sum
+from thunder_lossfuse._patterns.projection import ProjectionAbsorber
 from thunder_lossfuse._patterns.saved import recompute_from_narrow_source, snapshot
 from thunder_lossfuse._patterns.steps import DETACH, is_detached
 from thunder_lossfuse._rules import softmax
@@ -29,7 +31,9 @@ _REWRITTEN = "lossfuse patterns"
 
 def rewritten_trace(traces: Sequence[TraceCtx]) -> TraceCtx:
     """Of one compilation's traces, the one after our rewrites; the first if there were none."""
-    return next((trace for trace in traces if getattr(trace.get_provenance(), "pss", "") == _REWRITTEN), traces[0])
+    return next(
+        (trace for trace in traces[::-1] if getattr(trace.get_provenance(), "pss", "") == _REWRITTEN), traces[0]
+    )
 
 
 def with_operations(trace: TraceCtx, bsyms: Sequence[BoundSymbol], provenance: str) -> TraceCtx:
@@ -43,7 +47,8 @@ class LossFuseTransform(Transform):
     def transform_traces_pre_prologue(
         self, prologue_trace: TraceCtx, computation_trace: TraceCtx, epilogue_trace: TraceCtx, **kwargs: Any
     ) -> tuple[TraceCtx, TraceCtx, TraceCtx]:
-        trace = dce(computation_trace)
+        opened = list(with_checkpoints_opened(computation_trace.bound_symbols))
+        trace = dce(with_operations(computation_trace, opened, _REWRITTEN))
         _stop_gradients_at_detach(trace.bound_symbols)
         trains = any(isinstance(arg, TensorProxy) and arg.requires_grad for arg in trace.args)
         flow = Dataflow(trace.bound_symbols)
@@ -67,14 +72,38 @@ class LossFuseTransform(Transform):
         return with_operations(computation_trace, bsyms, "lossfuse comments") if named else computation_trace
 
 
+class ProjectionTransform(Transform):
+    """Runs after the user's transforms, which may quantise, adapt or shard the linear layer that it removes."""
+
+    def transform_traces_pre_prologue(
+        self, prologue_trace: TraceCtx, computation_trace: TraceCtx, epilogue_trace: TraceCtx, **kwargs: Any
+    ) -> tuple[TraceCtx, TraceCtx, TraceCtx]:
+        trace, flow, changed = computation_trace, Dataflow(computation_trace.bound_symbols), False
+        for position, bsym in enumerate(trace.bound_symbols):
+            if bsym.sym is not cross_entropy:
+                continue
+            with tracectx(scratch := from_trace(trace)), _grad_enabled():
+                absorber = ProjectionAbsorber(bsym, flow)
+                absorber.absorb()
+                if absorber.changed:
+                    changed, renamed = True, {variableify(absorber.trace()): bsym.output}
+                    flow.replace(position, _in_place_of(bsym, scratch, renamed))
+        if changed:
+            trace = dce(with_operations(trace, flow.operations(), _REWRITTEN))
+            trace = with_operations(trace, trace.bound_symbols, _REWRITTEN)
+        return prologue_trace, trace, epilogue_trace
+
+
 def _stop_gradients_at_detach(bsyms: Sequence[BoundSymbol]) -> None:
     """Thunder differentiates `detach` to zeros at run time, so a loss would compute a gradient just for that."""
-    feeding_a_loss: set[str] = set()
-    for bsym in reversed(bsyms):
-        if is_operator(bsym.sym) or any(output.name in feeding_a_loss for output in tensor_outputs(bsym)):
-            feeding_a_loss.update(tensor.name for tensor in tensor_inputs(bsym))
-            if bsym.sym in DETACH:
-                bsym.output.tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
+    before_a_loss, after_a_loss = (bsyms[::-1], tensor_outputs, tensor_inputs), (bsyms, tensor_inputs, tensor_outputs)
+    for ordered, near_side, far_side in (before_a_loss, after_a_loss):
+        reached: set[str] = set()
+        for bsym in ordered:
+            if is_operator(bsym.sym) or any(tensor.name in reached for tensor in near_side(bsym)):
+                reached.update(tensor.name for tensor in far_side(bsym))
+                if bsym.sym in DETACH:
+                    bsym.output.tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
 
 
 @contextmanager
@@ -96,7 +125,9 @@ def _rewritten(bsym: BoundSymbol, position: int, flow: Dataflow, scratch: TraceC
             for index, operand in enumerate(absorber.operands):
                 if operand is None:
                     continue
-                if flow.is_overwritten_after(operand, position):
+                # Rearranged labels are new to `flow`, and may be a view of the given ones.
+                is_labels = index == 1 and bsym.sym in LABEL_LOSSES
+                if flow.is_overwritten_after(bsym.args[1] if is_labels else operand, position):
                     absorber.operands[index], absorber.changed = snapshot(operand), True
                 elif bsym.sym is not softmax.softmax and dtypes.is_float_dtype(operand.dtype):
                     recompute_from_narrow_source(operand, flow)

@@ -32,6 +32,13 @@ class ClassOptions(_Options):
     labels_are_inputs: bool = False  # or views of one, so that nvFuser has no other work on them
 
 
+@dataclass(frozen=True, kw_only=True)
+class ProjectionOptions(ClassOptions):
+    operand_dtype: torch.dtype  # of the GEMM, to which wider operands are cast
+    rounding: torch.dtype | None = None  # a narrower dtype that the GEMM's result passes through
+    memory_budget: int | None = None
+
+
 @dataclass(frozen=True)
 class DivergenceOptions(_Options):
     dtype: torch.dtype  # of the result

@@ -1,4 +1,4 @@
-"""The kernels as differentiable torch operations: `torch.library` operators, and a shortcut past them for eager."""
+"""The losses of given logits, on the kernels."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.library import custom_op
 
-from thunder_lossfuse import _internals
 from thunder_lossfuse._backends import kernels
+from thunder_lossfuse._library import modes
 from thunder_lossfuse._rules.cross_entropy import label_task, soft_task
 from thunder_lossfuse._rules.kl_div import divergence_task
 from thunder_lossfuse._rules.options import ClassOptions, DivergenceOptions
@@ -59,21 +59,15 @@ def _gradients(
     """`kernel(saved for it, operand, arguments)` computes one gradient."""
     saved = ctx.saved_tensors
     args = (*saved[: loss.tensors], *ctx.settings)
-    wanted = [operand for operand, is_needed in enumerate(needed) if is_needed]
-    again = torch.is_grad_enabled()  # as with create_graph=True
-    if not again and not _internals.is_batched(upstream):
-        found = {operand: kernel(saved[loss.tensors :], operand, args) for operand in wanted}
-    elif ctx.saved_result:
-        probabilities, wide = (each.to(compute_dtype(upstream.dtype)) for each in (args[0], upstream))
-        found = {0: (probabilities * (wide - (wide * probabilities).sum(args[1], keepdim=True))).to(upstream.dtype)}
-    else:
-        with torch.enable_grad(), torch.autocast(upstream.device.type, enabled=False):
-            # Views, so that a tensor that is given twice has two gradients.
-            operands = [each.view_as(each) if operand in wanted else each for operand, each in enumerate(args)]
-            inputs = [operands[operand] for operand in wanted]
-            computed = torch.autograd.grad(loss.in_torch(*operands), inputs, upstream, create_graph=again)
-        found = dict(zip(wanted, computed, strict=True))
-    return [found.get(operand) for operand in range(len(needed))]
+    if not modes.needs_torch(upstream):
+        return [
+            kernel(saved[loss.tensors :], operand, args) if wanted else None for operand, wanted in enumerate(needed)
+        ]
+    if not ctx.saved_result:
+        return modes.gradients_in_torch(loss.in_torch, args, upstream, needed)
+    probabilities, wide = (each.to(compute_dtype(upstream.dtype)) for each in (args[0], upstream))
+    gradient = probabilities * (wide - (wide * probabilities).sum(args[1], keepdim=True))
+    return [gradient.to(upstream.dtype), *[None] * (len(needed) - 1)]
 
 
 class _Eager(torch.autograd.Function):
@@ -121,7 +115,7 @@ def _define(name: str, parameters: str, loss: _Loss) -> Callable[..., Tensor]:
     forward.register_autograd(differentiate, setup_context=setup_context)
 
     def call(*args: Any) -> Tensor:
-        if _internals.operations_are_observed() or any(map(_internals.is_traced, args[: loss.tensors])):
+        if modes.needs_operator(args[: loss.tensors]):
             return forward(*args)[0]
         return _Eager.apply(loss, torch.is_grad_enabled() and args[0].requires_grad, *args)
 

@@ -1,0 +1,76 @@
+"""Inputs for a linear layer and its loss, and meters for the work and the memory that a step takes."""
+
+import math
+from collections import Counter
+
+import torch
+import torch.nn.functional as F
+from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
+
+FUSED = "linear_cross_entropy"
+
+
+def head_inputs(rows=(24,), width=16, classes=43, dtype=torch.float32, ignored=0.3):
+    """Hidden states, weight, bias and labels. The logits are spread widely enough to be far from uniform."""
+    hidden, weight, bias = torch.randn(*rows, width), 2 * torch.randn(classes, width) / width**0.5, torch.randn(classes)
+    labels = torch.randint(classes, rows).masked_fill(torch.rand(rows) < ignored, -100)
+    return *(each.to(dtype).requires_grad_() for each in (hidden, weight, bias)), labels
+
+
+def flat_loss(logits, labels, *weight, **options):
+    return F.cross_entropy(logits.reshape(-1, logits.shape[-1]), labels.reshape(-1), *weight, **options)
+
+
+def head_loss(hidden, weight, bias, labels, class_weights=None, **options):
+    logits = F.linear(hidden, weight, bias)
+    return flat_loss(logits if logits.dtype is torch.float64 else logits.float(), labels, class_weights, **options)
+
+
+def step(fn, *args, upstream=None):
+    """The loss, and the gradients of the arguments that need one."""
+    loss = fn(*args)
+    trained = [each for each in args if isinstance(each, torch.Tensor) and each.requires_grad]
+    if not loss.requires_grad:
+        return (loss,)
+    return loss.detach(), *torch.autograd.grad(loss, trained, torch.ones_like(loss) if upstream is None else upstream)
+
+
+class Gemms(TorchDispatchMode):
+    """Records the factors of each matrix product."""
+
+    def __init__(self):
+        super().__init__()
+        self.factors = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if (name := func.overloadpacket.__name__) in ("mm", "addmm", "addmm_"):
+            first, second = args[:2] if name == "mm" else args[1:3]
+            self.factors.append([(tuple(each.shape), each.stride()) for each in (first, second)])
+        return func(*args, **(kwargs or {}))
+
+    def multiplications(self):
+        return sum(math.prod(first[0]) * second[0][1] for first, second in self.factors)
+
+
+def gemm_count(run, rows, weight):
+    """In units of one product of `rows` hidden states and the weight."""
+    with Gemms() as gemms:
+        run()
+    return gemms.multiplications() / (int(rows) * weight.numel())
+
+
+def peak_bytes(run):
+    """Of the tensors that `run` allocates, its results among them."""
+    if torch.get_default_device().type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        run()
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        run()
+    changes = Counter()
+    for event in profiler.profiler.kineto_results.events():
+        if event.name() == "[memory]":
+            changes[event.start_ns()] += event.nbytes()
+    return int(torch.tensor([changes[time] for time in sorted(changes)]).cumsum(0).max())

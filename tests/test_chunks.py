@@ -1,0 +1,410 @@
+"""The fused linear layer's numbers, work and memory."""
+
+import gc
+from functools import partial
+
+import pytest
+import thunder
+import torch
+import torch.nn.functional as F
+from thunder.transforms.cudagraph import CUDAGraphTransform
+from torch.utils.checkpoint import checkpoint
+
+from tests.heads import FUSED, Gemms, flat_loss, gemm_count, head_inputs, head_loss, peak_bytes, step
+from tests.helpers import (
+    DTYPES,
+    assert_as_accurate,
+    assert_matches_eager,
+    check,
+    chunked_calls,
+    compiled_with_lossfuse,
+    executors,
+    operators,
+)
+from thunder_lossfuse import LossFuseExecutor, explain, functional
+from thunder_lossfuse._linear import plan
+
+# For 43 or 203 classes: one chunk; several, with a wide sum; several, and the weight gradient by blocks of classes.
+BUDGETS = [None, 30_000, 4_000]
+REDUCTIONS = ["mean", "sum", "none"]
+
+
+@pytest.fixture(autouse=True)
+def _small_chunks_on_the_gpu_too(monkeypatch):
+    monkeypatch.setitem(plan._FEWEST_ROWS, "cuda", 1)
+
+
+def in_functional(hidden, weight, bias, labels, class_weights=None, **options):
+    return functional.linear_cross_entropy(hidden, weight, labels, linear_bias=bias, weight=class_weights, **options)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "reduction", "budget"),
+    [
+        (dtype, REDUCTIONS[(row + column) % 3], budget)
+        for row, dtype in enumerate(DTYPES)
+        for column, budget in enumerate(BUDGETS)
+    ],
+)
+def test_every_option_together(chunk_device, dtype, reduction, budget):
+    def fn(hidden, weight, bias, labels, class_weights):
+        logits = F.linear(hidden, weight, bias)
+        logits = 4 * torch.tanh((logits if dtype is torch.float64 else logits.float()) * 0.2)
+        return flat_loss(logits, labels, class_weights, reduction=reduction, label_smoothing=0.1)
+
+    class_weights = (torch.rand(203) + 0.5).to(torch.promote_types(dtype, torch.float32))
+    check(fn, *head_inputs((2, 32), classes=203, dtype=dtype), class_weights, uses=FUSED, budget=budget, norm=2)
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("ignored", [0.0, 0.5, 1.0])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_none_some_or_all_rows_ignored(default_device, dtype, ignored, reduction):
+    args = head_inputs(ignored=ignored, dtype=dtype)
+    for budget in BUDGETS:
+        ours = partial(in_functional, reduction=reduction, memory_budget=budget)
+        assert_matches_eager(ours, partial(head_loss, reduction=reduction), *args, norm=2)
+
+
+def test_with_every_label_ignored_the_gradients_are_zero_whatever_the_upstream_value(chunk_device):
+    args = head_inputs(ignored=1.0)
+    for fn in (head_loss, lambda *args: head_loss(*args, reduction="sum") / (args[-1] >= 0).sum()):
+        compiled = compiled_with_lossfuse(fn)
+        loss, *gradients = step(compiled, *args)
+        assert loss.isnan() and not any(each.any() for each in gradients) and operators(compiled) == [FUSED]
+
+
+def test_an_ignored_row_may_hold_nan(default_device):
+    hidden, weight, bias, labels = head_inputs()
+    labels[3] = -100
+    expected = step(head_loss, hidden, weight, bias, labels)
+    hidden.detach()[3] = torch.nan
+    torch.testing.assert_close(step(in_functional, hidden, weight, bias, labels), expected)
+
+
+@pytest.mark.parametrize("budget", BUDGETS)
+def test_classes_that_a_bias_rules_out(chunk_device, budget):
+    hidden, weight, bias, labels = head_inputs(classes=203)
+    bias.detach()[:140] = -torch.inf
+    check(head_loss, hidden, weight, bias, labels.where(labels < 0, 140 + labels % 63), uses=FUSED, budget=budget)
+
+
+@pytest.mark.parametrize("label", [43, -1, 2**40])
+def test_a_label_out_of_range_is_an_error(default_device, label):
+    *operands, labels = head_inputs()
+    labels[5] = label
+    for fn in (compiled_with_lossfuse(head_loss), in_functional):
+        with pytest.raises(IndexError, match=f"Target {label} is out of bounds"):
+            fn(*operands, labels)
+
+
+@pytest.mark.parametrize("rows", [(), (0,), (1,), (2, 0)])
+def test_one_row_or_none(default_device, rows):
+    def fn(hidden, weight, bias, labels):
+        logits = F.linear(hidden, weight, bias)
+        return F.cross_entropy(logits.movedim(-1, 1) if len(rows) > 1 else logits, labels, reduction="sum")
+
+    args = head_inputs(rows, ignored=0.0)
+    assert_matches_eager(partial(in_functional, reduction="sum"), fn, *args)
+    if len(rows) < 2:
+        check(fn, *args, uses=FUSED)
+
+
+@pytest.mark.parametrize("budget", BUDGETS)
+@pytest.mark.parametrize("ignored", [0.0, 0.3])
+def test_strided_operands(default_device, ignored, budget):
+    hidden, weight, bias, labels = (each.detach() for each in head_inputs((3, 9), classes=203, ignored=ignored))
+    for strided_weight in (weight.T.contiguous().T, weight.repeat(1, 2)[:, ::2]):
+        operands = hidden.transpose(0, 1)[1:], strided_weight, bias.repeat(2)[::2]
+        args = *(each.requires_grad_() for each in operands), labels.T[1:]
+        assert_matches_eager(partial(in_functional, memory_budget=budget), head_loss, *args)
+
+
+@pytest.mark.parametrize("chunks", [1, 2, 3, 8, 64, 512])
+@pytest.mark.parametrize("classes", [40, 1003])
+def test_the_bf16_error_at_any_chunk_count(default_device, monkeypatch, classes, chunks):
+    monkeypatch.setitem(plan._DEFAULT_ROWS, default_device, 1024 // chunks)
+    monkeypatch.setattr(plan, "_STRETCH", 1.01)
+    hidden, weight, bias, labels = head_inputs((1024,), classes=classes, dtype=torch.bfloat16, ignored=0.0)
+    weight.detach().mul_(0.05)  # as at the start of training, where eager's own error is least
+    args, wide = (
+        (hidden, weight, bias, labels),
+        [each.detach().double().requires_grad_() for each in (hidden, weight, bias)],
+    )
+    for value in (1.0, 3.0):
+        runs = (in_functional, args), (head_loss, args), (head_loss, (*wide, labels))
+        results = [step(lambda *args, fn=fn, value=value: value * fn(*args), *each) for fn, each in runs]
+        for result in zip(*results, strict=True):
+            assert_as_accurate(*result, torch.finfo(torch.float32).eps, norm=2)
+
+
+@pytest.mark.parametrize("budget", [None, 100_000, 4_000])
+@pytest.mark.parametrize("autocasts", [False, True])
+def test_fp16_loss_scaling(chunk_device, autocasts, budget):
+    """Without the scale, these gradients are below fp16's range."""
+
+    def fn(hidden, weight, labels):
+        with torch.autocast(chunk_device, torch.float16, enabled=autocasts):
+            return 2.0**22 * flat_loss(F.linear(hidden, weight).float() * 2.0**-20, labels)
+
+    hidden, weight, _, labels = head_inputs((48,), classes=203, dtype=torch.float32 if autocasts else torch.float16)
+    check(fn, hidden, weight, labels, uses=FUSED, budget=budget, norm=2)
+    assert step(fn, hidden, weight, labels)[2].abs().median() > 0
+
+
+def test_a_loss_scale_that_is_too_large_shows_as_infinity(chunk_device):
+    compiled = compiled_with_lossfuse(head_loss)
+    gradients = step(compiled, *head_inputs(dtype=torch.float16), upstream=torch.tensor(2.0**24))[1:]
+    assert all(each.isinf().any() for each in gradients) and operators(compiled) == [FUSED]
+
+
+@pytest.mark.parametrize("budget", BUDGETS)
+@pytest.mark.parametrize("hidden_dtype", [torch.float32, torch.bfloat16])
+def test_autocast(default_device, via, hidden_dtype, budget):
+    def under_autocast(fn):
+        return torch.autocast(default_device, torch.bfloat16)(fn)
+
+    hidden, *others = head_inputs((64,), classes=203)
+    args = hidden.detach().to(hidden_dtype).requires_grad_(), *others
+    compiled = compiled_with_lossfuse(head_loss, via, budget)
+    for ours in (compiled, partial(in_functional, memory_budget=budget)):
+        assert_matches_eager(under_autocast(ours), under_autocast(head_loss), *args, norm=2)
+    assert operators(compiled) == [FUSED]
+
+
+def test_tied_weights(chunk_device, via):
+    def fn(weight, tokens):
+        return flat_loss(F.linear(F.embedding(tokens, weight).tanh(), weight)[:, :-1], tokens[:, 1:])
+
+    check(fn, head_inputs()[1], torch.randint(43, (2, 9)), uses=FUSED, via=via)
+
+
+def test_one_tensor_as_the_hidden_states_and_the_weight(default_device):
+    check(lambda x, y: F.cross_entropy(x @ x.T / 4, y), head_inputs()[0], torch.randint(24, (24,)), uses=FUSED)
+
+
+@pytest.mark.parametrize(
+    ("trained", "reduction", "budget", "gemms"),
+    [
+        ("hw", "mean", None, 3),
+        ("hw", "sum", 10_000, 3),
+        ("hw", "none", None, 4),
+        ("h", "mean", None, 2),
+        ("w", "mean", None, 2),
+        ("", "mean", None, 1),
+        ("no_grad", "mean", None, 1),
+    ],
+)
+def test_the_gemms_cover_only_live_rows_and_needed_gradients(default_device, via, trained, reduction, budget, gemms):
+    hidden, weight, _, labels = head_inputs(ignored=0.5)
+    args = (
+        hidden.requires_grad_(trained not in ("w", "")),
+        weight.requires_grad_(trained not in ("h", "")),
+        None,
+        labels,
+    )
+    fn = partial(head_loss, reduction=reduction)
+    with torch.set_grad_enabled(trained != "no_grad"):
+        compiled = check(fn, *args, uses=FUSED, via=via, budget=budget)
+        # Dynamo declines to run under the meter.
+        assert via == "thunderfx" or gemm_count(partial(step, compiled, *args), (labels >= 0).sum(), weight) == gemms
+    wanted = [each.kwargs["gradient_dtypes"] for each in chunked_calls(compiled)]
+    assert {sum(dtype is not None for dtype in each) for each in wanted} == {min(gemms - 1, 2)}
+
+
+def test_a_loss_that_is_only_reported_prepares_nothing(default_device):
+    def fn(hidden, weight, labels):
+        return hidden.square().sum() + head_loss(hidden, weight, None, labels).detach()
+
+    hidden, weight, _, labels = head_inputs(ignored=0.0)
+    compiled = check(fn, hidden, weight, labels, uses=FUSED)
+    assert gemm_count(lambda: compiled(hidden, weight, labels), 24, weight) == 1
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_the_large_gemms_are_aligned_when_the_vocabulary_is_odd(default_device, is_transposed):
+    hidden, weight, bias, labels = head_inputs((16,), classes=203, ignored=0.0)
+    weight = weight.detach().T.contiguous().T.requires_grad_() if is_transposed else weight
+    compiled = check(head_loss, hidden, weight, bias, labels, uses=FUSED)
+    with Gemms() as gemms:
+        step(compiled, hidden, weight, bias, labels)
+    large = [factors for factors in gemms.factors if all(3 not in shape for shape, _ in factors)]
+    assert len(large) == 4
+    assert all(size == 1 or size % 8 == 0 for pair in large for shape, strides in pair for size in (*shape, *strides))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize(("dtype", "budget"), [(each, budget) for each in DTYPES[:3] for budget in (2**20, 2**22)])
+def test_the_scratch_memory_keeps_the_budget_at_ten_times_the_tokens(default_device, dtype, budget, reduction):
+    compiled = compiled_with_lossfuse(partial(head_loss, reduction=reduction), budget=budget)
+    for rows in (256, 2560):
+        hidden, weight, _, labels = head_inputs((rows,), 32, 8191, dtype)
+        run = partial(step, compiled, hidden, weight, None, labels)
+        run()
+        beside = 128 * rows + (2**18 if default_device == "cpu" else 0)  # row vectors, and the CPU's smallest pieces
+        assert peak_bytes(run) - hidden.nbytes - weight.nbytes <= budget + beside
+    assert operators(compiled) == [FUSED]
+
+
+def test_the_default_chunks_do_not_grow_with_the_tokens(default_device):
+    compiled, scratch, chunk = compiled_with_lossfuse(head_loss), [], plan._DEFAULT_ROWS[default_device]
+    for rows in (2 * chunk, 20 * chunk):
+        args = head_inputs((rows,), classes=4096, ignored=0.0)
+        step(compiled, *args)
+        scratch.append(peak_bytes(partial(step, compiled, *args)) - args[0].nbytes)
+    assert 4096 * chunk * 4 < scratch[0] < 1.5 * 4096 * chunk * 4 and scratch[1] < 1.05 * scratch[0]
+    assert operators(compiled) == [FUSED]
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:3])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_second_backward_pass_gives_the_same_bits_and_nothing_is_overwritten(default_device, dtype, reduction):
+    *operands, labels = head_inputs(dtype=dtype)
+    before = [each.detach().clone() for each in (*operands, labels)]
+    for fn in (
+        compiled_with_lossfuse(partial(head_loss, reduction=reduction)),
+        partial(in_functional, reduction=reduction),
+    ):
+        loss = fn(*operands, labels)
+        backward = partial(torch.autograd.grad, loss, operands, torch.full_like(loss, 0.3), retain_graph=True)
+        first = backward()
+        kept = [each.clone() for each in first]
+        second = backward()
+        torch.testing.assert_close([first, second], [kept, kept], rtol=0, atol=0)
+        for each in (*first, *second):
+            each.zero_()
+        torch.testing.assert_close(backward(), kept, rtol=0, atol=0)
+    torch.testing.assert_close([*operands, labels], before, rtol=0, atol=0)
+
+
+def test_losses_that_share_a_head_hold_one_prepared_gradient_and_get_the_same_bits(default_device):
+    hidden, weight, _, labels = head_inputs((4,), 64, 4096, torch.bfloat16, ignored=0.0)
+    compiled = compiled_with_lossfuse(head_loss)
+    expected, losses = step(compiled, hidden, weight, None, labels, upstream=torch.tensor(0.3)), []
+    assert (
+        peak_bytes(lambda: losses.extend(compiled(hidden, weight, None, labels) for _ in range(10))) < 2 * weight.nbytes
+    )
+    for loss in losses:
+        actual = loss, *torch.autograd.grad(loss, (hidden, weight), torch.tensor(0.3))
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    assert gemm_count(partial(step, compiled, hidden, weight, None, labels), 4, weight) == 3
+
+
+@pytest.mark.parametrize("wrap", ["offload", "checkpoint"])
+def test_hooks_on_the_saved_tensors(default_device, wrap):
+    def twice(fn, *args):
+        if wrap == "checkpoint":
+            return sum(checkpoint(fn, args[0] * scale, *args[1:], use_reentrant=False) for scale in (1, 2))
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+            return sum(fn(args[0] * scale, *args[1:]) for scale in (1, 2))
+
+    for ours in (in_functional, compiled_with_lossfuse(head_loss)):
+        assert_matches_eager(partial(twice, ours), partial(twice, head_loss), *head_inputs())
+
+
+@pytest.mark.parametrize("inside", ["the layer before", "the head", "the loss", "more than the loss"])
+def test_activation_checkpointing(default_device, via, inside):
+    def layer(hidden):
+        return hidden.sin().cos()
+
+    def fn(hidden, weight, bias, labels):
+        run = partial(checkpoint, use_reentrant=False)
+        if inside == "the layer before":
+            return head_loss(run(layer, hidden), weight, bias, labels)
+        if inside == "the head":
+            return flat_loss(run(lambda *operands: F.linear(*operands), hidden, weight, bias), labels)
+        power = 1 if inside == "the loss" else 2
+        return run(lambda hidden, *others: head_loss(layer(hidden), *others) ** power, hidden, weight, bias, labels)
+
+    compiled = check(fn, *head_inputs(), uses=FUSED, via=via)
+    assert sum(any(each.kwargs["gradient_dtypes"]) for each in chunked_calls(compiled)) == 2  # prepared once
+
+
+def test_symbolic_sizes_compile_once(default_device):
+    compiled = compiled_with_lossfuse(head_loss, cache="symbolic values")
+    for length in (5, 9, 300):
+        assert_matches_eager(compiled, head_loss, *head_inputs((2, length)))
+    assert thunder.cache_misses(compiled) == 1 and operators(compiled) == [FUSED]
+
+
+@pytest.mark.parametrize("budget", [0, -1, 1.5, "1 GiB", True])
+def test_an_invalid_budget(budget):
+    for call in (LossFuseExecutor, partial(in_functional, *head_inputs())):
+        with pytest.raises(ValueError, match="memory_budget must be a positive integer"):
+            call(memory_budget=budget)
+
+
+def test_a_budget_below_one_row(default_device):
+    assert LossFuseExecutor(memory_budget=1).memory_budget == 1
+    check(head_loss, *head_inputs((5,), classes=203, dtype=torch.bfloat16), uses=FUSED, budget=1, norm=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_one_host_sync(reduction):
+    with torch.device("cuda"):
+        args = *head_inputs(classes=203, dtype=torch.bfloat16), torch.rand(203)
+    for budget in BUDGETS:
+        compiled = compiled_with_lossfuse(partial(head_loss, reduction=reduction), budget=budget)
+        for fn in (compiled, partial(in_functional, reduction=reduction, memory_budget=budget)):
+            step(fn, *args)
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                with torch.autograd.set_multithreading_enabled(False), pytest.warns(UserWarning) as caught:
+                    step(fn, *args)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+            assert sum("synchronizing CUDA operation" in str(each.message) for each in caught) == 1
+        assert "linear," in explain(compiled)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("reduction", "budget"), [("mean", None), ("none", None), ("mean", 4_000)])
+@pytest.mark.parametrize("compiles", [False, True])
+def test_inside_a_cuda_graph(compiles, reduction, budget):
+    with torch.device("cuda"):
+        args, upstream = head_inputs(classes=203), torch.ones(() if reduction == "mean" else 24)
+    eager = partial(head_loss, reduction=reduction)
+    fn = compiled_with_lossfuse(eager, budget=budget)
+    fn = fn if compiles else partial(in_functional, reduction=reduction, memory_budget=budget)
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step(fn, *args, upstream=upstream)
+    gc.collect()  # freeing an earlier test's graph or module during a capture aborts the process
+    with torch.cuda.graph(graph, stream=stream):
+        captured = step(fn, *args, upstream=upstream)
+    for value, ignored in ((1.0, 0.0), (0.3, 0.8), (0.3, 1.0)):
+        with torch.device("cuda"):
+            for static, new in zip(args, head_inputs(classes=203, ignored=ignored), strict=True):
+                static.detach().copy_(new.detach())
+        upstream.fill_(value)
+        graph.replay()
+        torch.testing.assert_close(captured, step(eager, *args, upstream=upstream), equal_nan=True)
+    assert not compiles or operators(fn) == [FUSED]
+
+
+@pytest.mark.gpu
+@pytest.mark.nvfuser
+def test_beside_thunders_cuda_graphs():
+    compiled = thunder.jit(head_loss, executors=executors(), transforms=[CUDAGraphTransform()])
+    for ignored in (0.0, 0.5, 0.9):
+        with torch.device("cuda"):
+            assert_matches_eager(compiled, head_loss, *head_inputs(ignored=ignored))
+    assert operators(compiled) == [FUSED] and "CUDAGraph" in str(thunder.last_traces(compiled)[-1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rows", "classes", "budget"), [(300, 50257, None), (300, 151936, 2**22), (17000, 128256, 2**33)]
+)
+def test_real_vocabularies(rows, classes, budget):
+    """The last has a chunk of more than 2^31 logits, so only its end is compared."""
+    with torch.device("cuda"):
+        hidden, weight, bias, labels = head_inputs((rows,), 64, classes, torch.bfloat16, ignored=0.0)
+    ours = partial(in_functional, reduction="sum", memory_budget=budget)
+    if rows == 300:
+        assert_matches_eager(ours, partial(head_loss, reduction="sum"), hidden, weight, bias, labels, norm=2)
+    actual = step(ours, hidden, weight, None, labels)[1][-100:]
+    expected = step(partial(head_loss, reduction="sum"), hidden[-100:], weight, None, labels[-100:])[1]
+    assert (actual - expected).float().norm() < 0.01 * expected.float().norm()

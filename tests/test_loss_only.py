@@ -1,0 +1,215 @@
+"""Unedited Hugging Face models through `loss_only`."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers
+from accelerate.state import AcceleratorState
+from thunder.dynamo.utils import LazyInductorModule
+from transformers.modeling_outputs import MaskedLMOutput as Output
+
+from tests.helpers import assert_as_accurate, chunked_calls
+from tests.test_models import TEXTS
+from thunder_lossfuse import _internals, explain, loss_only
+from thunder_lossfuse._huggingface.returns import returning_only_the_loss
+from thunder_lossfuse._report import COMPILED_ATTRIBUTE
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+CLASSES = 203
+SIZES = {"vocab_size": CLASSES, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+DECODER = SIZES | {"intermediate_size": 64, "num_key_value_heads": 1}
+T5 = {"d_kv": 32, "d_ff": 64, "decoder_start_token_id": 0}
+MODELS = {
+    "BERT": lambda: transformers.BertForMaskedLM(transformers.BertConfig(**SIZES, intermediate_size=64)),
+    "GPT-2": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config(**SIZES, bos_token_id=0, eos_token_id=0)),
+    "Llama": lambda: transformers.LlamaForCausalLM(transformers.LlamaConfig(**DECODER)),
+    "Qwen2": lambda: transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**DECODER, tie_word_embeddings=True)),
+    "Gemma-2": lambda: transformers.Gemma2ForCausalLM(
+        transformers.Gemma2Config(**DECODER, head_dim=32, final_logit_softcapping=0.5)
+    ),
+    "T5": lambda: transformers.T5ForConditionalGeneration(
+        transformers.T5Config(vocab_size=CLASSES, **T5, d_model=64, num_layers=1, num_heads=2)
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def _quick_inductor(request, monkeypatch):
+    """On the CPU, building the attention masks' C++ would take most of the time. The pretrained model keeps it."""
+    if not torch.cuda.is_available() and not request.node.get_closest_marker("slow"):
+        monkeypatch.setattr(LazyInductorModule, "forward", lambda self, *args: self.graph_module(*args))
+
+
+def batch(rows=4, length=16):
+    tokens = torch.randint(3, CLASSES, (rows, length))
+    mask = torch.arange(length) < torch.randint(length // 2, length + 1, (rows, 1))
+    labels = tokens.where(mask & (torch.rand(rows, length) < 0.7), -100)
+    return {"input_ids": tokens, "attention_mask": mask.long(), "labels": labels}
+
+
+def is_fused(twin):
+    return bool(chunked_calls(getattr(twin, COMPILED_ATTRIBUTE))) and "separate" not in explain(twin)
+
+
+def loss_and_gradient(model, inputs, autocast=None):
+    with torch.autocast(inputs["labels"].device.type, autocast, enabled=autocast is not None):
+        loss = model(**inputs).loss
+    gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+    return loss, torch.cat([each.flatten() for each in gradients])
+
+
+def on(device, inputs):
+    return {name: each.to(device) for name, each in inputs.items()}
+
+
+@pytest.mark.parametrize("precision", ["bf16", "autocast"])
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("device", DEVICES)
+def test_each_family_is_fused_and_as_accurate_as_eager(device, name, precision):
+    model, inputs = MODELS[name]().to(device).eval(), on(device, batch())
+    model, autocast = (model.bfloat16(), None) if precision == "bf16" else (model, torch.bfloat16)
+    twin = loss_only(model)
+    runs = (twin, autocast), (model, autocast), (copy.deepcopy(model).double(), None)
+    losses, gradients = zip(*(loss_and_gradient(each, inputs, dtype) for each, dtype in runs), strict=True)
+    assert losses[0].dtype == losses[1].dtype
+    assert losses[0].item() == pytest.approx(losses[2].item(), rel=5e-3 if losses[0].dtype is torch.bfloat16 else 2e-3)
+    assert_as_accurate(*gradients, resolution=0.0, norm=2)
+    assert is_fused(twin)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_checkpointed_layers_a_token_count_and_new_lengths(device):
+    model = MODELS["Llama"]().to(device).train()
+    model.gradient_checkpointing_enable()
+    twin = loss_only(model)
+    for length, count in ((16, 70), (16, 33), (9, 20)):
+        inputs = on(device, batch(length=length)) | {"num_items_in_batch": count}
+        torch.testing.assert_close(
+            loss_and_gradient(twin, inputs), loss_and_gradient(model, inputs), rtol=1e-3, atol=1e-6
+        )
+    assert is_fused(twin) and len(_internals.thunderfx_backend(getattr(twin, COMPILED_ATTRIBUTE)).subgraph_infos) == 2
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_symbolic_sizes_compile_once(device):
+    model = MODELS["Qwen2"]().to(device).eval()
+    twin, compiled = loss_only(model, dynamic=True, cache="symbolic values"), []
+    for length in (16, 9, 30):
+        inputs = on(device, batch(length=length))
+        torch.testing.assert_close(
+            loss_and_gradient(twin, inputs), loss_and_gradient(model, inputs), rtol=1e-3, atol=1e-6
+        )
+        compiled.append(getattr(twin, COMPILED_ATTRIBUTE).last_traces)
+    assert is_fused(twin) and compiled[0] == compiled[-1]
+
+
+def test_a_model_that_breaks_the_graph():
+    """In training, OPT draws a number for its layer drop."""
+    model = transformers.OPTForCausalLM(transformers.OPTConfig(**SIZES, ffn_dim=64, dropout=0.0)).train()
+    twin, inputs = loss_only(model), batch()
+    torch.testing.assert_close(loss_and_gradient(twin, inputs), loss_and_gradient(model, inputs))
+    assert is_fused(twin)
+
+
+def test_an_output_that_forward_reads_keeps_its_logits():
+    def reads(loss, logits):
+        output = Output(loss=loss, logits=logits)
+        return Output(loss=output.logits.sum(), logits=logits)
+
+    def returns(loss, logits):
+        return Output(loss=loss, logits=logits)
+
+    loss, logits = torch.ones(()), torch.ones(3)
+    assert returning_only_the_loss(reads)(loss, logits).loss == 3
+    assert list(returning_only_the_loss(returns)(loss, logits)) == ["loss"] and returns(loss, logits).logits is logits
+
+
+def test_the_twin_shares_the_model_and_leaves_it_as_it_is():
+    model = MODELS["GPT-2"]().eval()
+    prompt, attributes = torch.tensor([[5, 6, 7]]), dict(vars(model))
+    expected = model.generate(prompt, max_new_tokens=5)
+    twin = loss_only(model)
+    assert vars(model) == attributes and list(twin.state_dict()) == list(model.state_dict())
+    assert all(ours is theirs for ours, theirs in zip(twin.parameters(), model.parameters(), strict=True))
+    assert all(torch.equal(each.generate(prompt, max_new_tokens=5), expected) for each in (model, twin))
+    assert model(prompt, labels=prompt).logits.shape == twin(prompt).logits.shape == (1, 3, CLASSES)
+    assert twin.train().training and model.training and not model.eval().training and not twin.training
+
+    copied = copy.deepcopy(twin)
+    assert copied.lm_head.weight is not model.lm_head.weight and torch.equal(
+        copied.lm_head.weight, model.lm_head.weight
+    )
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        pickle.dumps(twin)
+
+
+def test_what_loss_only_refuses():
+    with pytest.raises(TypeError, match="not a function"):
+        loss_only(lambda: None)
+    with pytest.raises(TypeError, match="result of loss_only already"):
+        loss_only(loss_only(MODELS["Llama"]()))
+    with pytest.raises(TypeError, match="Tanh returns no loss"):
+        loss_only(Tanh())(labels=torch.ones(2))
+
+
+class Tanh(torch.nn.Module):
+    def forward(self, labels):
+        return labels.tanh()
+
+
+@pytest.mark.parametrize(("device", "bf16"), [("cpu", False), pytest.param("cuda", True, marks=pytest.mark.gpu)])
+def test_the_trainer(tmp_path, device, bf16):
+    """The batches hold different numbers of labels, so only `num_items_in_batch` gives eager's curve."""
+    rows = batch(rows=16)
+    data = [{name: each[row] for name, each in rows.items()} | {"unused": "column"} for row in range(16)]
+
+    def train(model):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        arguments = transformers.TrainingArguments(
+            tmp_path,
+            max_steps=4,
+            per_device_train_batch_size=2,
+            per_device_eval_batch_size=2,
+            gradient_accumulation_steps=2,
+            learning_rate=1e-2,
+            logging_steps=1,
+            save_strategy="no",
+            use_cpu=device == "cpu",
+            bf16=bf16,
+        )
+        trainer = transformers.Trainer(model, arguments, train_dataset=data, eval_dataset=data)
+        trainer.train()
+        trainer.save_model()
+        curve = [step[name] for step in trainer.state.log_history[:4] for name in ("loss", "grad_norm")]
+        return [*curve, trainer.evaluate()["eval_loss"]]
+
+    model = MODELS["Qwen2"]()
+    expected, twin = train(copy.deepcopy(model)), loss_only(model)
+    assert train(twin) == pytest.approx(expected, rel=2e-2 if bf16 else 1e-3) and is_fused(twin)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(saved.state_dict(), model.cpu().state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_fine_tuning_distilgpt2_follows_eagers_loss_curve():
+    name = "distilbert/distilgpt2"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name).eval()  # no dropout
+    inputs = dict(tokenizer(TEXTS, padding=True, pad_to_multiple_of=16, return_tensors="pt"))
+    inputs["labels"] = inputs["input_ids"].where(inputs["attention_mask"].bool(), -100)
+
+    def train(model):
+        optimizer, curve = torch.optim.AdamW(model.parameters(), lr=5e-5), []
+        for _ in range(6):
+            loss = model(**inputs).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            curve.append(loss.item())
+        return curve
+
+    expected, twin = train(copy.deepcopy(model)), loss_only(model)
+    assert expected[0] < 5 and expected[-1] < expected[0] - 1
+    assert train(twin) == pytest.approx(expected, rel=1e-3) and is_fused(twin)

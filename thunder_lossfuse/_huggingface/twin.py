@@ -1,0 +1,87 @@
+"""The module that `loss_only` returns."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+import thunder
+import torch
+from thunder.dynamo import thunderfx
+
+from thunder_lossfuse import _internals
+from thunder_lossfuse._executor import lossfuse_ex
+from thunder_lossfuse._huggingface.returns import copied, loss_output, returning_only_the_loss
+from thunder_lossfuse._report import COMPILED_ATTRIBUTE
+
+_Model = TypeVar("_Model", bound=torch.nn.Module)
+_MOST_GRAPHS = 256  # past its limit, which is 8 by default, Dynamo would run a new shape uncompiled
+
+
+def loss_only(model: _Model, **options: Any) -> _Model:
+    """Returns a twin of a `transformers` model. Called with `labels`, it runs compiled and returns only the loss.
+
+    The twin shares the model's parameters and submodules. Without `labels` it runs the model as it is.
+
+    Args:
+        model: a `transformers` model whose `forward` takes `labels` and returns a loss.
+        options: for `thunderfx`. `executors` defaults to `lossfuse_ex` and Thunder's default executors.
+
+    Raises:
+        TypeError: if `model` is no module, or is such a twin already.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"loss_only takes a torch.nn.Module, not a {type(model).__name__}")
+    if COMPILED_ATTRIBUTE in vars(model):
+        raise TypeError("This model is the result of loss_only already. Pass the original")
+    options.setdefault("executors", [lossfuse_ex, *thunder.get_default_executors()])
+    twin = object.__new__(_twin_class(model, options))
+    vars(twin).update({name: value for name, value in vars(model).items() if name not in ("forward", "training")})
+    vars(twin)[COMPILED_ATTRIBUTE] = thunderfx(copied(_loss_of, globals()), **options)
+    # Where transformers cannot tell the loss from the class's name, it logs a warning, which breaks the graph.
+    if vars(twin).get("loss_type", "") is None:
+        vars(twin)["loss_type"] = "ForCausalLM"  # what it then uses
+    return twin
+
+
+def _loss_of(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    output = forward(*args, **kwargs)
+    return output[0] if isinstance(output, tuple) else getattr(output, "loss", None)
+
+
+def _twin_class(model: _Model, options: dict[str, Any]) -> type[_Model]:
+    """With the name and the signature of the model's own, from which `Trainer` learns what to pass and how to save."""
+    kind, signature = type(model), inspect.signature(model.forward)
+    patched = vars(model).get("forward")  # as by accelerate, to move tensors between devices
+    without_logits = returning_only_the_loss(kind.forward)
+
+    @functools.wraps(kind.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        given = signature.bind_partial(*args, **kwargs).arguments | kwargs
+        if given.get("labels") is None:
+            return patched(*args, **kwargs) if patched else kind.forward(self, *args, **kwargs)
+        if "use_cache" in signature.parameters and not given.keys() & {"use_cache", "past_key_values"}:
+            kwargs["use_cache"] = False  # it would not be returned, and building it can break the graph
+        if type(count := kwargs.get("num_items_in_batch")) is int:  # each new number would be compiled in
+            kwargs["num_items_in_batch"] = torch.full((), count, device=given["labels"].device)
+        as_tuple = kwargs.pop("return_dict", None) is False
+        call = (patched, args) if patched else (without_logits, (self, *args))
+        with _internals.dynamo_settings(_MOST_GRAPHS):
+            loss = getattr(self, COMPILED_ATTRIBUTE)(*call, kwargs)
+        if not isinstance(loss, torch.Tensor):
+            raise TypeError(f"{kind.__name__} returns no loss. loss_only needs a model with a head, as *ForCausalLM")
+        return (loss,) if as_tuple else loss_output(loss)
+
+    members = {
+        "forward": forward,
+        "training": property(lambda self: model.training, lambda self, value: setattr(model, "training", value)),
+        "__deepcopy__": lambda self, memo: loss_only(copy.deepcopy(model, memo), **options),
+        "__reduce_ex__": _refuse_to_pickle,
+        "__module__": kind.__module__,
+    }
+    return type(kind.__name__, (kind,), members)
+
+
+def _refuse_to_pickle(self: torch.nn.Module, protocol: int) -> NoReturn:
+    raise TypeError("The result of loss_only cannot be pickled. Save its state_dict, or the original model")

@@ -1,0 +1,143 @@
+"""The forward and the backward pass.
+
+A summed loss has its gradients up to one factor while its logits exist, so the forward pass prepares them and the
+backward pass multiplies. Where they are missing, the backward pass prepares them itself, with the same bits.
+"""
+
+import enum
+import importlib
+import weakref
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thunder_lossfuse._kernels import is_captured
+from thunder_lossfuse._linear import in_torch, plan
+from thunder_lossfuse._linear.rows import Rows, live_rows
+from thunder_lossfuse._linear.sweeps import Gradients, Sweeps
+from thunder_lossfuse._tasks import CrossEntropy, Projection, compute_dtype
+
+_FP16_PEAK = 2.0**14  # of a prepared gradient of fp16 logits: small probabilities survive, and nothing overflows
+
+
+class _Prepared(enum.Enum):
+    ABSENT = enum.auto()  # or handed to the caller by an earlier backward pass
+    OWNED = enum.auto()
+    READ_ONLY = enum.auto()  # a CUDA graph writes them again at each replay
+
+
+@dataclass
+class _Record:
+    rows: Rows
+    prepared: _Prepared
+
+
+# By the storage of a forward pass's `unit`. A saved-tensor hook may copy that, and then all is computed again.
+_records: weakref.WeakKeyDictionary[torch.UntypedStorage, _Record] = weakref.WeakKeyDictionary()
+# One prepared gradient for each weight bounds the memory when many losses share a head.
+_waiting: weakref.WeakValueDictionary[int, _Record] = weakref.WeakValueDictionary()
+
+
+def as_prepared(task: CrossEntropy, operand_dtype: torch.dtype) -> Projection:
+    """With the dtypes of the prepared gradients. fp16 lacks the range for one whose loss scale is still unknown."""
+    if not task.sums:
+        return replace(task.scores, gradient_dtypes=(None, None, None))
+    if operand_dtype is not torch.float16:
+        return task.scores
+    return replace(task.scores, gradient_dtypes=task.scores.gradients(lambda *_: torch.float32))
+
+
+def for_preparing(task: CrossEntropy) -> CrossEntropy | None:
+    """The task that gives the prepared gradients, or None if the gradients wait for the upstream values."""
+    scores: Projection = task.scores
+    prepared = as_prepared(task, scores.hidden.dtype)
+    if not any(prepared.gradient_dtypes):
+        return None
+    if prepared is scores:
+        return task
+    extra = [
+        each or 0 for each in scores.gradients(lambda operand, dtype: 4 * operand.numel() if dtype.itemsize < 4 else 0)
+    ]
+    fits = extra[0] <= plan.default_chunk_bytes(scores) if scores.budget is None else 2 * sum(extra) <= scores.budget
+    return (
+        replace(task, scores=replace(prepared, budget=scores.budget and scores.budget - sum(extra))) if fits else None
+    )
+
+
+def forward(task: CrossEntropy, always_prepares: bool = False) -> tuple[Any, ...]:
+    """The result; the `unit`, which times the upstream value is the factor; the prepared gradients or placeholders."""
+    scores: Projection = task.scores
+    rows, preparing = live_rows(task), for_preparing(task)
+    record, head = _Record(rows, _Prepared.ABSENT), scores.weight.data_ptr()
+    other = _waiting.get(head) if scores.gradient_dtypes[1] and not always_prepares else None
+    if preparing and not (other and other.prepared is not _Prepared.ABSENT):
+        losses, unit, prepared = _prepare(preparing, rows)
+        record.prepared = _Prepared.READ_ONLY if rows.has_ignored else _Prepared.OWNED
+        if scores.gradient_dtypes[1] and not always_prepares:
+            _waiting[head] = record
+    else:
+        losses = Sweeps(preparing or task, rows).losses()
+        unit = losses.new_ones(())
+        prepared = as_prepared(task, scores.hidden.dtype).gradients(_placeholder)
+    _records[unit.untyped_storage()] = record
+    result = losses.sum() if task.sums else rows.spread(losses, scores.shape[:-1])
+    return (result if task.divisor is None else result / task.divisor).to(task.dtype), unit, *prepared
+
+
+def backward(task: CrossEntropy, upstream: Tensor, unit: Tensor, prepared: Gradients) -> Gradients:
+    record = _records.get(unit.untyped_storage()) or _Record(live_rows(task), _Prepared.ABSENT)
+    upstream = upstream.to(compute_dtype(task.dtype))
+    captured = is_captured(upstream.get_device())
+    rows = live_rows(task) if captured else record.rows
+    preparing = for_preparing(task)
+    if preparing is None:
+        scale = upstream if task.divisor is None else upstream / task.divisor
+        return Sweeps(task, rows).gradients(_each_row(scale, rows) if task.sums else rows.of(scale))[1]
+
+    owned = record.prepared is _Prepared.OWNED and not captured
+    if record.prepared is _Prepared.ABSENT:
+        (_, unit, prepared), owned = _prepare(preparing, rows), True
+    elif owned:
+        record.prepared = _Prepared.ABSENT
+    factor = upstream * unit
+    pairs = zip(prepared, task.scores.gradient_dtypes, strict=True)
+    return tuple(dtype and _rescaled(each, factor, dtype, owned, task.scores.uses_kernels) for each, dtype in pairs)
+
+
+def _placeholder(operand: Tensor, dtype: torch.dtype) -> Tensor:
+    """Of the real shape, which a checkpoint compares between its two forward passes."""
+    return operand.new_empty((), dtype=dtype).expand(operand.shape)
+
+
+def _each_row(value: Tensor, rows: Rows) -> Tensor:
+    return value.expand(rows.count).contiguous()
+
+
+def _prepare(task: CrossEntropy, rows: Rows) -> tuple[Tensor, Tensor, Gradients]:
+    unit = task.scores.hidden.new_ones((), dtype=compute_dtype(task.dtype))
+    scale = unit if task.divisor is None else unit / task.divisor
+    if task.scores.hidden.dtype is torch.float16 and rows.count:
+        own_scale = (_FP16_PEAK / _largest_gradient(task, unit)).clamp(max=2.0**80).log2().floor().exp2()
+        scale, unit = own_scale, scale / own_scale
+    losses, gradients = Sweeps(task, rows).gradients(_each_row(scale, rows))
+    return losses, unit, gradients
+
+
+def _largest_gradient(task: CrossEntropy, one: Tensor) -> Tensor:
+    """A bound for the scores' gradient, when each row's upstream value is 1."""
+    weight = one if task.label_weight is None else task.label_weight.nan_to_num().abs().amax()
+    if task.class_weights is not None:
+        weight = task.class_weights.abs().amax().to(one.dtype)
+    return weight * abs(task.scaling.scale * (task.scaling.cap or 1))
+
+
+def _rescaled(prepared: Tensor, factor: Tensor, dtype: torch.dtype, owned: bool, uses_kernels: bool) -> Tensor:
+    # `data` has a version counter of its own, so the caller may change the gradient and still run backward again.
+    source = prepared.data.contiguous()
+    target = source if owned and source.dtype is dtype else torch.empty_like(source, dtype=dtype)
+    if source.numel():
+        steps = importlib.import_module("thunder_lossfuse._kernels.rescale") if uses_kernels else in_torch
+        steps.rescale(source, factor, target)
+    return target

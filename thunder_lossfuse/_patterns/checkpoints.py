@@ -1,0 +1,35 @@
+"""Opens a checkpointed function that holds a loss over labels or makes its logits, so that patterns apply inside it.
+
+`thunderfx` leaves such a function as one operation. `thunder.jit` gives the form that is made here.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import thunder.torch as ltorch
+from thunder.core.proxies import ProxyTag
+from thunder.core.symbol import BoundSymbol
+
+from thunder_lossfuse._patterns.absorb import LABEL_LOSSES
+from thunder_lossfuse._patterns.dataflow import tensor_inputs, tensor_outputs, written_by
+from thunder_lossfuse._patterns.heads import as_head
+from thunder_lossfuse._sites import walk
+
+
+def with_checkpoints_opened(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
+    logits: set[str] = set()  # and what they are made from, back to the linear layer
+    for bsym in reversed(bsyms):
+        makes_logits = any(each.name in logits for each in tensor_outputs(bsym))
+        if bsym.sym in LABEL_LOSSES or (makes_logits and bsym.sym is not ltorch.checkpoint and not as_head(bsym)):
+            logits.update(each.name for each in tensor_inputs(bsym)[:1])
+    for bsym in bsyms:
+        makes_logits = any(each.name in logits for each in tensor_outputs(bsym))
+        is_wanted = bsym.sym is ltorch.checkpoint and (makes_logits or any(b.sym in LABEL_LOSSES for b in walk(bsym)))
+        if not is_wanted or any(True for _ in written_by(bsym)):
+            yield bsym
+            continue
+        kept = {value.name for value in (*bsym.flat_proxy_args, *bsym.flat_proxy_outs)}
+        for inner in with_checkpoints_opened(bsym.subsymbols):
+            for output in tensor_outputs(inner):
+                if output.name not in kept:
+                    output.tags.add(ProxyTag.RECOMPUTE_IN_BACKWARD)
+            yield inner
