@@ -177,6 +177,10 @@ def assert_as_accurate(actual, eager, exact, resolution, scale=0.0, norm=torch.i
         assert error.norm(norm) <= 2 * eager_error + 16 * resolution * max(scale, exact[finite].double().norm(norm))
 
 
+def _relative_error(value, exact):
+    return ((value - exact).norm() / exact.norm()).nan_to_num(posinf=0.0).item()
+
+
 def assert_matches_eager(ours, fn, *args, scale=0.0, norm=torch.inf):
     """Asserts that values and gradients are those of `fn` in eager, and that the arguments end up alike.
 
@@ -190,8 +194,11 @@ def assert_matches_eager(ours, fn, *args, scale=0.0, norm=torch.inf):
     actual = _values_and_gradients(ours, our_args, upstreams)
 
     all_double = all(value.dtype == torch.float64 for value in eager)
+    resolution = torch.finfo(torch.float64 if all_double else torch.float32).eps
     for results in zip(actual, eager, exact, strict=True):
-        assert_as_accurate(*results, torch.finfo(torch.float64 if all_double else torch.float32).eps, scale, norm)
+        # The errors of a mean's terms may cancel by chance, so there eager's last gradient shows their size.
+        noise = _relative_error(eager[-1], exact[-1]) / 64 if norm == 2 and not results[0].ndim else 0.0
+        assert_as_accurate(*results, max(resolution, noise), scale, norm)
     for our_arg, eager_arg in zip(our_args, eager_args, strict=True):
         if isinstance(our_arg, torch.Tensor):
             torch.testing.assert_close(our_arg, eager_arg, rtol=0, atol=0, equal_nan=True)

@@ -120,10 +120,10 @@ def test_strided_operands(default_device, ignored, budget):
         assert_matches_eager(partial(in_functional, memory_budget=budget), head_loss, *args)
 
 
-@pytest.mark.parametrize("chunks", [1, 2, 3, 8, 64, 512])
+@pytest.mark.parametrize("chunks", [1, 2, 3, 4, 8, 64, 512])
 @pytest.mark.parametrize("classes", [40, 1003])
 def test_the_bf16_error_at_any_chunk_count(default_device, monkeypatch, classes, chunks):
-    monkeypatch.setitem(plan._DEFAULT_ROWS, default_device, 1024 // chunks)
+    monkeypatch.setitem(plan._DEFAULT_ROWS, default_device, -(-1024 // chunks))
     monkeypatch.setattr(plan, "_STRETCH", 1.01)
     hidden, weight, bias, labels = head_inputs((1024,), classes=classes, dtype=torch.bfloat16, ignored=0.0)
     weight.detach().mul_(0.05)  # as at the start of training, where eager's own error is least
@@ -134,7 +134,8 @@ def test_the_bf16_error_at_any_chunk_count(default_device, monkeypatch, classes,
     for value in (1.0, 3.0):
         runs = (in_functional, args), (head_loss, args), (head_loss, (*wide, labels))
         results = [step(lambda *args, fn=fn, value=value: value * fn(*args), *each) for fn, each in runs]
-        for result in zip(*results, strict=True):
+        assert results[0][0].item() == pytest.approx(results[2][0].item(), rel=2e-4)
+        for result in list(zip(*results, strict=True))[1:]:
             assert_as_accurate(*result, torch.finfo(torch.float32).eps, norm=2)
 
 

@@ -132,3 +132,14 @@ def test_bad_input(change, error, message):
     h, w, _, y = head_inputs()
     with pytest.raises(error, match=message):
         functional.linear_cross_entropy(**{"input": h, "linear_weight": w, "target": y} | change)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_torch_compiles_cuda_graphs(reduction):
+    fn = torch.compile(partial(ours, reduction=reduction), mode="reduce-overhead", fullgraph=True)
+    for _ in range(4):
+        with torch.device("cuda"):
+            args = inputs()
+        torch.compiler.cudagraph_mark_step_begin()
+        torch.testing.assert_close(step(fn, *args), step(partial(plain, reduction=reduction), *args))

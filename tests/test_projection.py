@@ -168,14 +168,15 @@ def test_a_write_through_another_argument_that_shares_the_memory():
 
 @pytest.mark.parametrize("uses", [FUSED, "cross_entropy"])
 def test_labels_that_change_after_the_loss(default_device, uses):
-    def fn(h, w, b, y):
-        labels = y.clone()
+    def fn(h, w, b, labels):
         z = F.linear(h, w, b)
         return flat_loss(z, labels, reduction="none"), labels.zero_(), None if uses == FUSED else z.argmax()
 
     compiled = compiled_with_lossfuse(fn)
     args = _inputs()
-    assert_matches_eager(lambda *args: compiled(*args)[0], partial(head_loss, reduction="none"), *args)
+    assert_matches_eager(
+        lambda h, w, b, y: compiled(h, w, b, y.clone())[0], partial(head_loss, reduction="none"), *args
+    )
     assert operators(compiled) == [uses]
 
 

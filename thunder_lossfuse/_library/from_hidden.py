@@ -34,6 +34,7 @@ class Arguments(NamedTuple):
 
 
 _TENSORS = 5
+_OPERANDS, _VECTORS = ("hidden", "weight", "bias"), ("label", "label_weight", "live", "divisor", "class_weights")
 _PARAMETERS = (
     "Tensor hidden, Tensor linear_weight, Tensor? bias, Tensor target, Tensor? weight, int ignore_index, "
     "str reduction, float smoothing, float scale, float? softcap, ScalarType operand_dtype, int? budget, "
@@ -74,33 +75,32 @@ def _task(wanted: Sequence[bool], *arguments: Any) -> CrossEntropy:
     return label_task(replace(scores, gradient_dtypes=dtypes), args.target, args.weight, options)
 
 
-def _save(ctx: Any, args: Sequence[Any], *for_backward: Tensor | None) -> None:
-    ctx.settings = args[_TENSORS:]
-    ctx.save_for_backward(*args[:_TENSORS], *for_backward)
-
-
-def _saved(ctx: Any) -> tuple[tuple[Any, ...], Tensor, tuple[Tensor, ...]]:
-    """The arguments, the unit and the prepared gradients."""
-    saved = ctx.saved_tensors
-    return (*saved[:_TENSORS], *ctx.settings), saved[_TENSORS], saved[_TENSORS + 1 :]
-
-
 class _Eager(torch.autograd.Function):
     """Hands out the prepared gradients themselves, as no operator can return its input."""
 
     @staticmethod
     def forward(ctx: Any, wanted: list[bool], *args: Any) -> Tensor:
-        result, *for_backward = passes.forward(_task(wanted, *args))
-        ctx.wanted = wanted
-        _save(ctx, args, *for_backward)
+        task = _task(wanted, *args)
+        result, *for_backward = passes.forward(task)
+        # With the operands as autocast has made them, so that the backward pass casts nothing.
+        tensors = [getattr(task.scores, name) for name in _OPERANDS] + [getattr(task, name) for name in _VECTORS]
+        ctx.task, ctx.settings = _with_tensors(task, [None] * len(tensors)), args[_TENSORS:]
+        ctx.save_for_backward(*args[:_TENSORS], *for_backward, *tensors)
         return result
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
-        args, unit, prepared = _saved(ctx)
+        saved = ctx.saved_tensors
+        args, (unit, *others) = (*saved[:_TENSORS], *ctx.settings), saved[_TENSORS:]
         if modes.needs_torch(upstreams[0]):
             return None, *modes.gradients_in_torch(with_whole_logits, args, upstreams[0], ctx.needs_input_grad[1:])
-        return None, *passes.backward(_task(ctx.wanted, *args), upstreams[0], unit, prepared), *_no_gradients(args)
+        task = _with_tensors(ctx.task, others[3:])
+        return None, *passes.backward(task, upstreams[0], unit, tuple(others[:3])), *_no_gradients(args)
+
+
+def _with_tensors(task: CrossEntropy, tensors: Sequence[Any]) -> CrossEntropy:
+    scores = replace(task.scores, **dict(zip(_OPERANDS, tensors[:3], strict=True)))
+    return replace(task, scores=scores, **dict(zip(_VECTORS, tensors[3:], strict=True)))
 
 
 def _no_gradients(args: Sequence[Any]) -> list[None]:
@@ -155,11 +155,13 @@ def _setup_context(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, ...]) 
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
     ctx.wanted, ctx.is_prepared = inputs[0], any(each.shape != (0,) for each in output[2:])
-    _save(ctx, inputs[1:], *output[1:])
+    ctx.settings = inputs[1 + _TENSORS :]
+    ctx.save_for_backward(*inputs[1 : 1 + _TENSORS], *output[1:])
 
 
 def _differentiate(ctx: Any, upstream: Tensor, *_: Tensor | None) -> tuple[Tensor | None, ...]:
-    args, unit, prepared = _saved(ctx)
+    saved = ctx.saved_tensors
+    args, (unit, *prepared) = (*saved[:_TENSORS], *ctx.settings), saved[_TENSORS:]
     if modes.needs_torch(upstream):
         return None, *modes.gradients_in_torch(with_whole_logits, args, upstream, ctx.needs_input_grad[1:])
     # In torch's operations, which Inductor fuses and may do in place.

@@ -30,7 +30,9 @@ class _Prepared(enum.Enum):
 
 @dataclass
 class _Record:
-    rows: Rows
+    """Holds no tensor, which torch.compile's CUDA graphs would take for a leak."""
+
+    live_count: int | None
     prepared: _Prepared
 
 
@@ -57,20 +59,19 @@ def for_preparing(task: CrossEntropy) -> CrossEntropy | None:
         return None
     if prepared is scores:
         return task
-    extra = [
-        each or 0 for each in scores.gradients(lambda operand, dtype: 4 * operand.numel() if dtype.itemsize < 4 else 0)
-    ]
-    fits = extra[0] <= plan.default_chunk_bytes(scores) if scores.budget is None else 2 * sum(extra) <= scores.budget
-    return (
-        replace(task, scores=replace(prepared, budget=scores.budget and scores.budget - sum(extra))) if fits else None
-    )
+    # The fp32 form of a gradient that ends up narrower is scratch memory.
+    for_hidden, *for_head = scores.gradients(lambda operand, dtype: 4 * operand.numel() if dtype.itemsize < 4 else 0)
+    if scores.budget is None:
+        return replace(task, scores=prepared) if (for_hidden or 0) <= plan.default_chunk_bytes(scores) else None
+    left = scores.budget - sum(filter(None, (for_hidden, *for_head)))
+    return replace(task, scores=replace(prepared, budget=left)) if 2 * left >= scores.budget else None
 
 
 def forward(task: CrossEntropy, always_prepares: bool = False) -> tuple[Any, ...]:
     """The result; the `unit`, which times the upstream value is the factor; the prepared gradients or placeholders."""
     scores: Projection = task.scores
     rows, preparing = live_rows(task), for_preparing(task)
-    record, head = _Record(rows, _Prepared.ABSENT), scores.weight.data_ptr()
+    record, head = _Record(None if rows.has_ignored else rows.count, _Prepared.ABSENT), scores.weight.data_ptr()
     other = _waiting.get(head) if scores.gradient_dtypes[1] and not always_prepares else None
     if preparing and not (other and other.prepared is not _Prepared.ABSENT):
         losses, unit, prepared = _prepare(preparing, rows)
@@ -87,18 +88,17 @@ def forward(task: CrossEntropy, always_prepares: bool = False) -> tuple[Any, ...
 
 
 def backward(task: CrossEntropy, upstream: Tensor, unit: Tensor, prepared: Gradients) -> Gradients:
-    record = _records.get(unit.untyped_storage()) or _Record(live_rows(task), _Prepared.ABSENT)
+    record = _records.get(unit.untyped_storage()) or _Record(None, _Prepared.ABSENT)
     upstream = upstream.to(compute_dtype(task.dtype))
-    captured = is_captured(upstream.get_device())
-    rows = live_rows(task) if captured else record.rows
     preparing = for_preparing(task)
     if preparing is None:
+        rows = live_rows(task, record.live_count)
         scale = upstream if task.divisor is None else upstream / task.divisor
         return Sweeps(task, rows).gradients(_each_row(scale, rows) if task.sums else rows.of(scale))[1]
 
-    owned = record.prepared is _Prepared.OWNED and not captured
+    owned = record.prepared is _Prepared.OWNED and not is_captured(upstream.get_device())
     if record.prepared is _Prepared.ABSENT:
-        (_, unit, prepared), owned = _prepare(preparing, rows), True
+        (_, unit, prepared), owned = _prepare(preparing, live_rows(task, record.live_count)), True
     elif owned:
         record.prepared = _Prepared.ABSENT
     factor = upstream * unit

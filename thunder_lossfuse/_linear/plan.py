@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from thunder_lossfuse._linear.products import suits_gemm
 from thunder_lossfuse._linear.rows import Rows
 from thunder_lossfuse._tasks import Projection, compute_dtype
 
@@ -14,8 +15,8 @@ _LINE = 128
 _DEFAULT_ROWS = {"cuda": 4096, "cpu": 512}
 # Below this, that costs more than computing the logits a second time.
 _FEWEST_ROWS = {"cuda": 512, "cpu": 1}
-# Each chunk rounds a half-precision sum. With a third, its largest error can exceed twice eager's.
-_MOST_NARROW_CHUNKS = 2
+# Each chunk rounds a half-precision sum, and so does the upstream value. Four roundings err twice as much as one.
+_MOST_NARROW_CHUNKS = 3
 _STRETCH = 1.5  # of the default chunk, where that spares the fp32 sum
 
 
@@ -43,6 +44,15 @@ def padded(classes: int) -> int:
 
 def default_chunk_bytes(scores: Projection) -> int:
     return _DEFAULT_ROWS[scores.device.type] * scores.shape[-1] * scores.hidden.itemsize
+
+
+def copies_weight(scores: Projection, rows: Rows) -> bool:
+    """Whether a padded, contiguous copy pays, and leaves most of the budget."""
+    classes, width = scores.weight.shape
+    # cuBLAS adds a bias for free only to a contiguous result.
+    pads_for_bias = scores.uses_kernels and scores.bias is not None and classes % _LINE != 0 and rows.count > width
+    fits = scores.budget is None or scores.budget >= 3 * padded(classes) * width * scores.weight.itemsize
+    return fits and (pads_for_bias or not suits_gemm(scores.weight))
 
 
 def chunks(scores: Projection, rows: Rows) -> Chunks:

@@ -43,19 +43,23 @@ class Rows:
         return hidden[tuple(reversed(indices))].contiguous()
 
 
-def live_rows(task: CrossEntropy) -> Rows:
-    """The one host sync, which also checks the labels. A CUDA graph allows none, so there all rows take part."""
+def live_rows(task: CrossEntropy, count: int | None = None) -> Rows:
+    """Unless their `count` is known, this takes the one host sync, which also checks the labels.
+
+    A CUDA graph allows no sync, so there all rows take part.
+    """
     assert task.label is not None and task.live is not None
-    labels = task.label.reshape(-1)
-    if is_captured(labels.get_device()):
-        return Rows(labels.numel(), None, has_ignored=True)
-    if not labels.numel():
-        return Rows(0, None)
+    total = task.label.numel()
+    if is_captured(task.label.get_device()):
+        return Rows(total, None, has_ignored=True)
+    if total in (0, count):
+        return Rows(total, None)
     live = task.live.reshape(-1).bool()
     # All is enqueued before the sync, after which the GPU waits for the host.
-    index = torch.nonzero_static(live, size=live.numel()).view(-1)
-    count, *extremes = torch.stack((live.sum(), *(labels * live).aminmax())).tolist()
-    for label in extremes if count else ():
-        if not 0 <= label < task.scores.shape[-1]:
-            raise IndexError(f"Target {label} is out of bounds.")
-    return Rows(count, None if count == live.numel() else index[:count])
+    index = torch.nonzero_static(live, size=total).view(-1)
+    if count is None:
+        count, *extremes = torch.stack((live.sum(), *(task.label.reshape(-1) * live).aminmax())).tolist()
+        for label in extremes:
+            if not 0 <= label < task.scores.shape[-1]:
+                raise IndexError(f"Target {label} is out of bounds.")
+    return Rows(count, None if count == total else index[:count])

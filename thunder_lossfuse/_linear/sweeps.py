@@ -19,16 +19,17 @@ class Sweeps:
     """Of the rows that take part in one task."""
 
     def __init__(self, task: CrossEntropy, rows: Rows) -> None:
-        self._scores = _with_aligned_weight(task.scores)
-        self._rows = rows
-        self._steps: ModuleType = _kernels.for_task(CrossEntropy) if self._scores.uses_kernels else in_torch
-        vectors = {"label": task.label, "label_weight": task.label_weight, "live": task.live}
-        if not rows.has_ignored:
-            vectors["live"] = None
-        self._vectors: dict[str, Any] = {
-            name: None if values is None else rows.of(values) for name, values in vectors.items()
-        }
-        self._task = replace(task, dims=(1,), dtype=compute_dtype(task.dtype), divisor=None)
+        scores: Projection = task.scores
+        self._head = scores.weight, scores.bias  # that make a chunk's logits
+        if plan.copies_weight(scores, rows):
+            self._head = weight, _ = _padded(scores.weight), None if scores.bias is None else _padded(scores.bias)
+            budget = scores.budget and scores.budget - weight.nbytes
+            scores = replace(scores, weight=weight[: len(scores.weight)], budget=budget)
+        self._scores, self._rows = scores, rows
+        self._steps: ModuleType = _kernels.for_task(CrossEntropy) if scores.uses_kernels else in_torch
+        self._task = replace(task, dims=(1,), dtype=compute_dtype(task.dtype), divisor=None, live=None)
+        names = ("label", "label_weight", "live") if rows.has_ignored else ("label", "label_weight")
+        self._vectors = {name: rows.of(values) for name in names if (values := getattr(task, name)) is not None}
 
     def losses(self) -> Tensor:
         """Of each row. The chunks are those of `gradients`, so the bits are too."""
@@ -66,8 +67,8 @@ class Sweeps:
         found = []
         for part in plan.parts(rows.count, size):
             states = rows.states(scores.hidden, part)
-            chunk = buffer[: len(states), :classes]
-            products.logits(states, scores.weight, scores.bias, scores.rounding, chunk)
+            out = buffer[: len(states), : len(self._head[0])]
+            chunk = products.logits(states, *self._head, scores.rounding, out)[:, :classes]
             task = self._task_for(chunk, part)
             losses, stats = self._steps.of_chunk(task, None if upstream is None else upstream[part])
             found.append((losses, stats, _at_labels(task)) if blocks_follow else (losses,))
@@ -118,23 +119,19 @@ class Sweeps:
         return gradient
 
     def _task_for(self, scores: Tensor, part: slice) -> CrossEntropy:
-        vectors: dict[str, Any] = {
-            name: None if values is None else values[part] for name, values in self._vectors.items()
-        }
+        vectors: dict[str, Any] = {name: values[part] for name, values in self._vectors.items()}
         return replace(self._task, scores=scores, **vectors)
 
     def _new(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return self._scores.hidden.new_empty(shape, dtype=dtype)
 
 
-def _with_aligned_weight(scores: Projection) -> Projection:
-    """An H×V matrix of an odd V is copied, if that leaves most of the budget."""
-    size, budget = scores.weight.nbytes, scores.budget
-    if products.suits_gemm(scores.weight) or (budget is not None and budget < 3 * size):
-        return scores
-    return replace(
-        scores, weight=scores.weight.clone(memory_format=torch.contiguous_format), budget=budget and budget - size
-    )
+def _padded(operand: Tensor) -> Tensor:
+    """A contiguous copy, with zeros for more classes."""
+    result = operand.new_empty(plan.padded(len(operand)), *operand.shape[1:])
+    result[: len(operand)] = operand
+    result[len(operand) :].zero_()
+    return result
 
 
 def _at_labels(task: CrossEntropy) -> Tensor:
