@@ -14,6 +14,7 @@ pytest.register_assert_rewrite("tests.helpers")
 import thunder  # noqa: E402
 
 from tests import helpers, interpreter  # noqa: E402
+from thunder_lossfuse._linear import plan, rows  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
@@ -84,6 +85,13 @@ def default_device(request, monkeypatch):
 def gpu(request, monkeypatch):
     """As `device`, on the GPU only."""
     yield from _on(request, monkeypatch)
+
+
+@pytest.fixture
+def as_a_large_head(monkeypatch):
+    """Small inputs drop their ignored rows, and keep to three GEMMs, on the kernels too."""
+    monkeypatch.setattr(rows, "_LEAST_WORK_FOR_A_SYNC", 0)
+    monkeypatch.setitem(plan._FEWEST_ROWS, "cuda", 1)
 
 
 @pytest.fixture(params=["jit", "thunderfx"])

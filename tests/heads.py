@@ -8,7 +8,11 @@ import torch.nn.functional as F
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from thunder_lossfuse import functional
+
 FUSED = "linear_cross_entropy"
+# For 43 or 203 classes: one chunk; several, with a wide sum; several, and the weight gradient by blocks of classes.
+BUDGETS = [None, 30_000, 4_000]
 
 
 def head_inputs(rows=(24,), width=16, classes=43, dtype=torch.float32, ignored=0.3):
@@ -25,6 +29,10 @@ def flat_loss(logits, labels, *weight, **options):
 def head_loss(hidden, weight, bias, labels, class_weights=None, **options):
     logits = F.linear(hidden, weight, bias)
     return flat_loss(logits if logits.dtype is torch.float64 else logits.float(), labels, class_weights, **options)
+
+
+def in_functional(hidden, weight, bias, labels, class_weights=None, **options):
+    return functional.linear_cross_entropy(hidden, weight, labels, linear_bias=bias, weight=class_weights, **options)
 
 
 def step(fn, *args, upstream=None):

@@ -1,16 +1,14 @@
-"""The fused linear layer's numbers, work and memory."""
+"""The fused linear layer's numbers."""
 
-import gc
 from functools import partial
 
 import pytest
 import thunder
 import torch
 import torch.nn.functional as F
-from thunder.transforms.cudagraph import CUDAGraphTransform
 from torch.utils.checkpoint import checkpoint
 
-from tests.heads import FUSED, Gemms, flat_loss, gemm_count, head_inputs, head_loss, peak_bytes, step
+from tests.heads import BUDGETS, FUSED, flat_loss, gemm_count, head_inputs, head_loss, in_functional, peak_bytes, step
 from tests.helpers import (
     DTYPES,
     assert_as_accurate,
@@ -18,24 +16,15 @@ from tests.helpers import (
     check,
     chunked_calls,
     compiled_with_lossfuse,
-    executors,
     operators,
 )
-from thunder_lossfuse import LossFuseExecutor, explain, functional
+from thunder_lossfuse import LossFuseExecutor
 from thunder_lossfuse._linear import plan
+from thunder_lossfuse._linear import rows as _rows
 
-# For 43 or 203 classes: one chunk; several, with a wide sum; several, and the weight gradient by blocks of classes.
-BUDGETS = [None, 30_000, 4_000]
+pytestmark = pytest.mark.usefixtures("as_a_large_head")
+
 REDUCTIONS = ["mean", "sum", "none"]
-
-
-@pytest.fixture(autouse=True)
-def _small_chunks_on_the_gpu_too(monkeypatch):
-    monkeypatch.setitem(plan._FEWEST_ROWS, "cuda", 1)
-
-
-def in_functional(hidden, weight, bias, labels, class_weights=None, **options):
-    return functional.linear_cross_entropy(hidden, weight, labels, linear_bias=bias, weight=class_weights, **options)
 
 
 @pytest.mark.parametrize(
@@ -72,6 +61,18 @@ def test_with_every_label_ignored_the_gradients_are_zero_whatever_the_upstream_v
         compiled = compiled_with_lossfuse(fn)
         loss, *gradients = step(compiled, *args)
         assert loss.isnan() and not any(each.any() for each in gradients) and operators(compiled) == [FUSED]
+
+
+@pytest.mark.parametrize(("reduction", "budget"), [("mean", None), ("none", 4_000)])
+def test_a_small_layer_masks_its_ignored_rows_without_a_sync(kernel_device, monkeypatch, reduction, budget):
+    monkeypatch.setattr(_rows, "_LEAST_WORK_FOR_A_SYNC", 2**20)
+    monkeypatch.setattr(torch.Tensor, "tolist", None)
+    *operands, labels = head_inputs(classes=203, dtype=torch.float16)
+    fn = partial(head_loss, reduction=reduction, label_smoothing=0.1)
+    compiled = check(fn, *operands, labels, class_weights := torch.rand(203), uses=FUSED, budget=budget, norm=2)
+    if kernel_device == "cuda":
+        labels[5] = 203
+        assert all(each.isnan().any() for each in step(compiled, *operands, labels, class_weights))
 
 
 def test_an_ignored_row_may_hold_nan(default_device):
@@ -184,79 +185,6 @@ def test_one_tensor_as_the_hidden_states_and_the_weight(default_device):
     check(lambda x, y: F.cross_entropy(x @ x.T / 4, y), head_inputs()[0], torch.randint(24, (24,)), uses=FUSED)
 
 
-@pytest.mark.parametrize(
-    ("trained", "reduction", "budget", "gemms"),
-    [
-        ("hw", "mean", None, 3),
-        ("hw", "sum", 10_000, 3),
-        ("hw", "none", None, 4),
-        ("h", "mean", None, 2),
-        ("w", "mean", None, 2),
-        ("", "mean", None, 1),
-        ("no_grad", "mean", None, 1),
-    ],
-)
-def test_the_gemms_cover_only_live_rows_and_needed_gradients(default_device, via, trained, reduction, budget, gemms):
-    hidden, weight, _, labels = head_inputs(ignored=0.5)
-    args = (
-        hidden.requires_grad_(trained not in ("w", "")),
-        weight.requires_grad_(trained not in ("h", "")),
-        None,
-        labels,
-    )
-    fn = partial(head_loss, reduction=reduction)
-    with torch.set_grad_enabled(trained != "no_grad"):
-        compiled = check(fn, *args, uses=FUSED, via=via, budget=budget)
-        # Dynamo declines to run under the meter.
-        assert via == "thunderfx" or gemm_count(partial(step, compiled, *args), (labels >= 0).sum(), weight) == gemms
-    wanted = [each.kwargs["gradient_dtypes"] for each in chunked_calls(compiled)]
-    assert {sum(dtype is not None for dtype in each) for each in wanted} == {min(gemms - 1, 2)}
-
-
-def test_a_loss_that_is_only_reported_prepares_nothing(default_device):
-    def fn(hidden, weight, labels):
-        return hidden.square().sum() + head_loss(hidden, weight, None, labels).detach()
-
-    hidden, weight, _, labels = head_inputs(ignored=0.0)
-    compiled = check(fn, hidden, weight, labels, uses=FUSED)
-    assert gemm_count(lambda: compiled(hidden, weight, labels), 24, weight) == 1
-
-
-@pytest.mark.parametrize("is_transposed", [False, True])
-def test_the_large_gemms_are_aligned_when_the_vocabulary_is_odd(default_device, is_transposed):
-    hidden, weight, bias, labels = head_inputs((16,), classes=203, ignored=0.0)
-    weight = weight.detach().T.contiguous().T.requires_grad_() if is_transposed else weight
-    compiled = check(head_loss, hidden, weight, bias, labels, uses=FUSED)
-    with Gemms() as gemms:
-        step(compiled, hidden, weight, bias, labels)
-    large = [factors for factors in gemms.factors if all(3 not in shape for shape, _ in factors)]
-    assert len(large) == 4
-    assert all(size == 1 or size % 8 == 0 for pair in large for shape, strides in pair for size in (*shape, *strides))
-
-
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-@pytest.mark.parametrize(("dtype", "budget"), [(each, budget) for each in DTYPES[:3] for budget in (2**20, 2**22)])
-def test_the_scratch_memory_keeps_the_budget_at_ten_times_the_tokens(default_device, dtype, budget, reduction):
-    compiled = compiled_with_lossfuse(partial(head_loss, reduction=reduction), budget=budget)
-    for rows in (256, 2560):
-        hidden, weight, _, labels = head_inputs((rows,), 32, 8191, dtype)
-        run = partial(step, compiled, hidden, weight, None, labels)
-        run()
-        beside = 128 * rows + (2**18 if default_device == "cpu" else 0)  # row vectors, and the CPU's smallest pieces
-        assert peak_bytes(run) - hidden.nbytes - weight.nbytes <= budget + beside
-    assert operators(compiled) == [FUSED]
-
-
-def test_the_default_chunks_do_not_grow_with_the_tokens(default_device):
-    compiled, scratch, chunk = compiled_with_lossfuse(head_loss), [], plan._DEFAULT_ROWS[default_device]
-    for rows in (2 * chunk, 20 * chunk):
-        args = head_inputs((rows,), classes=4096, ignored=0.0)
-        step(compiled, *args)
-        scratch.append(peak_bytes(partial(step, compiled, *args)) - args[0].nbytes)
-    assert 4096 * chunk * 4 < scratch[0] < 1.5 * 4096 * chunk * 4 and scratch[1] < 1.05 * scratch[0]
-    assert operators(compiled) == [FUSED]
-
-
 @pytest.mark.parametrize("dtype", DTYPES[:3])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_a_second_backward_pass_gives_the_same_bits_and_nothing_is_overwritten(default_device, dtype, reduction):
@@ -338,74 +266,3 @@ def test_an_invalid_budget(budget):
 def test_a_budget_below_one_row(default_device):
     assert LossFuseExecutor(memory_budget=1).memory_budget == 1
     check(head_loss, *head_inputs((5,), classes=203, dtype=torch.bfloat16), uses=FUSED, budget=1, norm=2)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_one_host_sync(reduction):
-    with torch.device("cuda"):
-        args = *head_inputs(classes=203, dtype=torch.bfloat16), torch.rand(203)
-    for budget in BUDGETS:
-        compiled = compiled_with_lossfuse(partial(head_loss, reduction=reduction), budget=budget)
-        for fn in (compiled, partial(in_functional, reduction=reduction, memory_budget=budget)):
-            step(fn, *args)
-            torch.cuda.set_sync_debug_mode("warn")
-            try:
-                with torch.autograd.set_multithreading_enabled(False), pytest.warns(UserWarning) as caught:
-                    step(fn, *args)
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-            assert sum("synchronizing CUDA operation" in str(each.message) for each in caught) == 1
-        assert "linear," in explain(compiled)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("reduction", "budget"), [("mean", None), ("none", None), ("mean", 4_000)])
-@pytest.mark.parametrize("compiles", [False, True])
-def test_inside_a_cuda_graph(compiles, reduction, budget):
-    with torch.device("cuda"):
-        args, upstream = head_inputs(classes=203), torch.ones(() if reduction == "mean" else 24)
-    eager = partial(head_loss, reduction=reduction)
-    fn = compiled_with_lossfuse(eager, budget=budget)
-    fn = fn if compiles else partial(in_functional, reduction=reduction, memory_budget=budget)
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step(fn, *args, upstream=upstream)
-    gc.collect()  # freeing an earlier test's graph or module during a capture aborts the process
-    with torch.cuda.graph(graph, stream=stream):
-        captured = step(fn, *args, upstream=upstream)
-    for value, ignored in ((1.0, 0.0), (0.3, 0.8), (0.3, 1.0)):
-        with torch.device("cuda"):
-            for static, new in zip(args, head_inputs(classes=203, ignored=ignored), strict=True):
-                static.detach().copy_(new.detach())
-        upstream.fill_(value)
-        graph.replay()
-        torch.testing.assert_close(captured, step(eager, *args, upstream=upstream), equal_nan=True)
-    assert not compiles or operators(fn) == [FUSED]
-
-
-@pytest.mark.gpu
-@pytest.mark.nvfuser
-def test_beside_thunders_cuda_graphs():
-    compiled = thunder.jit(head_loss, executors=executors(), transforms=[CUDAGraphTransform()])
-    for ignored in (0.0, 0.5, 0.9):
-        with torch.device("cuda"):
-            assert_matches_eager(compiled, head_loss, *head_inputs(ignored=ignored))
-    assert operators(compiled) == [FUSED] and "CUDAGraph" in str(thunder.last_traces(compiled)[-1])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("rows", "classes", "budget"), [(300, 50257, None), (300, 151936, 2**22), (17000, 128256, 2**33)]
-)
-def test_real_vocabularies(rows, classes, budget):
-    """The last has a chunk of more than 2^31 logits, so only its end is compared."""
-    with torch.device("cuda"):
-        hidden, weight, bias, labels = head_inputs((rows,), 64, classes, torch.bfloat16, ignored=0.0)
-    ours = partial(in_functional, reduction="sum", memory_budget=budget)
-    if rows == 300:
-        assert_matches_eager(ours, partial(head_loss, reduction="sum"), hidden, weight, bias, labels, norm=2)
-    actual = step(ours, hidden, weight, None, labels)[1][-100:]
-    expected = step(partial(head_loss, reduction="sum"), hidden[-100:], weight, None, labels[-100:])[1]
-    assert (actual - expected).float().norm() < 0.01 * expected.float().norm()

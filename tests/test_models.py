@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from tests.helpers import assert_loss_is_fused, compiled_with_lossfuse, operators
+from thunder_lossfuse import explain
 
 # The openings of Pride and Prejudice and of Moby-Dick.
 TEXTS = [
@@ -35,7 +36,7 @@ def test_pretrained_bert_on_masked_text():
     for ours, eagers in zip(*(torch.autograd.grad(each, parameters) for each in (loss, expected)), strict=True):
         # The floor is for the attention's key biases, whose true gradient is 0.
         assert (ours - eagers).norm() <= 1e-3 * eagers.norm() + 1e-6
-    assert operators(compiled) == ["cross_entropy"]
+    assert operators(compiled) == ["cross_entropy"] and "the logits are returned" in explain(compiled)
 
 
 def test_bert_from_its_config_follows_eagers_loss_curve(gpu):

@@ -152,6 +152,15 @@ def test_other_products_are_left_alone(head):
     check(lambda h, w, b, y: flat_loss(head(h, w, b), y), *_inputs(), uses="cross_entropy")
 
 
+def test_a_graph_break_before_the_loss_is_explained():
+    def fn(h, w, b, y):
+        z = F.linear(h, w, b)
+        torch._dynamo.graph_break()
+        return flat_loss(z, y)
+
+    assert "made outside this graph" in explain(check(fn, *_inputs(), uses="cross_entropy", via="thunderfx"))
+
+
 def test_a_write_through_another_argument_that_shares_the_memory():
     def fn(h, alias, w, y):
         z = F.linear(h, w)

@@ -34,6 +34,15 @@ def earlier_executors() -> tuple[Executor, ...]:
     return executors[: executors.index(registry)]
 
 
+def is_from_another_graph(name: str) -> bool:
+    """Under thunderfx, whether the trace's input of this name is the result of differentiable work."""
+    nodes = getattr(getattr(get_compile_data().fn, "graph", None), "nodes", ())
+    example = next(
+        (node.meta.get("example_value") for node in nodes if node.op == "placeholder" and node.name == name), None
+    )
+    return not getattr(example, "is_leaf", True)
+
+
 def is_gpu(device: Device) -> bool:
     return device.devicetype is DeviceType.CUDA
 

@@ -3,7 +3,8 @@
 import copy
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
 import thunder
@@ -39,9 +40,6 @@ def loss_only(model: _Model, **options: Any) -> _Model:
     twin = object.__new__(_twin_class(model, options))
     vars(twin).update({name: value for name, value in vars(model).items() if name not in ("forward", "training")})
     vars(twin)[COMPILED_ATTRIBUTE] = thunderfx(copied(_loss_of, globals()), **options)
-    # Where transformers cannot tell the loss from the class's name, it logs a warning, which breaks the graph.
-    if vars(twin).get("loss_type", "") is None:
-        vars(twin)["loss_type"] = "ForCausalLM"  # what it then uses
     return twin
 
 
@@ -54,6 +52,7 @@ def _twin_class(model: _Model, options: dict[str, Any]) -> type[_Model]:
     """With the name and the signature of the model's own, from which `Trainer` learns what to pass and how to save."""
     kind, signature = type(model), inspect.signature(model.forward)
     patched = vars(model).get("forward")  # as by accelerate, to move tensors between devices
+    unnamed = [each for each in model.modules() if _has_no_loss_type(each)]
     without_logits = returning_only_the_loss(kind.forward)
 
     @functools.wraps(kind.forward)
@@ -67,7 +66,7 @@ def _twin_class(model: _Model, options: dict[str, Any]) -> type[_Model]:
             kwargs["num_items_in_batch"] = torch.full((), count, device=given["labels"].device)
         as_tuple = kwargs.pop("return_dict", None) is False
         call = (patched, args) if patched else (without_logits, (self, *args))
-        with _internals.dynamo_settings(_MOST_GRAPHS):
+        with _internals.dynamo_settings(_MOST_GRAPHS), _with_default_loss([self, *unnamed]):
             loss = getattr(self, COMPILED_ATTRIBUTE)(*call, kwargs)
         if not isinstance(loss, torch.Tensor):
             raise TypeError(f"{kind.__name__} returns no loss. loss_only needs a model with a head, as *ForCausalLM")
@@ -81,6 +80,23 @@ def _twin_class(model: _Model, options: dict[str, Any]) -> type[_Model]:
         "__module__": kind.__module__,
     }
     return type(kind.__name__, (kind,), members)
+
+
+def _has_no_loss_type(module: torch.nn.Module) -> bool:
+    return vars(module).get("loss_type", "") is None
+
+
+@contextmanager
+def _with_default_loss(modules: list[torch.nn.Module]) -> Iterator[None]:
+    """Where transformers cannot tell the loss from a class's name, it warns of its default, which breaks the graph."""
+    unnamed = [vars(each) for each in modules if _has_no_loss_type(each)]
+    for attributes in unnamed:
+        attributes["loss_type"] = "ForCausalLM"
+    try:
+        yield
+    finally:
+        for attributes in unnamed:
+            attributes["loss_type"] = None
 
 
 def _refuse_to_pickle(self: torch.nn.Module, protocol: int) -> NoReturn:

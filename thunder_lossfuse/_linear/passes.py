@@ -75,7 +75,7 @@ def forward(task: CrossEntropy, always_prepares: bool = False) -> tuple[Any, ...
     other = _waiting.get(head) if scores.gradient_dtypes[1] and not always_prepares else None
     if preparing and not (other and other.prepared is not _Prepared.ABSENT):
         losses, unit, prepared = _prepare(preparing, rows)
-        record.prepared = _Prepared.READ_ONLY if rows.has_ignored else _Prepared.OWNED
+        record.prepared = _Prepared.READ_ONLY if is_captured(unit.get_device()) else _Prepared.OWNED
         if scores.gradient_dtypes[1] and not always_prepares:
             _waiting[head] = record
     else:

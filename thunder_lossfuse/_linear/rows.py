@@ -9,6 +9,8 @@ from torch import Tensor
 from thunder_lossfuse._kernels import is_captured
 from thunder_lossfuse._tasks import CrossEntropy, Shape
 
+_LEAST_WORK_FOR_A_SYNC = 2**32  # N·V·H; three such GEMMs take an H100 about 40 µs
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -46,11 +48,12 @@ class Rows:
 def live_rows(task: CrossEntropy, count: int | None = None) -> Rows:
     """Unless their `count` is known, this takes the one host sync, which also checks the labels.
 
-    A CUDA graph allows no sync, so there all rows take part.
+    A CUDA graph allows no sync, and a small GEMM is not worth one, so there all rows take part.
     """
     assert task.label is not None and task.live is not None
     total = task.label.numel()
-    if is_captured(task.label.get_device()):
+    is_small = task.scores.uses_kernels and total * task.scores.weight.numel() < _LEAST_WORK_FOR_A_SYNC
+    if is_small or is_captured(task.label.get_device()):
         return Rows(total, None, has_ignored=True)
     if total in (0, count):
         return Rows(total, None)

@@ -10,7 +10,7 @@ from thunder.core.symbol import BoundSymbol
 
 from thunder_lossfuse._backends.choice import why_no_chunks
 from thunder_lossfuse._backends.primitives import is_empty, torch_dtype
-from thunder_lossfuse._environment import earlier_executors, requested_budget
+from thunder_lossfuse._environment import earlier_executors, is_from_another_graph, requested_budget
 from thunder_lossfuse._patterns.absorb import Absorber, names_of
 from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs, tensor_outputs
 from thunder_lossfuse._patterns.heads import Head, as_head, is_one_value_a_class, with_added_bias
@@ -23,6 +23,7 @@ _OVERWRITTEN = "the logits are changed in place. Use operations that return a ne
 _DETACHED = "the logits are detached, or made under no_grad. Compute the loss under the same no_grad"
 _ADDED = "another tensor, such as an adapter's output, is added to the logits. Merge it into the weight or the bias"
 _CLASSES_MIXED = "a view mixes the classes with another dimension. Keep the layer's outputs as the classes"
+_OUTSIDE = "the logits are made outside this graph. To fuse a linear layer, compile it too and avoid a graph break"
 _OBSTACLES = {
     Kind.RESHAPE: _CLASSES_MIXED,
     Kind.SLICE: "a slice cuts the classes, or has a step or a symbolic bound. Slice the weight or the hidden states",
@@ -51,6 +52,8 @@ class ProjectionAbsorber(Absorber):
             self.changed = False
             if _follows_a_head(logits, self._flow, _SEARCH_DEPTH):
                 self._site.notes.append(f"linear stays separate: {refusal}")
+            elif is_from_another_graph(self.operands[0].name):
+                self._site.notes.append(_OUTSIDE)
 
     def _merge_head(self) -> None:
         flow, crossed = self._flow, []
