@@ -1,6 +1,5 @@
 """Whole Hugging Face models with random weights. Each contender has a process, so that all compile at once."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +11,7 @@ import transformers
 from thunder.dynamo import thunderfx
 
 from benchmarks import measure
-from thunder_lossfuse import explain, loss_only
+from thunder_lossfuse import explain, loss_only, lossfuse_ex
 
 Batch = dict[str, torch.Tensor]
 
@@ -56,7 +55,7 @@ CONTENDERS = (*COMPILERS, "lossfuse")
 LENGTH_OPTIONS: dict[str, dict[str, Any]] = {
     "default": {},
     "padded to a multiple of 256": {},
-    "symbolic sizes": {"dynamic": True, "cache": "symbolic values"},
+    "symbolic sizes": {"dynamic": True, "cache": "symbolic values", "executors": [lossfuse_ex, "sdpa"]},
 }
 
 
@@ -67,19 +66,13 @@ def _step(loss: Callable[[Batch], torch.Tensor], model: torch.nn.Module, batch: 
     return result.detach(), *gradients
 
 
-def _seconds(step: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    step()
-    return time.perf_counter() - start
-
-
 def serve_steps(spec: Model, contender: str, parent: Connection) -> None:
     """Sends its first step's results, and then a measurement for each request."""
     model = spec.build()
     called = loss_only(model) if contender == "lossfuse" else model
     loss = COMPILERS.get(contender, COMPILERS["eager"])(lambda batch: called(**batch).loss)
     step = partial(_step, loss, model, spec.batch(model))
-    compile_s = _seconds(step)
+    compile_s = measure.seconds(step)
     result, *gradients = step()
     norm = torch.nn.utils.get_total_norm([each.float() for each in gradients]).item()
     del gradients
@@ -90,7 +83,7 @@ def serve_steps(spec: Model, contender: str, parent: Connection) -> None:
         step()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        wall = min(_seconds(step) for _ in range(3))
+        wall = min(measure.seconds(step) for _ in range(3))
         peak = (torch.cuda.max_memory_allocated() - before) / 2**20
         figures = {"wall_ms": 1000 * wall, "peak_mib": peak, "gpu_ms": measure.gpu_milliseconds(step, repeats=1)}
         torch.cuda.empty_cache()
@@ -109,8 +102,8 @@ def serve_lengths(way: str, parent: Connection) -> None:
             batch = {name: torch.nn.functional.pad(batch[name], (0, shorter_by), value=padding[name]) for name in batch}
         return partial(_step, lambda batch: twin(**batch).loss, model, batch)
 
-    seconds = [_seconds(step(shorter_by)) for shorter_by in (0, 24, 61)]
+    seconds = [measure.seconds(step(shorter_by)) for shorter_by in (0, 24, 61)]
     torch.cuda.empty_cache()
     parent.send({"new_length_s": seconds, "is_fused": "linear," in explain(twin)})
     while parent.recv():
-        parent.send({"wall_ms": 1000 * min(_seconds(step(61)) for _ in range(3))})
+        parent.send({"wall_ms": 1000 * min(measure.seconds(step(61)) for _ in range(3))})

@@ -249,6 +249,27 @@ def test_activation_checkpointing(default_device, via, inside):
     assert sum(any(each.kwargs["gradient_dtypes"]) for each in chunked_calls(compiled)) == 2  # prepared once
 
 
+def test_a_checkpoint_with_several_results(via):
+    def block(hidden, weight, bias, labels):
+        states = hidden.sin()
+        with torch.no_grad():
+            logged = head_loss(hidden, weight, bias, labels)
+        return head_loss(states, weight, bias, labels), states, hidden, logged
+
+    def fn(*args):
+        loss, states, hidden, logged = checkpoint(block, *args, use_reentrant=False)
+        return loss * logged, states * hidden
+
+    check(fn, *head_inputs(), uses=[FUSED, FUSED], via=via)
+
+
+def test_inference_mode():
+    args = head_inputs()
+    with torch.inference_mode():
+        for fn in (in_functional, compiled_with_lossfuse(head_loss)):
+            torch.testing.assert_close(fn(*args), head_loss(*args))
+
+
 def test_symbolic_sizes_compile_once(default_device):
     compiled = compiled_with_lossfuse(head_loss, cache="symbolic values")
     for length in (5, 9, 300):

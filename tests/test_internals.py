@@ -49,6 +49,12 @@ def test_autocast_state():
         assert while_tracing(lambda: _internals.autocast_dtype("cpu") is torch.bfloat16)
 
 
+def test_dynamo_settings():
+    with _internals.dynamo_settings(300):
+        config = torch._dynamo.config
+        assert config.recompile_limit == config.accumulated_recompile_limit == 300 and config.specialize_float
+
+
 def test_frames():
     assert (__name__, __file__) in [frame[:2] for frame in while_tracing(lambda: list(_internals.traced_frames()))]
 

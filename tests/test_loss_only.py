@@ -12,7 +12,7 @@ from transformers.modeling_outputs import MaskedLMOutput as Output
 
 from tests.helpers import assert_as_accurate, chunked_calls
 from tests.test_models import TEXTS
-from thunder_lossfuse import _internals, explain, loss_only
+from thunder_lossfuse import _internals, explain, loss_only, lossfuse_ex
 from thunder_lossfuse._huggingface.returns import returning_only_the_loss
 from thunder_lossfuse._report import COMPILED_ATTRIBUTE
 
@@ -95,7 +95,7 @@ def test_checkpointed_layers_a_token_count_and_new_lengths(device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_symbolic_sizes_compile_once(device):
     model = MODELS["Qwen2"]().to(device).eval()
-    twin, compiled = loss_only(model, dynamic=True, cache="symbolic values"), []
+    twin, compiled = loss_only(model, dynamic=True, cache="symbolic values", executors=[lossfuse_ex, "sdpa"]), []
     for length in (16, 9, 30):
         inputs = on(device, batch(length=length))
         torch.testing.assert_close(

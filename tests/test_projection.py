@@ -95,9 +95,9 @@ def _hidden_states_change(h, w, b, y):
 
 
 def _weight_changes(h, w, b, y):
-    weight = w.detach().clone()
+    weight = w.detach() * 1
     z = F.linear(h.detach(), weight, b)
-    weight.view(-1).zero_()
+    weight.mul_(2)
     return flat_loss(z, y), weight
 
 

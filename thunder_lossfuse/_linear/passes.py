@@ -43,12 +43,11 @@ _waiting: weakref.WeakValueDictionary[int, _Record] = weakref.WeakValueDictionar
 
 
 def as_prepared(task: CrossEntropy, operand_dtype: torch.dtype) -> Projection:
-    """With the dtypes of the prepared gradients. fp16 lacks the range for one whose loss scale is still unknown."""
-    if not task.sums:
-        return replace(task.scores, gradient_dtypes=(None, None, None))
-    if operand_dtype is not torch.float16:
-        return task.scores
-    return replace(task.scores, gradient_dtypes=task.scores.gradients(lambda *_: torch.float32))
+    """With the dtypes of the prepared gradients."""
+    wanted = task.scores.gradient_dtypes if task.sums else (None, None, None)
+    wide = tuple(dtype and compute_dtype(dtype) for dtype in wanted)
+    # fp16 lacks the range for a gradient whose loss scale is still unknown. The bias's is small, so it is rounded once.
+    return replace(task.scores, gradient_dtypes=wide if operand_dtype is torch.float16 else (*wanted[:2], wide[2]))
 
 
 def for_preparing(task: CrossEntropy) -> CrossEntropy | None:
@@ -57,8 +56,8 @@ def for_preparing(task: CrossEntropy) -> CrossEntropy | None:
     prepared = as_prepared(task, scores.hidden.dtype)
     if not any(prepared.gradient_dtypes):
         return None
-    if prepared is scores:
-        return task
+    if scores.hidden.dtype is not torch.float16:
+        return replace(task, scores=prepared)
     # The fp32 form of a gradient that ends up narrower is scratch memory.
     for_hidden, *for_head = scores.gradients(lambda operand, dtype: 4 * operand.numel() if dtype.itemsize < 4 else 0)
     if scores.budget is None:
