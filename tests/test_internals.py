@@ -49,6 +49,15 @@ def test_autocast_state():
         assert while_tracing(lambda: _internals.autocast_dtype("cpu") is torch.bfloat16)
 
 
+def test_autocast_can_be_ended():
+    def product():
+        _internals.end_autocast("cpu")
+        return ltorch.matmul(ltorch.ones(1, 1), ltorch.ones(1, 1)).dtype
+
+    with torch.autocast("cpu"):
+        assert thunder.dtypes.to_torch_dtype(while_tracing(product)) is torch.float32
+
+
 def test_dynamo_settings():
     with _internals.dynamo_settings(300):
         config = torch._dynamo.config

@@ -10,6 +10,7 @@ from accelerate.state import AcceleratorState
 from thunder.dynamo.utils import LazyInductorModule
 from transformers.modeling_outputs import MaskedLMOutput as Output
 
+from tests.heads import flat_loss
 from tests.helpers import assert_as_accurate, chunked_calls
 from tests.test_models import TEXTS
 from thunder_lossfuse import _internals, explain, loss_only, lossfuse_ex
@@ -92,6 +93,28 @@ def test_checkpointed_layers_a_token_count_and_new_lengths(device):
     assert is_fused(twin) and len(_internals.thunderfx_backend(getattr(twin, COMPILED_ATTRIBUTE)).subgraph_infos) == 2
 
 
+@pytest.mark.gpu
+def test_checkpointed_layers_under_autocast():
+    model, inputs = MODELS["Llama"]().cuda().train(), on("cuda", batch())
+    model.gradient_checkpointing_enable()
+    twin = loss_only(model)
+    runs = (twin, torch.bfloat16), (model, torch.bfloat16), (copy.deepcopy(model).double(), None)
+    assert_as_accurate(*(loss_and_gradient(each, inputs, dtype)[1] for each, dtype in runs), resolution=0.0, norm=2)
+    assert is_fused(twin)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_product_with_autocast_turned_off_stays_in_fp32(device):
+    class Rotary(torch.nn.Linear):
+        def forward(self, positions, labels):
+            with torch.autocast(device, enabled=False):
+                return Output(loss=((positions @ self.weight).cos() * labels).sum())
+
+    model, inputs = Rotary(8, 8, bias=False).to(device), {"positions": 1000 * torch.rand(4, 8), "labels": torch.rand(8)}
+    results = [loss_and_gradient(each, on(device, inputs), torch.bfloat16) for each in (loss_only(model), model)]
+    torch.testing.assert_close(*results, rtol=1e-3, atol=0.5)  # of gradients near 1000, which bf16 angles scramble
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_symbolic_sizes_compile_once(device):
     model = MODELS["Qwen2"]().to(device).eval()
@@ -103,6 +126,20 @@ def test_symbolic_sizes_compile_once(device):
         )
         compiled.append(getattr(twin, COMPILED_ATTRIBUTE).last_traces)
     assert is_fused(twin) and compiled[0] == compiled[-1]
+
+
+def test_dynamos_automatic_dynamic_shapes():
+    class Head(torch.nn.Linear):
+        def forward(self, hidden, labels):
+            logits = torch.nn.functional.linear(hidden, self.weight, self.bias)
+            return Output(loss=flat_loss(logits, labels), logits=logits)
+
+    model = Head(8, 11)
+    twin = loss_only(model, dynamic=None)
+    for length in (4, 5, 6):
+        inputs = {"hidden": torch.randn(2, length, 8), "labels": torch.randint(11, (2, length))}
+        torch.testing.assert_close(loss_and_gradient(twin, inputs), loss_and_gradient(model, inputs))
+    assert is_fused(twin)
 
 
 def test_a_model_that_breaks_the_graph():

@@ -51,6 +51,11 @@ def autocast_dtype(device_type: str) -> torch.dtype | None:
     return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
 
 
+def end_autocast(device_type: str) -> None:
+    """For the rest of the compilation in progress. Each call under autocast turns it on again."""
+    get_compile_data().autocast_stack.push(device_type, None, False)
+
+
 def dynamo_settings(most_graphs: int) -> AbstractContextManager[None]:
     """Lets Dynamo compile this many graphs of one function. Floats stay constants, which thunderfx's splitter needs."""
     names = ("recompile_limit", "accumulated_recompile_limit")

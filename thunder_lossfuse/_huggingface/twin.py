@@ -9,10 +9,10 @@ from typing import Any, NoReturn, TypeVar
 
 import thunder
 import torch
-from thunder.dynamo import thunderfx
 
 from thunder_lossfuse import _internals
 from thunder_lossfuse._executor import lossfuse_ex
+from thunder_lossfuse._huggingface.compiler import compiled
 from thunder_lossfuse._huggingface.returns import copied, loss_output, returning_only_the_loss
 from thunder_lossfuse._report import COMPILED_ATTRIBUTE
 
@@ -27,7 +27,7 @@ def loss_only(model: _Model, **options: Any) -> _Model:
 
     Args:
         model: a `transformers` model whose `forward` takes `labels` and returns a loss.
-        options: for `thunderfx`. `executors` defaults to `lossfuse_ex` and Thunder's default executors.
+        options: for `thunderfx`. The defaults are `lossfuse_ex` before Thunder's executors, and `dynamic=False`.
 
     Raises:
         TypeError: if `model` is no module, or is such a twin already.
@@ -37,9 +37,11 @@ def loss_only(model: _Model, **options: Any) -> _Model:
     if COMPILED_ATTRIBUTE in vars(model):
         raise TypeError("This model is the result of loss_only already. Pass the original")
     options.setdefault("executors", [lossfuse_ex, *thunder.get_default_executors()])
+    # Thunder compiles for each shape either way, and Dynamo's symbolic sizes send more of the graph to Inductor.
+    options.setdefault("dynamic", False)
     twin = object.__new__(_twin_class(model, options))
     vars(twin).update({name: value for name, value in vars(model).items() if name not in ("forward", "training")})
-    vars(twin)[COMPILED_ATTRIBUTE] = thunderfx(copied(_loss_of, globals()), **options)
+    vars(twin)[COMPILED_ATTRIBUTE] = compiled(copied(_loss_of, globals()), **options)
     return twin
 
 

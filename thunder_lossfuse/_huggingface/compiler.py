@@ -1,0 +1,67 @@
+"""`thunderfx`, with remedies for two of its faults that Hugging Face models meet on a GPU."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.fx
+from thunder.core import dtypes, prims
+from thunder.core.trace import TraceCtx
+from thunder.core.transform_common import Transform
+from thunder.dynamo.compiler import ThunderCompiler, ThunderFXCompiledObject
+from thunder.dynamo.utils import LazyInductorModule, get_torch_compile_kwargs
+
+from thunder_lossfuse import _internals
+from thunder_lossfuse._sites import walk
+
+
+def compiled(function: Callable[..., Any], **options: Any) -> ThunderFXCompiledObject:
+    for_torch = get_torch_compile_kwargs(**options)
+    backend = _Compiler(**{name: value for name, value in options.items() if name not in for_torch})
+    return ThunderFXCompiledObject(backend, torch.compile(function, backend=backend, **for_torch))
+
+
+class _KeepFullPrecision(Transform):
+    """Thunder's later passes would apply the caller's autocast where the model turns it off, as for rotary angles."""
+
+    def transform_traces_pre_prologue(
+        self, prologue_trace: TraceCtx, computation_trace: TraceCtx, epilogue_trace: TraceCtx, **kwargs: Any
+    ) -> tuple[TraceCtx, TraceCtx, TraceCtx]:
+        operations = (inner for bsym in computation_trace.bound_symbols for inner in walk(bsym))
+        products = [each.output for each in operations if each.sym in (prims.matmul, prims.linear)]
+        for device_type in {
+            each.device.type for each in products if dtypes.to_torch_dtype(each.dtype) is torch.float32
+        }:
+            _internals.end_autocast(device_type)  # its casts are in the trace by now
+        return prologue_trace, computation_trace, epilogue_trace
+
+
+class _Compiler(ThunderCompiler):
+    """nvFuser may give a result other strides than eager, which breaks attention in Inductor's checkpoints."""
+
+    def __init__(self, transforms: Sequence[Transform] | None = None, **options: Any) -> None:
+        super().__init__(**options)
+        self._transforms = (*(transforms or ()), _KeepFullPrecision())
+
+    def __call__(self, gm: torch.fx.GraphModule, sample_args: list[Any], **compile_options: Any) -> Any:
+        # A new list, since thunderfx appends a transform that is right for this graph only.
+        self.thunder_options["transforms"] = list(self._transforms)
+        split = super().__call__(gm, sample_args, **compile_options)
+        for module in split.children():
+            if isinstance(module, LazyInductorModule):
+                inputs = module.graph.find_nodes(op="placeholder")
+                if any(chosen := [_is_contiguous_input_of_a_checkpoint(node) for node in inputs]):
+                    module.register_forward_pre_hook(partial(_made_contiguous, chosen))
+        return split
+
+
+def _is_contiguous_input_of_a_checkpoint(node: torch.fx.Node) -> bool:
+    """A checkpoint never writes to its input, so a copy will do."""
+    example = node.meta.get("example_value")
+    only_checkpoints = all(user.target is torch.ops.higher_order.tag_activation_checkpoint for user in node.users)
+    return only_checkpoints and isinstance(example, torch.Tensor) and example.is_contiguous()
+
+
+def _made_contiguous(chosen: list[bool], module: torch.nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(arg.contiguous() if is_chosen else arg for arg, is_chosen in zip(args, chosen, strict=True))
