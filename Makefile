@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?=
 WORKERS ?= 2
+SUITES ?= from_logits functional from_hidden models
 
 comma := ,
 BIN := $(VENV)/bin
@@ -24,12 +25,15 @@ lint: $(call installed,lint)
 
 bench: $(call installed,bench)
 	$(BIN)/python -c "import thunder, torch; assert torch.cuda.is_available() and thunder.get_executor('nvfuser'), 'The benchmarks need a GPU and nvFuser: see docs/install.md'"
-	$(BIN)/python -m pytest benchmarks -v -rs --benchmark-json $(VENV)/results.json
-	mv $(VENV)/results.json benchmarks/results.json
-	$(BIN)/python -m benchmarks.tables
+	for suite in $(SUITES); do \
+		$(BIN)/python -m pytest benchmarks/test_$$suite.py -v -rs --benchmark-json $(VENV)/results.json || exit; \
+		mv $(VENV)/results.json benchmarks/results/$$suite.json; \
+	done
+	$(MAKE) tables
 
 tables: $(call installed,test)
 	$(BIN)/python -m benchmarks.tables
+	$(BIN)/python -m benchmarks.plot
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

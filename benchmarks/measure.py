@@ -102,13 +102,12 @@ def seconds(step: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def times_in_turns(steps: Mapping[str, Step], turns: int = 3) -> dict[str, dict[str, float]]:
-    """Median wall and GPU times. A GPU's clock follows its recent load, so each turn starts with steps of its own."""
+def times_in_turns(steps: Mapping[str, Step], turns: int = 7) -> dict[str, dict[str, float]]:
+    """Median GPU and wall times. The steps take turns, because the clock of a GPU that runs GEMMs follows its heat."""
     times: dict[str, dict[str, list[float]]] = {name: {"gpu_ms": [], "wall_ms": []} for name in steps}
     for _, (name, step) in itertools.product(range(turns), steps.items()):
-        step()
-        times[name]["wall_ms"] += [1000 * seconds(step) for _ in range(3)]
-        times[name]["gpu_ms"] += [gpu_milliseconds(step, repeats=1) for _ in range(3)]
+        times[name]["gpu_ms"].append(gpu_milliseconds(step, repeats=1))
+        times[name]["wall_ms"].append(1000 * seconds(step))
     return {name: {field: statistics.median(each) for field, each in fields.items()} for name, fields in times.items()}
 
 

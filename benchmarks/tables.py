@@ -1,32 +1,21 @@
-"""Rewrites the tables in README.md and docs/benchmarks.md from benchmarks/results.json."""
+"""Rewrites the tables in README.md and docs from benchmarks/results."""
 
-import json
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tabulate import tabulate
-
+from benchmarks import head_tables, stored
+from benchmarks.stored import Results, table, three_digits
 from benchmarks.workloads import SWEEP, UPSTREAMS, WITH_UPSTREAMS, WORKLOADS
 
 ROOT = Path(__file__).parent.parent
-PAGES = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md")
+PAGES = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "benchmarks-linear.md")
 OURS, TRITON = "lossfuse", "lossfuse, Triton"
 STOCK = ("Thunder", "Thunder, nvFuser only")
 FORCED = ("lossfuse, nvFuser", TRITON)
 CONTENDERS = ("eager", "torch.compile", *STOCK, "Liger", OURS, *FORCED)
 HEADLINE = ("ce-llama3", "ce-gpt2", "ce-bert", "ce-options", "distill")
-
-Results = dict[tuple[str, str], dict[str, Any]]  # by workload and contender
-
-
-def _table(rows: Sequence[Sequence[str]], headers: Sequence[str]) -> str:
-    return tabulate(rows, headers, tablefmt="github", disable_numparse=True)
-
-
-def _three_digits(value: float) -> str:
-    return f"{value:#.3g}" if value < 100 else f"{value:.0f}"
 
 
 def _figures(
@@ -34,13 +23,13 @@ def _figures(
     field: str,
     names: Sequence[str],
     contenders: Sequence[str] = CONTENDERS,
-    show: Callable[[float], str] = _three_digits,
+    show: Callable[[float], str] = three_digits,
 ) -> str:
     def cell(result: dict[str, Any] | None) -> str:
         return "-" if result is None else show(result[field]) if result["correct"] else "wrong"
 
     rows = [[name, *(cell(results.get((name, contender))) for contender in contenders)] for name in names]
-    return _table(rows, ["workload", *contenders])
+    return table(rows, ["workload", *contenders])
 
 
 def _against_a_copy(result: dict[str, Any]) -> list[str]:
@@ -53,7 +42,7 @@ _COPY_HEADERS = ("GB/s", "a copy's GB/s", "time over a copy's")
 
 def _bandwidth(results: Results) -> str:
     names = [each.name for each in WORKLOADS if each.name not in ("ce-bert", "kl-small", "attention")]
-    return _table([[name, *_against_a_copy(results[name, OURS])] for name in names], ["workload", *_COPY_HEADERS])
+    return table([[name, *_against_a_copy(results[name, OURS])] for name in names], ["workload", *_COPY_HEADERS])
 
 
 def _sweep(results: Results) -> str:
@@ -61,28 +50,28 @@ def _sweep(results: Results) -> str:
     rows = []
     for workload in SWEEP:
         each = [results[workload.name, contender] for contender in contenders]
-        times = [_three_digits(result["gpu_ms"]) if result["correct"] else "wrong" for result in each]
+        times = [three_digits(result["gpu_ms"]) if result["correct"] else "wrong" for result in each]
         rows.append([str(workload.shape[1]), *times, *_against_a_copy(each[-1])])
-    return _table(rows, ["V", *contenders, *_COPY_HEADERS])
+    return table(rows, ["V", *contenders, *_COPY_HEADERS])
 
 
 def _upstreams(results: Results) -> str:
     def cell(name: str, upstream: str) -> str:
         time = results[name, upstream]["gpu_ms"]
-        return f"{_three_digits(time)} ({time / results[name, OURS]['copy_ms']:.2f}×)"
+        return f"{three_digits(time)} ({time / results[name, OURS]['copy_ms']:.2f}×)"
 
     rows = [[each.name, *(cell(each.name, upstream) for upstream in (OURS, *UPSTREAMS))] for each in WITH_UPSTREAMS]
-    return _table(rows, ["workload", "always 1", *UPSTREAMS])
+    return table(rows, ["workload", "always 1", *UPSTREAMS])
 
 
 def _functional(results: Results) -> str:
     columns = ("cuda", "gpu_ms"), ("cuda", "wall_ms"), ("cpu", "wall_ms")
     rows = [
-        [passes, module, *(_three_digits(results[f"{passes} on {device}", module][field]) for device, field in columns)]
+        [passes, module, *(three_digits(results[f"{passes} on {device}", module][field]) for device, field in columns)]
         for passes in ("forward", "backward", "double backward")
         for module in ("eager", "functional")
     ]
-    return _table(rows, ["up to", "kl_div of", "GPU time", "wall time on the GPU", "wall time on the CPU"])
+    return table(rows, ["up to", "kl_div of", "GPU time", "wall time on the GPU", "wall time on the CPU"])
 
 
 def _speedups(results: Results, names: Sequence[str]) -> str:
@@ -94,28 +83,16 @@ def _speedups(results: Results, names: Sequence[str]) -> str:
         [name, results[name, OURS]["backend"], over(name, "torch.compile"), over(name, *STOCK), over(name, "Liger")]
         for name in names
     ]
-    return _table(rows, ["workload", "back end", "torch.compile", "the faster stock Thunder", "Liger"])
+    return table(rows, ["workload", "back end", "torch.compile", "the faster stock Thunder", "Liger"])
 
 
 def tables() -> dict[str, str]:
-    stored = json.loads((ROOT / "benchmarks" / "results" / "from_logits.json").read_text())
-    results = {
-        (each["group"], each["extra_info"]["contender"]): {
-            **each["extra_info"],
-            "wall_ms": 1000 * each["stats"]["median"],
-        }
-        for each in stored["benchmarks"]
-        if "contender" in each["extra_info"]
-    }
-    for each in stored["benchmarks"]:
-        for contender, time in each["extra_info"].get("host_ms", {}).items():
-            results[each["group"], contender]["host_ms"] = time
+    results = stored.results("from_logits") | stored.results("functional")
     names = [workload.name for workload in WORKLOADS]
-    versions = ", ".join(f"{name} {version}" for name, version in stored["machine_info"]["packages"].items())
     workloads = [[each.name, " × ".join(map(str, each.shape)), each.description] for each in WORKLOADS]
-    return {
-        "machine": f"{stored['machine_info']['gpu']}; {versions}.",
-        "workloads": _table(workloads, ["workload", "shape", "program"]),
+    return head_tables.tables() | {
+        "machine": stored.machine(),
+        "workloads": table(workloads, ["workload", "shape", "program"]),
         "headline": _figures(results, "gpu_ms", HEADLINE, CONTENDERS[: -len(FORCED)]),
         "gpu": _figures(results, "gpu_ms", names),
         "speedups": _speedups(results, names),

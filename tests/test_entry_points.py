@@ -31,13 +31,14 @@ def test_the_notebook():
 def test_the_readme_example(capsys):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     exec(compile(example, "example.py", "exec"), {"__name__": "example"})
-    assert re.search(r"cross_entropy +example.py:\d+", capsys.readouterr().out)
+    assert re.search(r"cross_entropy +example.py:\d+ +1 +linear, slice", capsys.readouterr().out)
 
 
 def test_the_functional_example():
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "functional.md").read_text(), re.DOTALL)
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "functional.md").read_text(), re.DOTALL)
     names = {}
-    exec(example, names)
+    exec("".join(examples), names)
+    assert names["hidden"].grad[:, :-1].any() and not names["hidden"].grad[:, -1].any()
     assert names["loss"].dtype == torch.float32 and "Eager" in names["loss"].grad_fn.name()
     assert names["logits"].grad[:, :-1].any() and not names["logits"].grad[:, -1].any()
 

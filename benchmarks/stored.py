@@ -1,0 +1,38 @@
+"""Reads the suites' results in benchmarks/results, and formats them."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+FOLDER = Path(__file__).parent / "results"
+Results = dict[tuple[str, str], dict[str, Any]]  # by workload and contender
+
+
+def results(suite: str) -> Results:
+    found: Results = {}
+    for each in json.loads((FOLDER / f"{suite}.json").read_text())["benchmarks"]:
+        group, figures = each["group"], each["extra_info"]
+        if "contender" in figures:
+            found[group, figures["contender"]] = figures | {"wall_ms": 1000 * each["stats"]["median"]}
+        found |= {(group, name): its_figures for name, its_figures in figures.get("contenders", {}).items()}
+        for contender, time in figures.get("host_ms", {}).items():
+            found[group, contender]["host_ms"] = time
+    return found
+
+
+def machine() -> str:
+    """Every GPU and version that a suite has used."""
+    machines = [json.loads(path.read_text())["machine_info"] for path in FOLDER.glob("*.json")]
+    versions = {f"{name} {version}" for each in machines for name, version in each["packages"].items()}
+    return f"{', '.join(sorted({each['gpu'] for each in machines}))}; {', '.join(sorted(versions))}."
+
+
+def table(rows: Sequence[Sequence[str]], headers: Sequence[str]) -> str:
+    return tabulate(rows, headers, tablefmt="github", disable_numparse=True)
+
+
+def three_digits(value: float) -> str:
+    return f"{value:#.3g}" if value < 100 else f"{value:.0f}"
