@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 import torch.fx
-from thunder.core import dtypes, prims
+from thunder.core import prims
 from thunder.core.trace import TraceCtx
 from thunder.core.transform_common import Transform
 from thunder.dynamo.compiler import ThunderCompiler, ThunderFXCompiledObject
 from thunder.dynamo.utils import LazyInductorModule, get_torch_compile_kwargs
 
 from thunder_lossfuse import _internals
+from thunder_lossfuse._backends.primitives import torch_dtype
 from thunder_lossfuse._sites import walk
 
 
@@ -30,15 +31,13 @@ class _KeepFullPrecision(Transform):
     ) -> tuple[TraceCtx, TraceCtx, TraceCtx]:
         operations = (inner for bsym in computation_trace.bound_symbols for inner in walk(bsym))
         products = [each.output for each in operations if each.sym in (prims.matmul, prims.linear)]
-        for device_type in {
-            each.device.type for each in products if dtypes.to_torch_dtype(each.dtype) is torch.float32
-        }:
+        for device_type in {each.device.type for each in products if torch_dtype(each) is torch.float32}:
             _internals.end_autocast(device_type)  # its casts are in the trace by now
         return prologue_trace, computation_trace, epilogue_trace
 
 
 class _Compiler(ThunderCompiler):
-    """nvFuser may give a result other strides than eager, which breaks attention in Inductor's checkpoints."""
+    """Gives Inductor's checkpoints eager's strides, which nvFuser need not keep and attention kernels rely on."""
 
     def __init__(self, transforms: Sequence[Transform] | None = None, **options: Any) -> None:
         super().__init__(**options)

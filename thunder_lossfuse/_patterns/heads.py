@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 import thunder.torch as ltorch
 import torch
 from thunder import clang
-from thunder.core import dtypes, prims
+from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.utils import same_shape
 
 from thunder_lossfuse import _internals
+from thunder_lossfuse._backends.primitives import are_static, torch_dtype
 from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs
 from thunder_lossfuse._patterns.steps import Kind, is_detached, step_before
 
@@ -71,7 +72,7 @@ def with_added_bias(addition: BoundSymbol | None, flow: Dataflow) -> Head | None
 
 
 def is_one_value_a_class(bias: TensorProxy, logits: TensorProxy) -> bool:
-    is_one_row = 0 < bias.ndim <= logits.ndim and all(type(size) is int and size == 1 for size in bias.shape[:-1])
+    is_one_row = 0 < bias.ndim <= logits.ndim and all(are_static(size) and size == 1 for size in bias.shape[:-1])
     return is_one_row and same_shape(bias.shape[-1:], logits.shape[-1:])
 
 
@@ -96,7 +97,7 @@ def _parsed(bsym: BoundSymbol) -> Head | None:
 
 def _behind_downcast(tensor: TensorProxy, flow: Dataflow) -> TensorProxy:
     step = step_before(tensor, flow)
-    is_autocast = step and step.kind is Kind.DOWNCAST and dtypes.to_torch_dtype(step.source.dtype) is torch.float32
+    is_autocast = step and step.kind is Kind.DOWNCAST and torch_dtype(step.source) is torch.float32
     return step.source if step and is_autocast and not is_detached(tensor) else tensor
 
 

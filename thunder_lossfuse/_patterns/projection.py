@@ -49,7 +49,6 @@ class ProjectionAbsorber(Absorber):
         try:
             self._merge_head()
         except _RefusalError as refusal:
-            self.changed = False
             if _follows_a_head(logits, self._flow, _SEARCH_DEPTH):
                 self._site.notes.append(f"linear stays separate: {refusal}")
             elif is_from_another_graph(self.operands[0].name):
