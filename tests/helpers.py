@@ -86,7 +86,7 @@ def kernel_calls(compiled):
 
 
 def chunked_calls(compiled):
-    return _calls(compiled, (linear.FORWARD, linear.BACKWARD))
+    return _calls(compiled, linear.FORWARDS | linear.BACKWARDS)
 
 
 def _has_a_kernel(operator):
@@ -94,7 +94,7 @@ def _has_a_kernel(operator):
     tensors = operator.args[:2] if "kl_div" in operator.sym.name else [scores]
     has_rows = any(each.ndim for each in tensors) and all(each.numel for each in tensors)
     return (
-        operator.sym.name not in ("lossfuse_nll_loss", "lossfuse_linear_cross_entropy")
+        operator.sym.name not in ("lossfuse_nll_loss", "lossfuse_linear_cross_entropy", "lossfuse_linear_readout")
         and has_rows
         and len(getattr(options, "dims", ())) < 2
     )
@@ -119,7 +119,7 @@ def assert_loss_is_fused(compiled):
                 ours
                 and computes
                 and on_gpu
-                and bsym.sym not in {*FORWARDS, *BACKWARDS, linear.FORWARD, linear.BACKWARD}
+                and bsym.sym not in {*FORWARDS, *BACKWARDS, *linear.FORWARDS, *linear.BACKWARDS}
             ):
                 assert bsym.sym.name.startswith("nvFusion"), f"outside nvFuser: {bsym}"
 

@@ -121,7 +121,7 @@ def _backend(site: Site, final: TraceCtx) -> str:
         return "other executors"
     ours = [bsym for bsym in final.bound_symbols if site in sites_within(bsym)]
     for operation in (inner for bsym in ours for inner in walk(bsym) if own_site(inner) is site):
-        if operation.sym in FORWARDS or (operation.sym is linear.FORWARD and operation.kwargs["uses_kernels"]):
+        if operation.sym in FORWARDS or (operation.sym in linear.FORWARDS and operation.kwargs["uses_kernels"]):
             return "Triton"
     # A transform may wrap an executor's regions in its own, as for CUDA graphs.
     regions = [inner for bsym in ours for inner in walk(bsym) if inner.sym.is_fusion and site in sites_within(inner)]

@@ -105,13 +105,82 @@ class Divergence:
     divisor: int | None
 
 
-Task = CrossEntropy | Softmax | Divergence
+# Of a row's logits z and their softmax p. The last three also take the softmax q of a partner.
+Statistic = Literal[
+    "logsumexp",
+    "argmax",
+    "logit",  # z at a label
+    "log_prob",  # log p at a label
+    "log_prob_sum",  # Σ class_weights·log p
+    "cross_entropy",  # -Σ p·log q
+    "divergence",  # Σ p·(log p - log q)
+    "kl_div",  # the same, but a logit of -inf in p contributes 0
+]
+# The logits that a reader can look at: the scores under `scaling` or `second_scaling`, or `other` under its own.
+FIRST_VIEW, SECOND_VIEW, OTHER_VIEW = range(3)
+# The columns of a readout's statistics. Before these stand the max and the Σ exp(z - max) of each view.
+MASS_COLUMN, PREPARED_COLUMN, FIRST_VALUE_COLUMN = range(6, 9)
+
+
+@dataclass(frozen=True)
+class Reader:
+    """One value for each row. Its upstream gradient is weight + slope·value."""
+
+    statistic: Statistic
+    view: int = FIRST_VIEW
+    partner: int | None = None  # a view
+    label: int | None = None  # a place in `labels`
+    weight: int | None = None  # a place in `weights`, as is `slope`
+    slope: int | None = None
+    trains_view: bool = True
+    trains_partner: bool = True
+
+    @property
+    def has_gradient(self) -> bool:
+        return self.weight is not None or self.slope is not None
+
+
+@dataclass
+class Readout:
+    """Several values of each row from one pass, and one gradient for them all. The classes are the last dimension."""
+
+    scores: Tensor  # or, for the chunked back end, a `Projection`
+    readers: tuple[Reader, ...]
+    dtype: torch.dtype  # of the arithmetic, and of all values but an argmax
+    scaling: Scaling = UNSCALED
+    second_scaling: Scaling | None = None
+    other: Tensor | None = None  # as `scores`, but it gets no gradient
+    other_scaling: Scaling = UNSCALED
+    labels: tuple[Tensor, ...] = ()  # one out of range makes its value and its row's gradient NaN
+    class_weights: Tensor | None = None
+    live: Tensor | None = None  # other rows have values of 0 and no gradient
+    # Whether the forward pass has the weights, so that only one factor for them all is missing. If not, they are
+    # the backward pass's upstream gradients. A row whose weights are all 0 has a gradient of exactly 0.
+    sums: bool = False
+    weights: tuple[Tensor, ...] = ()
+
+    @property
+    def dims(self) -> Dims:
+        return (len(self.scores.shape) - 1,)
+
+    @property
+    def result_dtypes(self) -> list[torch.dtype]:
+        return [torch.int64 if reader.statistic == "argmax" else self.dtype for reader in self.readers]
+
+    def results(self, stats: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Copies, as the caller may change them."""
+        columns = zip(stats.unbind(-1)[FIRST_VALUE_COLUMN:], self.result_dtypes, strict=True)
+        return tuple([column.to(dtype, copy=True, memory_format=torch.contiguous_format) for column, dtype in columns])
+
+
+Task = CrossEntropy | Softmax | Divergence | Readout
+ChunkedTask = CrossEntropy | Readout
 
 
 class Outputs(NamedTuple):
     """Of a forward kernel."""
 
-    result: Tensor
+    result: Tensor  # of a readout, a tuple
     stats: Tensor | None  # a few numbers a row, for the backward kernel
     prepared: Tensor | None = None  # the gradient for the expected upstream value
     products: Tensor | None = None  # with the partner
@@ -119,6 +188,8 @@ class Outputs(NamedTuple):
 
 def can_prepare(task: Task) -> bool:
     """Whether a forward kernel can write the gradient too."""
+    if isinstance(task, Readout):
+        return task.sums
     return isinstance(task, CrossEntropy) and task.sums and task.partner is None
 
 

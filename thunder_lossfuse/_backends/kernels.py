@@ -15,9 +15,11 @@ from thunder_lossfuse._backends import decomposition
 from thunder_lossfuse._backends.primitives import Backward, broadcast_shape, torch_dtype
 from thunder_lossfuse._registry import opaque
 from thunder_lossfuse._tasks import (
+    FIRST_VALUE_COLUMN,
     CrossEntropy,
     Divergence,
     Outputs,
+    Readout,
     Shape,
     Softmax,
     Task,
@@ -28,7 +30,7 @@ from thunder_lossfuse._tasks import (
     saves_result,
 )
 
-_NAMES = {CrossEntropy: "cross_entropy", Softmax: "softmax", Divergence: "kl_div"}
+_NAMES = {CrossEntropy: "cross_entropy", Softmax: "softmax", Divergence: "kl_div", Readout: "readout"}
 
 
 def forward(task: Task, **options: Any) -> Outputs:
@@ -46,6 +48,11 @@ def backward(task: Task, addend: torch.Tensor | None = None, **arguments: Any) -
 
 def empty_outputs(task: Task, empty: Callable[[Shape, torch.dtype], Tensor], prepare: bool = False) -> Outputs:
     """What `forward` returns, with each tensor made by `empty`."""
+    if isinstance(task, Readout):
+        rows = task.scores.shape[:-1]
+        stats = empty((*rows, FIRST_VALUE_COLUMN + len(task.readers)), task.dtype)
+        prepared = empty(task.scores.shape, torch_dtype(task.scores)) if prepare else None
+        return Outputs(tuple(empty(rows, dtype) for dtype in task.result_dtypes), stats, prepared)
     dtype, kept = compute_dtype(task.dtype), _kernels.STATISTICS[type(task)]
     if isinstance(task, Divergence):
         shape = broadcast_shape(task.input, task.target)
@@ -114,6 +121,10 @@ def trace(task: Task) -> tuple[Any, Backward]:
     # `_patterns.kernel_gradients` withdraws the request where no backward pass takes the gradient.
     request = {"prepare": True} if can_prepare(task) else {}
     result, stats, prepared, products = run_forward(**keywords(task), **request)
+    if isinstance(task, Readout):
+        return result, lambda weights, factor: (
+            run_backward(**keywords(replace(task, weights=weights)), stats=stats, upstream=factor, prepared=prepared),
+        )
     saved = replace(task, scores=result) if isinstance(task, Softmax) and stats is None else task
 
     def differentiate(upstream: TensorProxy, products_upstream: TensorProxy | None = None) -> tuple[TensorProxy, ...]:

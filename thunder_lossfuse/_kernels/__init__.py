@@ -7,11 +7,11 @@ from types import ModuleType
 
 import torch
 
-from thunder_lossfuse._tasks import CrossEntropy, Divergence, Shape, Softmax
+from thunder_lossfuse._tasks import CrossEntropy, Divergence, Readout, Shape, Softmax
 
 # The numbers that a row keeps for the backward pass.
 STATISTICS = {CrossEntropy: 4, Softmax: 2, Divergence: 4}
-_MODULES = {CrossEntropy: "cross_entropy", Softmax: "softmax", Divergence: "divergence"}
+_MODULES = {CrossEntropy: "cross_entropy", Softmax: "softmax", Divergence: "divergence", Readout: "readout"}
 
 
 def has_few_long_rows(shape: Shape, dim: int) -> bool:

@@ -8,11 +8,13 @@ import triton
 import triton.language as tl
 
 from thunder_lossfuse._kernels import STATISTICS, forecasts
+from thunder_lossfuse._kernels.forecasts import write_unless_prepared
 from thunder_lossfuse._kernels.launch import Launch, launcher, new, new_like, read, written
 from thunder_lossfuse._kernels.layout import Grid, Passes
 from thunder_lossfuse._kernels.logits import (
     INF,
     advance,
+    live_rows,
     load_logits,
     load_row_values,
     merge_lanes,
@@ -66,11 +68,6 @@ def _dense_target(span: Span, job: _Job, like: tl.tensor) -> tl.tensor:
     if job.class_weights is not None:
         target *= load(span, job.class_weights)
     return target
-
-
-@triton.jit
-def _live_rows(job: _Job, row: tl.tensor, exists: tl.tensor) -> tl.tensor:
-    return exists if job.live is None else tl.load(job.live + row, exists, 0) != 0
 
 
 @triton.jit
@@ -153,7 +150,7 @@ def _write_gradient(
 @triton.jit
 def cross_entropy_forward(grid: Grid, job: _Job) -> None:
     row, exists = own_rows(grid)
-    live = _live_rows(job, row, exists)
+    live = live_rows(job, row, exists)
     forecast = 0.0 if job.forecast is None else tl.load(job.forecast + 1).to(grid.dtype)
     label = _label(grid, job, row, exists)
     if job.label is not None:  # early, to arrive while the row is read
@@ -202,26 +199,12 @@ def _write_from_statistics(grid: Grid, job: _Job) -> None:
     total = load_row_values(grid, job.stats + 1, row * _KEPT, exists)
     mass = load_row_values(grid, job.stats + 2, row * _KEPT, exists)
     label = _label(grid, job, row, exists)
-    _write_gradient(grid, job, exists, _live_rows(job, row, exists), upstream, (largest, total, mass), label, ONLY)
+    _write_gradient(grid, job, exists, live_rows(job, row, exists), upstream, (largest, total, mass), label, ONLY)
 
 
 @triton.jit
 def cross_entropy_backward(grid: Grid, job: _Job) -> None:
-    if job.forecast is None:
-        _write_from_statistics(grid, job)
-    else:
-        upstream = tl.load(job.upstream).to(grid.dtype)
-        if tl.program_id(0) == 0:
-            seen, last = upstream.to(tl.float64), tl.load(job.forecast)
-            tl.debug_barrier()
-            tl.store(job.forecast, seen)
-            tl.store(job.forecast + 1, tl.where(seen == last, seen, float("nan")))
-        # From the last rows, which the forward kernel has left in the cache.
-        program = tl.where(upstream == tl.load(job.stats + 3), -1, grid.programs - 1 - tl.program_id(0))
-        while program >= 0:
-            _write_from_statistics(Grid(program - tl.program_id(0), *grid[1:]), job)
-            tl.debug_barrier()  # warps that drift to different rows waste bandwidth
-            program -= tl.num_programs(0)
+    write_unless_prepared(_write_from_statistics, grid, job, job.stats + 3)
 
 
 def _job(task: CrossEntropy, **rest: Any) -> _Job:
@@ -272,9 +255,7 @@ def backward(
     products_upstream: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """The scores' gradient. A `prepared` one excludes an `addend`."""
-    forecast = None if prepared is None else forecasts.claim(prepared, task.dims[0])
-    # `data` has a version counter of its own, so the caller may change the gradient and still run backward again.
-    gradient = None if prepared is None or forecast is None else prepared.data
+    gradient, forecast = forecasts.claim(prepared, task.dims[0])
     upstreams = {"upstream": upstream, "products_upstream": products_upstream}
     return _backward(task, gradient=gradient, addend=addend, forecast=forecast, stats=stats, **upstreams)["gradient"]
 

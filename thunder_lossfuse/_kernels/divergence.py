@@ -10,6 +10,7 @@ from thunder_lossfuse._kernels import STATISTICS
 from thunder_lossfuse._kernels.launch import Launch, launcher, new, new_like, read, written
 from thunder_lossfuse._kernels.layout import Grid, Passes
 from thunder_lossfuse._kernels.logits import (
+    HEADROOM,
     INF,
     advance,
     exp,
@@ -29,8 +30,6 @@ from thunder_lossfuse._tasks import Divergence, Outputs, compute_dtype, row_shap
 
 # The max and the sum of q, then of p. If p is not logits, its sum is its mass.
 _KEPT = tl.constexpr(STATISTICS[Divergence])
-# A lane that has seen only masked classes, such as -3e38, weighs them fully. Its terms must not overflow meanwhile.
-_HEADROOM = tl.constexpr(2.0**32)
 
 
 class _Job(NamedTuple):
@@ -75,7 +74,7 @@ def _moved(job: _Job, state: tl.tuple, q_largest: tl.tensor, p_largest: tl.tenso
     move = shift_of(q_largest) - shift_of(old_q_largest)
     if job.p_is_logits:
         move -= shift_of(p_largest) - shift_of(old_p_largest)
-        mass = rebased(mass, old_p_largest, p_largest) * (1 / _HEADROOM)
+        mass = rebased(mass, old_p_largest, p_largest) * (1 / HEADROOM)
         summed = rebased(summed, old_p_largest, p_largest)
     return summed + mass * move
 
@@ -88,7 +87,7 @@ def _read(state: tl.tuple, span: Span, job: _Job) -> tl.tuple:
         q_largest, q_total, log_q = advance(q_largest, q_total, log_q)
     if job.p_is_logits:
         p_largest, p_total, log_p = advance(p_largest, p_total, load_logits(span, job.target))
-        p = exp(log_p) * (1 / _HEADROOM)
+        p = exp(log_p) * (1 / HEADROOM)
     elif job.sums:
         p, log_p = _load_p(span, job)
         p_total += tl.sum(p, 2)
@@ -136,7 +135,7 @@ def divergence_forward(grid: Grid, job: _Job) -> None:
     if job.sums:
         losses, mass = tl.sum(_moved(job, state, q_largest[:, None], p_largest[:, None]), 1), p_total
         if job.p_is_logits:
-            losses, mass = losses * _HEADROOM / p_total - tl.log(p_total), 1.0
+            losses, mass = losses * HEADROOM / p_total - tl.log(p_total), 1.0
         if job.q_is_logits:
             losses += mass * tl.log(q_total)
         tl.store(job.result + row, divided(job, losses), exists)

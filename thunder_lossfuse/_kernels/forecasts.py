@@ -7,8 +7,10 @@ import weakref
 
 import torch
 import triton
+import triton.language as tl
 
 from thunder_lossfuse._kernels import is_captured
+from thunder_lossfuse._kernels.layout import Grid
 
 _Key = tuple[int, int, torch.dtype, int]
 
@@ -39,11 +41,34 @@ def reserve(scores: torch.Tensor, dim: int) -> tuple[torch.Tensor, torch.Tensor 
     return gradient, _forecasts[key]
 
 
-def claim(gradient: torch.Tensor, dim: int) -> torch.Tensor | None:
-    """The forecast, if this is a reserved buffer and the first claim of it. After that it is the caller's tensor."""
+def claim(gradient: torch.Tensor | None, dim: int) -> tuple[torch.Tensor, torch.Tensor] | tuple[None, None]:
+    """The buffer and its forecast, if it is reserved and this is the first claim. After that it is the caller's."""
+    if gradient is None:
+        return None, None
     key = _key(gradient, dim)
     waiting = _waiting.get(key)
     is_reserved = waiting and waiting() is gradient.untyped_storage()
     if is_reserved and _waiting.pop(key, None) is waiting and not is_captured(key[0]):
-        return _forecasts[key]
-    return None
+        # `data` has a version counter of its own, so the caller may change the gradient and still run backward again.
+        return gradient.data, _forecasts[key]
+    return None, None
+
+
+@triton.jit
+def write_unless_prepared(write: tl.constexpr, grid: Grid, job: tl.tuple, prepared_for: tl.tensor) -> None:
+    """A backward kernel: `write(grid, job)` for all rows, unless the upstream value is the one at `prepared_for`."""
+    if job.forecast is None:
+        write(grid, job)
+    else:
+        upstream = tl.load(job.upstream).to(grid.dtype)
+        if tl.program_id(0) == 0:
+            seen, last = upstream.to(tl.float64), tl.load(job.forecast)
+            tl.debug_barrier()
+            tl.store(job.forecast, seen)
+            tl.store(job.forecast + 1, tl.where(seen == last, seen, float("nan")))
+        # From the last rows, which the forward kernel has left in the cache.
+        program = tl.where(upstream == tl.load(prepared_for), -1, grid.programs - 1 - tl.program_id(0))
+        while program >= 0:
+            write(Grid(program - tl.program_id(0), *grid[1:]), job)
+            tl.debug_barrier()  # warps that drift to different rows waste bandwidth
+            program -= tl.num_programs(0)

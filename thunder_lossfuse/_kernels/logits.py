@@ -10,6 +10,8 @@ from thunder_lossfuse._kernels.layout import Grid, Matrix
 from thunder_lossfuse._kernels.tiles import Span, load, store
 
 INF = tl.constexpr(math.inf)
+# A lane that has seen only masked classes, such as -3e38, weighs them fully. Its terms must not overflow meanwhile.
+HEADROOM = tl.constexpr(2.0**32)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -125,3 +127,8 @@ def log_softmax(logits: tl.tensor, largest: tl.tensor, total: tl.tensor) -> tl.t
 @triton.jit
 def load_row_values(grid: Grid, pointer: tl.tensor, row: tl.tensor, rows: tl.tensor) -> tl.tensor:
     return tl.load(pointer + row, rows, 1.0).to(grid.dtype)
+
+
+@triton.jit
+def live_rows(job: tl.tuple, row: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    return exists if job.live is None else tl.load(job.live + row, exists, 0) != 0

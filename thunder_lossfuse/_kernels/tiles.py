@@ -56,6 +56,13 @@ def load_column(grid: Grid, matrix: Matrix, column: tl.tensor, rows: tl.tensor) 
 
 
 @triton.jit
+def load_columns(grid: Grid, matrix: Matrix, columns: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """A few elements of each row."""
+    addresses = _row_starts(grid, matrix)[:, None] + columns * matrix.class_stride
+    return tl.load(addresses, rows[:, None] & (columns < grid.classes), 0.0).to(grid.dtype)
+
+
+@triton.jit
 def _addresses(span: Span, matrix: Matrix) -> tl.tensor:
     tl.static_assert(matrix.phase is not None, "Triton lost a constant; see `launch`")
     addresses = _row_starts(span.grid, matrix)[:, None, None] + span.columns * matrix.class_stride

@@ -68,7 +68,7 @@ def _task(wanted: Sequence[bool], *arguments: Any) -> CrossEntropy:
         operand_dtype=args.operand_dtype,
         memory_budget=args.budget,
     )
-    scores = projection(args[:3], options, args.uses_kernels)
+    scores = projection(args[:3], args.operand_dtype, args.budget, args.uses_kernels)
     dtypes = tuple(
         dtype if is_wanted else None for dtype, is_wanted in zip(scores.gradient_dtypes, wanted, strict=True)
     )

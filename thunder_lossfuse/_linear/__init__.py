@@ -1,1 +1,1 @@
-"""Cross-entropy of a projection on real tensors, a chunk of logits at a time. Nothing here knows Thunder."""
+"""The tasks whose scores are a projection, on real tensors, a chunk at a time. Nothing here knows Thunder."""

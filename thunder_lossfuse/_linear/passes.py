@@ -7,6 +7,7 @@ backward pass multiplies. Where they are missing, the backward pass prepares the
 import enum
 import importlib
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,9 +16,9 @@ from torch import Tensor
 
 from thunder_lossfuse._kernels import is_captured
 from thunder_lossfuse._linear import in_torch, plan
-from thunder_lossfuse._linear.rows import Rows, live_rows
+from thunder_lossfuse._linear.rows import Rows, gradient_rows, live_rows, unweighted_rows
 from thunder_lossfuse._linear.sweeps import Gradients, Sweeps
-from thunder_lossfuse._tasks import CrossEntropy, Projection, compute_dtype
+from thunder_lossfuse._tasks import ChunkedTask, CrossEntropy, Projection, Readout, Shape, compute_dtype
 
 _FP16_PEAK = 2.0**14  # of a prepared gradient of fp16 logits: small probabilities survive, and nothing overflows
 
@@ -42,7 +43,7 @@ _records: weakref.WeakKeyDictionary[torch.UntypedStorage, _Record] = weakref.Wea
 _waiting: weakref.WeakValueDictionary[int, _Record] = weakref.WeakValueDictionary()
 
 
-def as_prepared(task: CrossEntropy, operand_dtype: torch.dtype) -> Projection:
+def as_prepared(task: ChunkedTask, operand_dtype: torch.dtype) -> Projection:
     """With the dtypes of the prepared gradients."""
     wanted = task.scores.gradient_dtypes if task.sums else (None, None, None)
     wide = tuple(dtype and compute_dtype(dtype) for dtype in wanted)
@@ -50,7 +51,7 @@ def as_prepared(task: CrossEntropy, operand_dtype: torch.dtype) -> Projection:
     return replace(task.scores, gradient_dtypes=wide if operand_dtype is torch.float16 else (*wanted[:2], wide[2]))
 
 
-def for_preparing(task: CrossEntropy) -> CrossEntropy | None:
+def for_preparing(task: ChunkedTask) -> ChunkedTask | None:
     """The task that gives the prepared gradients, or None if the gradients wait for the upstream values."""
     scores: Projection = task.scores
     prepared = as_prepared(task, scores.hidden.dtype)
@@ -58,6 +59,8 @@ def for_preparing(task: CrossEntropy) -> CrossEntropy | None:
         return None
     if scores.hidden.dtype is not torch.float16:
         return replace(task, scores=prepared)
+    if isinstance(task, Readout):  # its gradient has no bound from which to take a loss scale
+        return None
     # The fp32 form of a gradient that ends up narrower is scratch memory.
     for_hidden, *for_head = scores.gradients(lambda operand, dtype: 4 * operand.numel() if dtype.itemsize < 4 else 0)
     if scores.budget is None:
@@ -66,43 +69,73 @@ def for_preparing(task: CrossEntropy) -> CrossEntropy | None:
     return replace(task, scores=replace(prepared, budget=left)) if 2 * left >= scores.budget else None
 
 
-def forward(task: CrossEntropy, always_prepares: bool = False) -> tuple[Any, ...]:
+def empty_result(task: ChunkedTask, empty: Callable[[Shape, torch.dtype], Any]) -> Any:
+    """What `forward` returns first, with each tensor made by `empty`."""
+    rows = task.scores.shape[:-1]
+    if isinstance(task, Readout):
+        return tuple(empty(rows, dtype) for dtype in task.result_dtypes)
+    return empty(() if task.sums else rows, task.dtype)
+
+
+def forward(task: ChunkedTask, always_prepares: bool = False) -> tuple[Any, ...]:
     """The result; the `unit`, which times the upstream value is the factor; the prepared gradients or placeholders."""
     scores: Projection = task.scores
-    rows, preparing = live_rows(task), for_preparing(task)
+    preparing = for_preparing(task)
+    rows = gradient_rows(task) if preparing else live_rows(task)
+    # Before the first sweep is enqueued, or its sync would wait for that.
+    unweighted = unweighted_rows(task, rows) if preparing and isinstance(task, Readout) else None
     record, head = _Record(None if rows.has_ignored else rows.count, _Prepared.ABSENT), scores.weight.data_ptr()
-    other = _waiting.get(head) if scores.gradient_dtypes[1] and not always_prepares else None
+    takes_turns = scores.gradient_dtypes[1] and not always_prepares
+    other = _waiting.get(head) if takes_turns else None
     if preparing and not (other and other.prepared is not _Prepared.ABSENT):
         losses, unit, prepared = _prepare(preparing, rows)
         record.prepared = _Prepared.READ_ONLY if is_captured(unit.get_device()) else _Prepared.OWNED
-        if scores.gradient_dtypes[1] and not always_prepares:
+        if takes_turns:
             _waiting[head] = record
     else:
         losses = Sweeps(preparing or task, rows).losses()
         unit = losses.new_ones(())
         prepared = as_prepared(task, scores.hidden.dtype).gradients(_placeholder)
     _records[unit.untyped_storage()] = record
+    if isinstance(task, Readout):
+        stats = rows.spread(losses, scores.shape[:-1])
+        if unweighted:
+            stats += unweighted.spread(_values_beside(task, unweighted), scores.shape[:-1])
+        return task.results(stats), unit, *prepared
     result = losses.sum() if task.sums else rows.spread(losses, scores.shape[:-1])
-    return (result if task.divisor is None else result / task.divisor).to(task.dtype), unit, *prepared
+    return _divided(result, task).to(task.dtype), unit, *prepared
 
 
-def backward(task: CrossEntropy, upstream: Tensor, unit: Tensor, prepared: Gradients) -> Gradients:
+def _values_beside(task: Readout, rows: Rows) -> Tensor:
+    """For rows without a gradient, while the other rows' gradients are held."""
+    return Sweeps(replace(task, scores=replace(task.scores, gradient_dtypes=(None, None, None))), rows).losses()
+
+
+def backward(task: ChunkedTask, upstream: Tensor | None, unit: Tensor, prepared: Gradients) -> Gradients:
+    """A readout that does not sum has its upstream gradients as its weights, and no `upstream`."""
     record = _records.get(unit.untyped_storage()) or _Record(None, _Prepared.ABSENT)
-    upstream = upstream.to(compute_dtype(task.dtype))
+    upstream = unit if upstream is None else upstream.to(compute_dtype(task.dtype))
     preparing = for_preparing(task)
+    if preparing is None and isinstance(task, Readout):
+        rows = gradient_rows(task)
+        return Sweeps(task, rows).gradients(_each_row(upstream, rows))[1]
     if preparing is None:
         rows = live_rows(task, record.live_count)
-        scale = upstream if task.divisor is None else upstream / task.divisor
+        scale = _divided(upstream, task)
         return Sweeps(task, rows).gradients(_each_row(scale, rows) if task.sums else rows.of(scale))[1]
 
     owned = record.prepared is _Prepared.OWNED and not is_captured(upstream.get_device())
     if record.prepared is _Prepared.ABSENT:
-        (_, unit, prepared), owned = _prepare(preparing, live_rows(task, record.live_count)), True
+        (_, unit, prepared), owned = _prepare(preparing, gradient_rows(task, record.live_count)), True
     elif owned:
         record.prepared = _Prepared.ABSENT
     factor = upstream * unit
     pairs = zip(prepared, task.scores.gradient_dtypes, strict=True)
     return tuple(dtype and _rescaled(each, factor, dtype, owned, task.scores.uses_kernels) for each, dtype in pairs)
+
+
+def _divided(values: Tensor, task: ChunkedTask) -> Tensor:
+    return values if isinstance(task, Readout) or task.divisor is None else values / task.divisor
 
 
 def _placeholder(operand: Tensor, dtype: torch.dtype) -> Tensor:
@@ -114,10 +147,10 @@ def _each_row(value: Tensor, rows: Rows) -> Tensor:
     return value.expand(rows.count).contiguous()
 
 
-def _prepare(task: CrossEntropy, rows: Rows) -> tuple[Tensor, Tensor, Gradients]:
+def _prepare(task: ChunkedTask, rows: Rows) -> tuple[Tensor, Tensor, Gradients]:
     unit = task.scores.hidden.new_ones((), dtype=compute_dtype(task.dtype))
-    scale = unit if task.divisor is None else unit / task.divisor
-    if task.scores.hidden.dtype is torch.float16 and rows.count:
+    scale = _divided(unit, task)
+    if isinstance(task, CrossEntropy) and task.scores.hidden.dtype is torch.float16 and rows.count:
         own_scale = (_FP16_PEAK / _largest_gradient(task, unit)).clamp(max=2.0**80).log2().floor().exp2()
         scale, unit = own_scale, scale / own_scale
     losses, gradients = Sweeps(task, rows).gradients(_each_row(scale, rows))

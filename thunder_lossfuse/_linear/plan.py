@@ -7,7 +7,7 @@ import torch
 
 from thunder_lossfuse._linear.products import suits_gemm
 from thunder_lossfuse._linear.rows import Rows
-from thunder_lossfuse._tasks import Projection, compute_dtype
+from thunder_lossfuse._tasks import Projection, Tensor, compute_dtype
 
 # A row of logits takes a multiple of this many elements, so that each starts at a cache line whatever V is.
 _LINE = 128
@@ -18,6 +18,7 @@ _FEWEST_ROWS = {"cuda": 512, "cpu": 1}
 # Each chunk rounds a half-precision sum, and so does the upstream value. Four roundings err twice as much as one.
 _MOST_NARROW_CHUNKS = 3
 _STRETCH = 1.5  # of the default chunk, where that spares the fp32 sum
+_OTHER_PARTS = 4  # without a budget, a teacher's logits are made for a part of a chunk at a time
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,13 @@ def copies_weight(scores: Projection, rows: Rows) -> bool:
     return fits and (pads_for_bias or not suits_gemm(scores.weight))
 
 
-def chunks(scores: Projection, rows: Rows) -> Chunks:
+def other_rows(scores: Projection, size: int) -> int:
+    """For how many of a chunk's rows the other scores exist at once. Their GEMM has no weight gradient to sum."""
+    most = max(size, _DEFAULT_ROWS[scores.device.type]) / _OTHER_PARTS
+    return size if scores.budget else _evenly(size, math.ceil(most))
+
+
+def chunks(scores: Projection, rows: Rows, other: Tensor | None) -> Chunks:
     """Of whole rows. If the budget cannot hold the weight gradient's sum beside them, `blocks` must follow."""
     dtype, budget, count = scores.gradient_dtypes[1], scores.budget, rows.count
     sum_dtype, default = dtype and compute_dtype(dtype), _DEFAULT_ROWS[scores.device.type]
@@ -64,7 +71,8 @@ def chunks(scores: Projection, rows: Rows) -> Chunks:
             return Chunks(_evenly(count, int(_STRETCH * default)), dtype)
         return Chunks(_evenly(count, default), sum_dtype)
 
-    row_bytes = padded(scores.shape[-1]) * _logit_bytes(scores) + _state_bytes(scores, rows, scores.gradient_dtypes[0])
+    logit_bytes, state_bytes = _bytes(scores, rows, scores.gradient_dtypes[0], other)
+    row_bytes = padded(scores.shape[-1]) * logit_bytes + state_bytes
     size = budget // row_bytes
     if dtype is None or count <= _MOST_NARROW_CHUNKS * size:
         return Chunks(_evenly(count, size), dtype)
@@ -77,11 +85,11 @@ def chunks(scores: Projection, rows: Rows) -> Chunks:
     return Chunks(_evenly(count, (budget + gradient_bytes) // row_bytes), None)  # the gradient does not exist yet
 
 
-def blocks(scores: Projection, rows: Rows) -> Blocks:
+def blocks(scores: Projection, rows: Rows, other: Tensor | None) -> Blocks:
     """Of some rows and some classes, about as many of each."""
     dtype, budget = scores.gradient_dtypes[1], scores.budget
     assert dtype is not None and budget is not None
-    logit_bytes, state_bytes = _logit_bytes(scores), _state_bytes(scores, rows, None)
+    logit_bytes, state_bytes = _bytes(scores, rows, None, other)
     size = _evenly(rows.count, min(math.isqrt(2 * budget // logit_bytes), budget // max(1, 3 * state_bytes)))
     sum_dtype = dtype if rows.count <= _MOST_NARROW_CHUNKS * size else compute_dtype(dtype)
     class_bytes = size * logit_bytes + (0 if sum_dtype is dtype else scores.weight.shape[1] * sum_dtype.itemsize)
@@ -91,6 +99,14 @@ def blocks(scores: Projection, rows: Rows) -> Blocks:
 
 def parts(count: int, size: int) -> list[slice]:
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def _bytes(scores: Projection, rows: Rows, gradient_dtype: torch.dtype | None, other: Tensor | None) -> tuple[int, int]:
+    """For each logit, and for each row."""
+    logit_bytes, state_bytes = _logit_bytes(scores), _state_bytes(scores, rows, gradient_dtype)
+    if isinstance(other, Projection):
+        return logit_bytes + _logit_bytes(other), state_bytes + _state_bytes(other, rows, None)
+    return logit_bytes + (0 if other is None else other.itemsize * rows.are_copied(other)), state_bytes
 
 
 def _logit_bytes(scores: Projection) -> int:

@@ -1,15 +1,27 @@
-"""The rows that take part: those whose label is not ignored."""
+"""The rows that take part: those whose label is not ignored, or that have a gradient."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from thunder_lossfuse._kernels import is_captured
-from thunder_lossfuse._tasks import CrossEntropy, Shape
+from thunder_lossfuse._tasks import ChunkedTask, CrossEntropy, Projection, Readout, Shape
 
 _LEAST_WORK_FOR_A_SYNC = 2**32  # N·V·H; three such GEMMs take an H100 about 40 µs
+_VECTORS = {CrossEntropy: ("label", "label_weight", "live"), Readout: ("labels", "weights", "live")}
+_Task = TypeVar("_Task", bound=ChunkedTask)
+
+
+def with_vectors(task: _Task, change: Callable[[Tensor], Tensor]) -> _Task:
+    """Changes each tensor that has a value for each row."""
+    given = {name: values for name in _VECTORS[type(task)] if (values := getattr(task, name)) is not None}
+    changed = {name: tuple(map(change, each)) if type(each) is tuple else change(each) for name, each in given.items()}
+    return replace(task, **changed)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -24,45 +36,67 @@ class Rows:
         return flat.contiguous() if self.index is None else flat.index_select(0, self.index)
 
     def spread(self, values: Tensor, shape: Shape) -> Tensor:
-        """The reverse, with zeros for the other rows."""
+        """The reverse, with zeros for the other rows. A row may have several values."""
         if self.index is not None:
-            values = values.new_zeros(math.prod(shape)).index_copy_(0, self.index, values)
-        return values.view(shape)
+            values = values.new_zeros(math.prod(shape), *values.shape[1:]).index_copy_(0, self.index, values)
+        return values.view((*shape, *values.shape[1:]))
 
     def are_copied(self, hidden: Tensor) -> bool:
         return self.index is not None or not hidden.is_contiguous()
 
-    def states(self, hidden: Tensor, part: slice) -> Tensor:
-        """A part of the hidden states, as a contiguous matrix. No other row is copied."""
+    def states(self, hidden: Tensor, part: slice, columns: slice = slice(None)) -> Tensor:
+        """A part of the hidden states, as a matrix with contiguous rows. No other row is copied."""
         if hidden.is_contiguous():
-            matrix = hidden.view(-1, hidden.shape[-1])
+            matrix = hidden.view(-1, hidden.shape[-1])[:, columns]
             return matrix[part] if self.index is None else matrix.index_select(0, self.index[part])
         flat = torch.arange(part.start, part.stop, device=hidden.device) if self.index is None else self.index[part]
-        hidden, indices = torch.atleast_2d(hidden), []
+        hidden, indices = torch.atleast_2d(hidden)[..., columns], []
         for size in reversed(hidden.shape[:-1]):
             indices.append(flat % size)
             flat = flat // size
         return hidden[tuple(reversed(indices))].contiguous()
 
 
-def live_rows(task: CrossEntropy, count: int | None = None) -> Rows:
-    """Unless their `count` is known, this takes the one host sync, which also checks the labels.
+def live_rows(task: ChunkedTask, count: int | None = None) -> Rows:
+    """Unless their `count` is known, this takes a host sync, which also checks a cross-entropy's labels."""
+    return _chosen(task.scores, task.live, count, task.label if isinstance(task, CrossEntropy) else None)
 
-    A CUDA graph allows no sync, and a small GEMM is not worth one, so there all rows take part.
-    """
-    assert task.label is not None and task.live is not None
-    total = task.label.numel()
-    is_small = task.scores.uses_kernels and total * task.scores.weight.numel() < _LEAST_WORK_FOR_A_SYNC
-    if is_small or is_captured(task.label.get_device()):
+
+def gradient_rows(task: ChunkedTask, count: int | None = None) -> Rows:
+    return _chosen(task.scores, _is_weighted(task), count) if isinstance(task, Readout) else live_rows(task, count)
+
+
+def unweighted_rows(task: Readout, weighted: Rows) -> Rows | None:
+    """The live rows that have values and no gradient, if there are any."""
+    if weighted.index is None:
+        return None
+    is_idle = ~_is_weighted(task)
+    rows = _chosen(task.scores, is_idle if task.live is None else is_idle & task.live)
+    return rows if rows.count else None
+
+
+def _is_weighted(task: Readout) -> Tensor:
+    is_weighted = reduce(torch.logical_or, (weights != 0 for weights in task.weights))
+    return is_weighted if task.live is None else is_weighted & task.live
+
+
+def _chosen(scores: Projection, mask: Tensor | None, count: int | None = None, labels: Tensor | None = None) -> Rows:
+    """A CUDA graph allows no sync, and a small GEMM is not worth one, so there all rows take part."""
+    total = math.prod(scores.shape[:-1])
+    if mask is None:
+        return Rows(total, None)
+    is_small = scores.uses_kernels and total * scores.weight.numel() < _LEAST_WORK_FOR_A_SYNC
+    if is_small or is_captured(mask.get_device()):
         return Rows(total, None, has_ignored=True)
     if total in (0, count):
         return Rows(total, None)
-    live = task.live.reshape(-1).bool()
+    mask = mask.reshape(-1).bool()
     # All is enqueued before the sync, after which the GPU waits for the host.
-    index = torch.nonzero_static(live, size=total).view(-1)
+    index = torch.nonzero_static(mask, size=total).view(-1)
     if count is None:
-        count, *extremes = torch.stack((live.sum(), *(task.label.reshape(-1) * live).aminmax())).tolist()
-        for label in extremes:
-            if not 0 <= label < task.scores.shape[-1]:
+        extremes = () if labels is None else (labels.reshape(-1) * mask).aminmax()
+        count, *found = torch.stack((mask.sum(), *extremes)).tolist()
+        for label in found:
+            if not 0 <= label < scores.shape[-1]:
                 raise IndexError(f"Target {label} is out of bounds.")
     return Rows(count, None if count == total else index[:count])

@@ -8,41 +8,49 @@ import torch
 from torch import Tensor
 
 from thunder_lossfuse import _kernels
-from thunder_lossfuse._linear import in_torch, plan, products
-from thunder_lossfuse._linear.rows import Rows
-from thunder_lossfuse._tasks import CrossEntropy, Projection, compute_dtype
+from thunder_lossfuse._linear import in_torch, plan, products, readout_in_torch
+from thunder_lossfuse._linear.other import OtherScores
+from thunder_lossfuse._linear.rows import Rows, with_vectors
+from thunder_lossfuse._tasks import FIRST_VALUE_COLUMN, ChunkedTask, CrossEntropy, Projection, Readout, compute_dtype
 
 Gradients = tuple[Any, ...]  # of the hidden states, the weight and the bias; each a tensor or None
+_IN_TORCH = {CrossEntropy: in_torch, Readout: readout_in_torch}
 
 
 class Sweeps:
-    """Of the rows that take part in one task."""
+    """Of the rows that take part in one task. A readout's losses are its statistics.
 
-    def __init__(self, task: CrossEntropy, rows: Rows) -> None:
+    `stats` are given where the scores are a shard of the classes, and are those of the whole rows.
+    """
+
+    def __init__(self, task: ChunkedTask, rows: Rows, stats: Tensor | None = None) -> None:
         scores: Projection = task.scores
         self._head = scores.weight, scores.bias  # that make a chunk's logits
         if plan.copies_weight(scores, rows):
             self._head = weight, _ = _padded(scores.weight), None if scores.bias is None else _padded(scores.bias)
             budget = scores.budget and scores.budget - weight.nbytes
             scores = replace(scores, weight=weight[: len(scores.weight)], budget=budget)
-        self._scores, self._rows = scores, rows
-        self._steps: ModuleType = _kernels.for_task(CrossEntropy) if scores.uses_kernels else in_torch
-        self._task = replace(task, dims=(1,), dtype=compute_dtype(task.dtype), divisor=None, live=None)
-        names = ("label", "label_weight", "live") if rows.has_ignored else ("label", "label_weight")
-        self._vectors = {name: rows.of(values) for name in names if (values := getattr(task, name)) is not None}
+        self._scores, self._rows, self._stats = scores, rows, stats
+        kind: type = type(task)
+        self._steps: ModuleType = _kernels.for_task(kind) if scores.uses_kernels else _IN_TORCH[kind]
+        self._other = task.other if isinstance(task, Readout) else None
+        if isinstance(task, CrossEntropy):
+            task = replace(task, dims=(1,), dtype=compute_dtype(task.dtype), divisor=None)
+        self._task = with_vectors(task if rows.has_ignored else replace(task, live=None), rows.of)
 
     def losses(self) -> Tensor:
         """Of each row. The chunks are those of `gradients`, so the bits are too."""
         if not self._rows.count:
-            return self._new((0,), self._task.dtype)
-        return self._by_rows(plan.chunks(self._scores, self._rows).rows, None, (None, None, None))[0]
+            columns = (FIRST_VALUE_COLUMN + len(self._task.readers),) if isinstance(self._task, Readout) else ()
+            return self._new((0, *columns), self._task.dtype)
+        return self._by_rows(plan.chunks(self._scores, self._rows, self._other).rows, None, (None, None, None))[0]
 
     def gradients(self, upstream: Tensor) -> tuple[Tensor, Gradients]:
         """Each row's loss, and the gradients for an `upstream` value for each row."""
         scores, rows = self._scores, self._rows
         if not rows.count:
             return self.losses(), scores.gradients(lambda operand, dtype: operand.new_zeros(operand.shape, dtype=dtype))
-        chunks = plan.chunks(scores, rows)
+        chunks = plan.chunks(scores, rows, self._other)
         hidden_dtype, weight_dtype, bias_dtype = scores.gradient_dtypes
         for_hidden = for_weight = for_bias = None
         if hidden_dtype:
@@ -64,14 +72,18 @@ class Sweeps:
         for_hidden, for_weight, for_bias = gradients
         blocks_follow = upstream is not None and scores.gradient_dtypes[1] is not None and for_weight is None
         buffer = self._new((size, plan.padded(classes)), scores.hidden.dtype)
-        found = []
+        step = size if self._other is None else plan.other_rows(scores, size)
+        other, found = OtherScores(self._other, rows, (step, buffer.shape[1])), []
         for part in plan.parts(rows.count, size):
             states = rows.states(scores.hidden, part)
             out = buffer[: len(states), : len(self._head[0])]
             chunk = products.logits(states, *self._head, scores.rounding, out)[:, :classes]
-            task = self._task_for(chunk, part)
-            losses, stats = self._steps.of_chunk(task, None if upstream is None else upstream[part])
-            found.append((losses, stats, _at_labels(task)) if blocks_follow else (losses,))
+            for inner in plan.parts(len(chunk), step):
+                among_all = slice(part.start + inner.start, part.start + inner.stop)
+                task = _for_rows(self._task, chunk[inner], among_all, other, slice(classes))
+                losses, stats = self._visit(task, among_all, upstream)
+                found.append((losses, stats, _at_labels(task)) if blocks_follow else (losses,))
+                del task
             if for_weight is not None:
                 products.weight_gradient(chunk, states, for_weight, adds=part.start > 0)
             del states
@@ -81,6 +93,12 @@ class Sweeps:
             if for_hidden is not None:
                 self._write_states_gradient(chunk, part, for_hidden.view(-1, for_hidden.shape[-1]))
         return [each[0] if len(each) == 1 else torch.cat(each) for each in zip(*found, strict=True)]
+
+    def _visit(self, task: ChunkedTask, part: slice, upstream: Tensor | None) -> tuple[Tensor, Tensor]:
+        if self._stats is None or upstream is None:
+            return self._steps.of_chunk(task, None if upstream is None else upstream[part])
+        self._steps.of_block(task, self._stats[part], upstream[part])
+        return self._stats[part], self._stats[part]
 
     def _write_states_gradient(self, chunk: Tensor, part: slice, gradient: Tensor) -> None:
         weight, index = self._scores.weight, self._rows.index
@@ -93,34 +111,32 @@ class Sweeps:
     def _by_classes(self, upstream: Tensor, stats: Tensor, at_labels: Tensor) -> Tensor:
         """The weight gradient, from logits that are computed again, so that only a block's sum need be wide."""
         scores, rows = self._scores, self._rows
-        blocks, dtype = plan.blocks(scores, rows), scores.gradient_dtypes[1]
+        blocks, dtype = plan.blocks(scores, rows, self._other), scores.gradient_dtypes[1]
         assert dtype is not None
         gradient = self._new(scores.weight.shape, dtype)
         buffer = self._new((blocks.rows, blocks.classes), scores.hidden.dtype)
+        other = OtherScores(self._other, rows, buffer.shape)
         sums = None if blocks.sum_dtype is dtype else self._new(gradient[: blocks.classes].shape, blocks.sum_dtype)
+        labels = _labels(self._task, upstream)
         for classes in plan.parts(len(gradient), blocks.classes):
             weight, bias = scores.weight[classes], None if scores.bias is None else scores.bias[classes]
-            class_weights = None if self._task.class_weights is None else self._task.class_weights[classes]
-            offsets = self._vectors["label"][:, None] - classes.start
+            of_classes = _for_classes(self._task, classes)
+            offsets = labels - classes.start
             columns = offsets.clamp(0, len(weight) - 1)
-            is_inside = columns == offsets
             total = gradient[classes] if sums is None else sums[: len(weight)]
             for part in plan.parts(rows.count, blocks.rows):
                 states = rows.states(scores.hidden, part)
                 block = products.logits(states, weight, bias, scores.rounding, buffer[: len(states), : len(weight)])
-                task = replace(self._task_for(block, part), label=None, label_weight=None, class_weights=class_weights)
-                self._steps.of_block(task, stats[part], upstream[part])
+                self._steps.of_block(_for_rows(of_classes, block, part, other, classes), stats[part], upstream[part])
                 # From the first walk: softmax - 1 cancels, and a GEMM of another shape may round the logit otherwise.
-                block.scatter_(1, columns[part], at_labels[part].where(is_inside[part], block.gather(1, columns[part])))
+                for column, offset, value in zip(columns[part].T, offsets[part].T, at_labels[part].T, strict=True):
+                    at = column[:, None]
+                    block.scatter_(1, at, value[:, None].where(at == offset[:, None], block.gather(1, at)))
                 products.weight_gradient(block, states, total, adds=part.start > 0)
                 del states
             if sums is not None:
                 gradient[classes] = total
         return gradient
-
-    def _task_for(self, scores: Tensor, part: slice) -> CrossEntropy:
-        vectors: dict[str, Any] = {name: values[part] for name, values in self._vectors.items()}
-        return replace(self._task, scores=scores, **vectors)
 
     def _new(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return self._scores.hidden.new_empty(shape, dtype=dtype)
@@ -134,6 +150,23 @@ def _padded(operand: Tensor) -> Tensor:
     return result
 
 
-def _at_labels(task: CrossEntropy) -> Tensor:
-    assert task.label is not None
-    return task.scores.gather(1, task.label.clamp(0, task.scores.shape[1] - 1)[:, None])
+def _for_rows(task: ChunkedTask, scores: Tensor, part: slice, other: OtherScores, classes: slice) -> ChunkedTask:
+    task = replace(with_vectors(task, lambda values: values[part]), scores=scores)
+    return replace(task, other=other.of(part, classes)) if isinstance(task, Readout) else task
+
+
+def _for_classes(task: ChunkedTask, classes: slice) -> ChunkedTask:
+    task = task if task.class_weights is None else replace(task, class_weights=task.class_weights[classes])
+    if isinstance(task, Readout):
+        return replace(task, labels=tuple(labels - classes.start for labels in task.labels))
+    return replace(task, label=None, label_weight=None)
+
+
+def _labels(task: ChunkedTask, like: Tensor) -> Tensor:
+    """Any number for each row of `like`."""
+    labels: Any = task.labels if isinstance(task, Readout) else (task.label,)
+    return torch.stack(labels, 1) if labels else like.new_empty(len(like), 0, dtype=torch.int64)
+
+
+def _at_labels(task: ChunkedTask) -> Tensor:
+    return task.scores.gather(1, _labels(task, task.scores).clamp(0, task.scores.shape[1] - 1))

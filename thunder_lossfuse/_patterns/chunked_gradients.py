@@ -5,26 +5,26 @@ from typing import Any
 
 from thunder.core.symbol import BoundSymbol
 
-from thunder_lossfuse._backends.linear import BACKWARD, FORWARD
+from thunder_lossfuse._backends.linear import BACKWARDS, FORWARDS
 from thunder_lossfuse._patterns.dataflow import Dataflow
 
 
 def settle_chunked_gradients(bsyms: Sequence[BoundSymbol]) -> list[BoundSymbol]:
     """Takes a joint forward and backward trace, or the trace of an inference."""
-    if not any(bsym.sym is FORWARD for bsym in bsyms):
+    if not any(bsym.sym in FORWARDS for bsym in bsyms):
         return list(bsyms)
     flow = Dataflow(bsyms)
     # Under a checkpoint, the backward pass belongs to a second forward pass, and the first prepares nothing.
     wanted = {
         bsym.kwargs["unit"].name: [output is not None and bool(flow.readers(output)) for output in bsym.output]
         for bsym in bsyms
-        if bsym.sym is BACKWARD
+        if bsym.sym in BACKWARDS
     }
-    return [_settled(bsym, wanted) if bsym.sym in (FORWARD, BACKWARD) else bsym for bsym in bsyms]
+    return [_settled(bsym, wanted) if bsym.sym in FORWARDS | BACKWARDS else bsym for bsym in bsyms]
 
 
 def _settled(bsym: BoundSymbol, wanted: dict[str, list[bool]]) -> BoundSymbol:
-    unit = bsym.output[1] if bsym.sym is FORWARD else bsym.kwargs["unit"]
+    unit = bsym.output[1] if bsym.sym in FORWARDS else bsym.kwargs["unit"]
     mask = wanted.get(getattr(unit, "name", ""), [False] * 3)
 
     def kept(values: Sequence[Any]) -> tuple[Any, ...]:

@@ -7,7 +7,7 @@ from thunder.core.proxies import TensorProxy
 
 from thunder_lossfuse._backends import choice, kernels
 from thunder_lossfuse._backends.decomposition.cross_entropy import over_log_probabilities
-from thunder_lossfuse._backends.primitives import Backward, cast, is_empty, per_row, sum_to_shape
+from thunder_lossfuse._backends.primitives import Backward, cast, is_empty, per_row, sum_all, sum_to_shape, where
 from thunder_lossfuse._environment import nvfuser_runs_on
 from thunder_lossfuse._rules.labels import read_labels, weight_gradient
 from thunder_lossfuse._rules.operators import operator
@@ -50,6 +50,18 @@ def soft_task(scores: Tensor, target: Tensor, weight: Tensor | None, options: Cl
     count = 0 if is_empty(scores.shape) else math.prod(row_shape(scores.shape, (options.dim,)))
     divisor = count if options.reduction == "mean" else None
     return _task(scores, options, divisor, soft=target, class_weights=weight)
+
+
+def from_log_probabilities(task: CrossEntropy, at_label: Tensor, summed: Tensor | None) -> Tensor:
+    """The loss over labels, from each row's log p at the label and, for smoothing, its Σ class_weights·log p."""
+    # Each is masked first, so that no NaN of an ignored row reaches a gradient.
+    losses = where(task.live, at_label, 0.0) * -task.kept
+    if task.label_weight is not None:
+        losses = losses * where(task.live, task.label_weight, 0.0)
+    if summed is not None:
+        losses = losses - where(task.live, summed, 0.0) * task.share
+    losses = sum_all(losses) if task.sums else losses
+    return cast(losses if task.divisor is None else losses / task.divisor, task.dtype)
 
 
 @operator

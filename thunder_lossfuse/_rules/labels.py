@@ -20,8 +20,7 @@ def read_labels(
     """The fields of a `CrossEntropy` that labels decide. `unfused` needs the kernels, and no weight."""
     dtype = compute_dtype(options.dtype)
     labels = cast(labels, torch.int64) if unfused else held(cast(labels, torch.int64))
-    if isinstance(labels, TensorProxy) and labels.device.devicetype is DeviceType.CPU:
-        labels = _check_labels(labels, classes, options.ignore_index)
+    labels = checked_on_cpu(labels, classes, options.ignore_index)
     live = _is_live(labels, options.ignore_index, dtype) if unfused else labels != options.ignore_index
     label_weight = None if weight is None else look_up(weight, labels, dtype)
     divisor = None
@@ -29,6 +28,12 @@ def read_labels(
         counted = cast(live, dtype) if weight is None else where(live, label_weight, 0.0)
         divisor = _total(counted) if unfused else sum_all(counted)
     return {"label": labels, "label_weight": label_weight, "live": live, "divisor": divisor}
+
+
+def checked_on_cpu(labels: Tensor, classes: int, ignore_index: int | None) -> Tensor:
+    """Without an `ignore_index` they are the indices of a `gather`. On a GPU the check would take a host sync."""
+    is_checked = isinstance(labels, TensorProxy) and labels.device.devicetype is DeviceType.CPU
+    return _check_labels(labels, classes, ignore_index) if is_checked else labels
 
 
 # Opaque, because the host runs these two faster than an nvFuser region of their own. Ones and zeros spare a cast.
@@ -40,14 +45,16 @@ _is_live = opaque(
 _total = opaque("lossfuse_total", lambda values: TensorProxy(like=values, shape=()), torch.sum)
 
 
-def _raise_if_out_of_range(labels: torch.Tensor, classes: int, ignore_index: int) -> torch.Tensor:
-    invalid = labels[((labels < 0) | (labels >= classes)) & (labels != ignore_index)]
-    if invalid.numel():
+def raise_if_out_of_range(labels: torch.Tensor, classes: int, ignore_index: int | None) -> torch.Tensor:
+    invalid = labels[(labels < 0) | (labels >= classes)]
+    if ignore_index is None and invalid.numel():
+        raise RuntimeError(f"index {int(invalid[0])} is out of bounds for the class dimension with size {classes}")
+    if ignore_index is not None and (invalid := invalid[invalid != ignore_index]).numel():
         raise IndexError(f"Target {int(invalid[0])} is out of bounds.")
     return labels
 
 
-_check_labels = pass_through("lossfuse_check_labels", _raise_if_out_of_range)
+_check_labels = pass_through("lossfuse_check_labels", raise_if_out_of_range)
 
 
 def _refuse_weight_gradient(weight: TensorProxy, upstream: TensorProxy) -> NoReturn:

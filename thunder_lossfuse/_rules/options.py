@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from thunder_lossfuse._tasks import UNSCALED, Dims, Scaling
+from thunder_lossfuse._tasks import UNSCALED, Dims, Reader, Scaling
 
 
 @dataclass(frozen=True)
@@ -48,3 +48,15 @@ class DivergenceOptions(_Options):
     input_scaling: Scaling | None = None
     target_scaling: Scaling | None = None
     dims: Dims = ()
+
+
+@dataclass(frozen=True)
+class ReadoutOptions(_Options):
+    readers: tuple[Reader, ...]
+    dtype: torch.dtype  # of the arithmetic
+    scaling: Scaling = UNSCALED
+    second_scaling: Scaling | None = None
+    other_scaling: Scaling = UNSCALED
+    # Of the GEMM that makes the scores, and of the one that makes the other scores.
+    operand_dtypes: tuple[torch.dtype | None, torch.dtype | None] = (None, None)
+    memory_budget: int | None = None

@@ -1,0 +1,27 @@
+"""A readout, traced from its formulas."""
+
+from dataclasses import replace
+
+from thunder.core import dtypes, prims
+from thunder.core.langctxs import Languages, langctx
+from thunder.core.proxies import TensorProxy
+
+from thunder_lossfuse import _formulas
+from thunder_lossfuse._backends.primitives import Backward, cast
+from thunder_lossfuse._tasks import FIRST_VALUE_COLUMN, Readout
+
+
+def _positions(task: Readout) -> TensorProxy:
+    return prims.iota(task.scores.shape[-1], start=0, step=1, device=task.scores.device, dtype=dtypes.int64)
+
+
+def trace(task: Readout) -> tuple[tuple[TensorProxy, ...], Backward]:
+    with langctx(Languages.TORCH):
+        stats = _formulas.statistics(task, _positions(task))
+
+    def backward(weights: tuple[TensorProxy, ...], factor: TensorProxy | None) -> tuple[TensorProxy]:
+        with langctx(Languages.TORCH):
+            gradient = _formulas.gradient(replace(task, weights=weights), _positions(task), stats, factor)
+        return (cast(gradient, task.scores.dtype),)
+
+    return tuple(prims.squeeze(value, task.dims) for value in stats[FIRST_VALUE_COLUMN:]), backward
