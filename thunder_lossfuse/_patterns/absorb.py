@@ -14,10 +14,10 @@ from thunder.core.utils import same_shape
 
 from thunder_lossfuse._backends.primitives import are_static, broadcast_shape, cast
 from thunder_lossfuse._patterns.dataflow import Dataflow
-from thunder_lossfuse._patterns.steps import Kind, Step, is_computed, is_detached, is_moderate, step_before
+from thunder_lossfuse._patterns.steps import Kind, Step, is_computed, is_detached, step_before, with_step
 from thunder_lossfuse._rules import cross_entropy, kl_div
 from thunder_lossfuse._sites import Site, own_site
-from thunder_lossfuse._tasks import Scaling, row_shape
+from thunder_lossfuse._tasks import row_shape
 
 LABEL_LOSSES = (cross_entropy.cross_entropy, cross_entropy.nll_loss)
 
@@ -153,11 +153,7 @@ class Absorber:
         scaling = getattr(self.options, name)
         if scaling is None or self.operator is cross_entropy.nll_loss or (index and name == "scaling"):
             return False  # the operand holds no logits
-        if step.kind is Kind.TANH and scaling.cap is None:
-            scaling = Scaling(cap=scaling.scale)
-        elif step.factor is not None and is_moderate(scaling.scale * step.factor):
-            scaling = replace(scaling, scale=scaling.scale * step.factor)
-        else:
+        if (scaling := with_step(scaling, step)) is None:
             return False
         self.options = replace(self.options, **{name: scaling})
         return True

@@ -67,6 +67,10 @@ class Dataflow:
         storage = self._root(tensor.name)
         return any(when > position and self._root(written.name) == storage for when, written in self._writes)
 
+    def is_overwritten(self, tensor: TensorProxy) -> bool:
+        """After it was made."""
+        return self.is_overwritten_after(tensor, self.position(tensor) if tensor.name in self._producers else -1)
+
     def _index(self, position: int, bsym: BoundSymbol) -> None:
         if bsym.sym is prims.shape:
             return

@@ -1,7 +1,7 @@
 """Recognises the one-input operations that a loss can look through."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import thunder.torch as ltorch
 import torch
@@ -11,9 +11,10 @@ from thunder.core.proxies import NumberProxy, ProxyTag, TensorProxy, pyval
 from thunder.core.symbol import BoundSymbol
 
 from thunder_lossfuse import _internals
-from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs
+from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs, tensor_outputs
 from thunder_lossfuse._rules import softmax
 from thunder_lossfuse._sites import walk
+from thunder_lossfuse._tasks import Scaling
 
 
 class Kind(enum.Enum):
@@ -44,7 +45,7 @@ class Step:
 DETACH = frozenset(_internals.torch_to_thunder[function] for function in (torch.detach, torch.Tensor.detach))
 
 # Only these are opened. A custom autograd function may consist of the same prims, and yet have another gradient.
-_TRANSPARENT = frozenset(
+TRANSPARENT = frozenset(
     getattr(ltorch, name)
     for name in (
         *("to", "torch_type", "type_as", "contiguous", "getitem"),
@@ -91,12 +92,35 @@ def step_before(tensor: TensorProxy, flow: Dataflow) -> Step | None:
     return step
 
 
+def steps_before(tensor: TensorProxy, flow: Dataflow) -> list[Step]:
+    """As `step_before`, last first. An integer index is two steps."""
+    if step := step_before(tensor, flow):
+        return [step]
+    producer = flow.producer(tensor)
+    if producer is None or producer.sym is not ltorch.getitem or flow.is_overwritten_after(tensor, -1):
+        return []
+    work = [inner for inner in producer.subsymbols if tensor_outputs(inner)]
+    if [inner.sym for inner in work] != [prims.slice_prim, prims.squeeze]:
+        return []
+    source, (sliced, squeezed) = producer.args[0], work
+    return [Step(Kind.RESHAPE, sliced.output, tensor, squeezed), Step(Kind.SLICE, source, sliced.output, sliced)]
+
+
+def with_step(scaling: Scaling, step: Step) -> Scaling | None:
+    """The scaling that also does this scale or tanh first, if there is one."""
+    if step.kind is Kind.TANH and scaling.cap is None:
+        return Scaling(cap=scaling.scale)
+    if step.factor is not None and is_moderate(scaling.scale * step.factor):
+        return replace(scaling, scale=scaling.scale * step.factor)
+    return None
+
+
 def _as_step(bsym: BoundSymbol, result: TensorProxy) -> Step | None:
     if bsym.sym in DETACH:
         return Step(Kind.SAME, tensor_inputs(bsym)[0], result, bsym)
     if bsym.sym in (ltorch.mul, ltorch.true_divide, ltorch.div, ltorch.tanh):
         return _as_pointwise_step(bsym, result)
-    if bsym.sym not in _TRANSPARENT and bsym.sym not in _KINDS:
+    if bsym.sym not in TRANSPARENT and bsym.sym not in _KINDS:
         return None
     leaves = [inner for inner in walk(bsym) if inner.sym.is_prim and any(map(_is_tensor, inner.flat_outs))]
     working = [leaf for leaf in leaves if leaf.sym is not prims.shallow_copy] or leaves[:1]

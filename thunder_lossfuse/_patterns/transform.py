@@ -1,12 +1,10 @@
 """The trace transform: rewrites before autodiff, and comments that name our operations in the final traces."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from thunder.core import dtypes
-from thunder.core.compile_data import get_compile_data
 from thunder.core.langctxs import Languages, langctx
 from thunder.core.proxies import ProxyTag, TensorProxy, variableify
 from thunder.core.symbol import BoundSymbol
@@ -16,9 +14,12 @@ from thunder.core.transform_common import Transform, dce
 from thunder_lossfuse._patterns.absorb import LABEL_LOSSES, Absorber
 from thunder_lossfuse._patterns.checkpoints import with_checkpoints_opened
 from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs, tensor_outputs
+from thunder_lossfuse._patterns.edits import grad_enabled, in_place_of
 from thunder_lossfuse._patterns.neighbours import fusible_neighbours, is_input
 from thunder_lossfuse._patterns.products import WeightedSum, find_weighted_sum
 from thunder_lossfuse._patterns.projection import ProjectionAbsorber
+from thunder_lossfuse._patterns.readouts.merge import with_readouts
+from thunder_lossfuse._patterns.readouts.weights import with_known_weights
 from thunder_lossfuse._patterns.saved import recompute_from_narrow_source, snapshot
 from thunder_lossfuse._patterns.steps import DETACH, is_detached
 from thunder_lossfuse._rules import softmax
@@ -78,16 +79,20 @@ class ProjectionTransform(Transform):
     def transform_traces_pre_prologue(
         self, prologue_trace: TraceCtx, computation_trace: TraceCtx, epilogue_trace: TraceCtx, **kwargs: Any
     ) -> tuple[TraceCtx, TraceCtx, TraceCtx]:
-        trace, flow, changed = computation_trace, Dataflow(computation_trace.bound_symbols), False
+        trace = computation_trace
+        if merged := with_readouts(trace):
+            trace = dce(with_operations(trace, merged, _REWRITTEN))
+            trace = with_operations(trace, with_known_weights(trace), _REWRITTEN)
+        flow, changed = Dataflow(trace.bound_symbols), bool(merged)
         for position, bsym in enumerate(trace.bound_symbols):
             if bsym.sym is not cross_entropy:
                 continue
-            with tracectx(scratch := from_trace(trace)), _grad_enabled():
+            with tracectx(scratch := from_trace(trace)), grad_enabled():
                 absorber = ProjectionAbsorber(bsym, flow)
                 absorber.absorb()
                 if absorber.changed:
                     changed, renamed = True, {variableify(absorber.trace()): bsym.output}
-                    flow.replace(position, _in_place_of(bsym, scratch, renamed))
+                    flow.replace(position, in_place_of(bsym, scratch.bound_symbols, renamed))
         if changed:
             trace = dce(with_operations(trace, flow.operations(), _REWRITTEN))
             trace = with_operations(trace, trace.bound_symbols, _REWRITTEN)
@@ -106,19 +111,8 @@ def _stop_gradients_at_detach(bsyms: Sequence[BoundSymbol]) -> None:
                     bsym.output.tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
 
 
-@contextmanager
-def _grad_enabled() -> Iterator[None]:
-    """Thunder marks new tensors as detached if the traced function ended with gradients off."""
-    compile_data = get_compile_data()
-    before, compile_data.is_grad_enabled = compile_data.is_grad_enabled, True
-    try:
-        yield
-    finally:
-        compile_data.is_grad_enabled = before
-
-
 def _rewritten(bsym: BoundSymbol, position: int, flow: Dataflow, scratch: TraceCtx, trains: bool) -> list[BoundSymbol]:
-    with tracectx(scratch), _grad_enabled():
+    with tracectx(scratch), grad_enabled():
         absorber = Absorber(bsym, flow)
         absorber.absorb()
         if trains and not is_detached(bsym.output):
@@ -134,7 +128,7 @@ def _rewritten(bsym: BoundSymbol, position: int, flow: Dataflow, scratch: TraceC
         if not absorber.changed:
             return [bsym]
         result = absorber.trace()
-    return _in_place_of(bsym, scratch, {variableify(result): bsym.output})
+    return in_place_of(bsym, scratch.bound_symbols, {variableify(result): bsym.output})
 
 
 def _with_neighbours_considered(trace: TraceCtx) -> list[BoundSymbol]:
@@ -161,21 +155,11 @@ def _merge(match: WeightedSum, stands_alone: bool, flow: Dataflow, scratch: Trac
     if not takes_kernels(scores, replace(options, stands_alone=stands_alone)):
         return
     originals = match.loss.output, match.total.output
-    with tracectx(scratch), _grad_enabled(), langctx(Languages.CLANG):
+    with tracectx(scratch), grad_enabled(), langctx(Languages.CLANG):
         results = match.trace()
     for original in (*originals, match.product.output):
         flow.replace(flow.position(original), [])
     renamed = {variableify(result): original for result, original in zip(results, originals, strict=True)}
-    flow.replace(match.position, _in_place_of(match.loss, scratch, renamed))
+    flow.replace(match.position, in_place_of(match.loss, scratch.bound_symbols, renamed))
     if site := own_site(match.loss):
         site.fused.append("weighted sum")
-
-
-def _in_place_of(bsym: BoundSymbol, scratch: TraceCtx, renamed: dict[Any, TensorProxy]) -> list[BoundSymbol]:
-    """What was traced into `scratch`, with the operator's source and tags."""
-    bsyms = [new.from_bsym_swap_proxies(renamed) for new in scratch.bound_symbols]
-    for new in bsyms:
-        new.source_filename, new.source_positions = bsym.source_filename, bsym.source_positions
-        if is_operator(new.sym):
-            new.tags |= bsym.tags
-    return bsyms

@@ -9,6 +9,7 @@ from thunder.core.langctxs import Languages, langctx
 from thunder.core.proxies import TensorProxy
 from thunder.core.pytree import tree_map
 from thunder.core.symbol import Symbol
+from thunder.core.trace import get_tracectx
 from thunder.core.utils import sequencify
 
 from thunder_lossfuse._backends.primitives import Backward
@@ -31,12 +32,16 @@ def operator(rule: Rule) -> Symbol:
     """
     in_prims = langctx(Languages.CLANG)  # makes `a * b` emit a prim
 
-    @in_prims
     def meta(*args: Any) -> Any:
-        return rule(*args)[0]
+        trace = get_tracectx()
+        trace.push_scope([])  # inside a prim, Thunder lets only prims be called
+        try:
+            return in_prims(rule)(*args)[0]
+        finally:
+            trace.pop_scope()
 
     def execute(*args: Any) -> Any:
-        return tree_map(_with_eager_layout, meta(*args))
+        return tree_map(_with_eager_layout, in_prims(rule)(*args)[0])
 
     def differentiate(*args: Any) -> Any:
         result, backward = in_prims(rule)(*args)

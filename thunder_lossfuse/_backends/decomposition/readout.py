@@ -24,4 +24,5 @@ def trace(task: Readout) -> tuple[tuple[TensorProxy, ...], Backward]:
             gradient = _formulas.gradient(replace(task, weights=weights), _positions(task), stats, factor)
         return (cast(gradient, task.scores.dtype),)
 
-    return tuple(prims.squeeze(value, task.dims) for value in stats[FIRST_VALUE_COLUMN:]), backward
+    # New tensors, as the program may change them in place.
+    return tuple(prims.squeeze(value + 0, task.dims) for value in stats[FIRST_VALUE_COLUMN:]), backward

@@ -1,0 +1,45 @@
+"""Where gradients may flow in a trace, before Thunder has differentiated it. Any doubt counts as a gradient."""
+
+from collections.abc import Sequence
+
+from thunder.core import dtypes, prims
+from thunder.core.proxies import TensorProxy
+from thunder.core.symbol import BoundSymbol
+
+from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs, tensor_outputs, written_by
+from thunder_lossfuse._patterns.steps import DETACH, is_detached
+
+
+def has_effects(bsym: BoundSymbol) -> bool:
+    """Beside its results."""
+    return prims.OpTags.DONT_DCE in (bsym.sym.tags or ()) or any(True for _ in written_by(bsym))
+
+
+def _differentiable_outputs(bsym: BoundSymbol) -> list[TensorProxy]:
+    outputs = [] if bsym.sym in DETACH else tensor_outputs(bsym)
+    return [each for each in outputs if dtypes.is_inexact_dtype(each.dtype) and not is_detached(each)]
+
+
+class Gradients:
+    def __init__(self, bsyms: Sequence[BoundSymbol], inputs: Sequence[object], flow: Dataflow) -> None:
+        self._flow = flow
+        self._trained = {each.name for each in inputs if isinstance(each, TensorProxy) and each.requires_grad}
+        for bsym in bsyms:
+            if any(map(self.is_trained, tensor_inputs(bsym))):
+                self._trained.update(each.name for each in _differentiable_outputs(bsym))
+        self._reached: set[str] = set()
+        for bsym in reversed(bsyms):
+            if self.flows_through(bsym):
+                self._reached.update(each.name for each in tensor_inputs(bsym))
+
+    def is_trained(self, tensor: TensorProxy) -> bool:
+        """Whether it depends on an input that needs a gradient."""
+        is_written = dtypes.is_inexact_dtype(tensor.dtype) and self._flow.is_overwritten_after(tensor, -1)
+        return tensor.name in self._trained or is_written
+
+    def is_reached(self, tensor: TensorProxy) -> bool:
+        """By a gradient from the trace's results."""
+        return tensor.name in self._reached and dtypes.is_inexact_dtype(tensor.dtype) and not is_detached(tensor)
+
+    def flows_through(self, bsym: BoundSymbol) -> bool:
+        return has_effects(bsym) or any(each.name in self._reached for each in _differentiable_outputs(bsym))
