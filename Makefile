@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?=
 WORKERS ?= 2
-SUITES ?= from_logits functional from_hidden models
+SUITES ?= from_logits functional from_hidden post_training models
 
 comma := ,
 BIN := $(VENV)/bin

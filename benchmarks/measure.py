@@ -12,8 +12,15 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks.workloads import Function, Tensors
 
 
+def _as_tuple(results: torch.Tensor | Tensors) -> Tensors:
+    return results if isinstance(results, tuple) else (results,)
+
+
 class Step:
-    """Forward and backward of `function`, on inputs that `restore` resets, since Liger overwrites its logits."""
+    """Forward and backward of `function`, on inputs that `restore` resets, since Liger overwrites its logits.
+
+    If `function` has several results, the first is differentiated and the others are only logged.
+    """
 
     def __init__(self, function: Function, inputs: Tensors, upstreams: Sequence[torch.Tensor | None]) -> None:
         self._function, self._upstreams, self._pristine = function, itertools.cycle(upstreams), inputs[0].detach()
@@ -25,9 +32,9 @@ class Step:
         torch.cuda.synchronize()
 
     def enqueue(self) -> Tensors:
-        result = self._function(*self._inputs)
+        result, *logged = _as_tuple(self._function(*self._inputs))
         gradients = torch.autograd.grad(result, self._trainable, next(self._upstreams)) if self._trainable else ()
-        return result.detach(), *gradients
+        return result.detach(), *logged, *gradients
 
     def __call__(self) -> Tensors:
         results = self.enqueue()
@@ -38,7 +45,7 @@ class Step:
 def reference(function: Function, inputs: Tensors) -> tuple[Tensors, torch.Tensor | None]:
     """Eager's result and gradients, and the upstream gradient that they belong to."""
     with torch.no_grad():
-        result = function(*inputs)
+        result, *_ = _as_tuple(function(*inputs))
     # Random where the result has rows, because rows of ones make softmax's gradient vanish.
     upstream = (
         (torch.randn_like(result) if result.ndim else torch.ones_like(result)) if inputs[0].requires_grad else None
@@ -60,6 +67,11 @@ def agrees(actual: Tensors, expected: Tensors) -> bool:
             if not torch.allclose(part.float(), expected_part.float(), rtol=tolerance, atol=4 * tolerance * typical):
                 return False
     return True
+
+
+def relative_errors(results: Tensors, exact: Tensors) -> list[float]:
+    """In the Euclidean norm."""
+    return [((ours.float() - right).norm() / right.norm()).item() for ours, right in zip(results, exact, strict=True)]
 
 
 def gpu_milliseconds(step: Callable[[], object], setup: Callable[[], None] = lambda: None, repeats: int = 7) -> float:

@@ -22,10 +22,9 @@ def _step(function, inputs):
 
 
 def _errors(results, exact, labels):
-    """Relative, in the Euclidean norm. The rows of classes that are no label show the softmax's small terms."""
+    """The rows of classes that are no label show the softmax's small terms."""
     is_unlabelled = torch.ones(len(exact[2]), dtype=torch.bool, device="cuda").index_fill(0, labels[labels >= 0], False)
-    pairs = [*zip(results, exact, strict=True), (results[2][is_unlabelled], exact[2][is_unlabelled])]
-    errors = [((ours.float() - right).norm() / right.norm()).item() for ours, right in pairs]
+    errors = measure.relative_errors(*((*each, each[2][is_unlabelled]) for each in (results, exact)))
     return dict(zip(("loss", "hidden", "weight", "unlabelled"), errors, strict=True))
 
 

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 
 Tensors = tuple[torch.Tensor, ...]
-Function = Callable[..., torch.Tensor]
+Function = Callable[..., Any]
+Z_LOSS = 1e-2  # large enough for the check to see its gradient
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,25 @@ def _cross_entropy(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     return F.cross_entropy(x.float(), y)
 
 
-def _liger_cross_entropy(x: torch.Tensor, y: torch.Tensor, **options: Any) -> torch.Tensor:
+def _liger_cross_entropy(x: torch.Tensor, y: torch.Tensor, **options: Any) -> Any:
     # Liger widens inside its kernel, so it gets the bf16 logits.
     return _liger("LigerCrossEntropyLoss", loss_dtype=torch.float32, **options)(x, y)
+
+
+def _with_z_loss_and_accuracy(x: torch.Tensor, y: torch.Tensor) -> Tensors:
+    z = x.float()
+    return F.cross_entropy(z, y) + Z_LOSS * z.logsumexp(-1).square().mean(), (z.argmax(-1) == y).float().mean()
+
+
+def _liger_with_z_loss_and_accuracy(x: torch.Tensor, y: torch.Tensor) -> Tensors:
+    output = _liger_cross_entropy(x, y, lse_square_scale=Z_LOSS, return_token_accuracy=True)
+    return output.loss, output.token_accuracy.detach()
+
+
+def _half_predicted_labels(logits: torch.Tensor) -> Tensors:
+    """With random ones, the check would compare two accuracies of 0."""
+    (labels,) = _labels(logits)
+    return (labels.where(torch.rand(labels.shape, device="cuda") < 0.5, logits.argmax(-1)),)
 
 
 def _distill(student: torch.Tensor, teacher: torch.Tensor, kl_div: Callable[..., torch.Tensor]) -> torch.Tensor:
@@ -114,6 +131,14 @@ WORKLOADS = [
         lambda x: (*_labels(x), torch.randn_like(x) / x.numel()),
         # The product comes first, because Liger overwrites the logits.
         lambda x, y, u: (x * u).sum() + _liger_cross_entropy(x, y),
+    ),
+    Workload(
+        "ce-z-loss",
+        "`cross_entropy` plus a z-loss, and the `argmax` accuracy",
+        LLAMA3,
+        _with_z_loss_and_accuracy,
+        _half_predicted_labels,
+        _liger_with_z_loss_and_accuracy,
     ),
     Workload(
         "ce-shift",

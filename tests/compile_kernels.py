@@ -11,10 +11,11 @@ import torch
 from triton.backends.compiler import GPUTarget
 
 from thunder_lossfuse import _kernels, functional
-from thunder_lossfuse._kernels import binaries, cross_entropy, divergence, softmax
-from thunder_lossfuse._tasks import UNSCALED, CrossEntropy, Divergence, Scaling, Softmax
+from thunder_lossfuse._kernels import binaries, cross_entropy, divergence, readout, softmax
+from thunder_lossfuse._tasks import OTHER_VIEW, UNSCALED, CrossEntropy, Divergence, Reader, Readout, Scaling, Softmax
 
 CAPPED = Scaling(0.1, 30.0)
+LOG_PROB = Reader("log_prob", label=0, weight=0)
 
 
 def run_cross_entropy(x, scaling=UNSCALED, **fields):
@@ -46,6 +47,13 @@ def run_divergence(x, scaling, sums):
         divergence.backward(task, stats, torch.ones(()) if sums else result, for_input=for_input)
 
 
+def run_readout(x, *readers, **fields):
+    labels, weights = (torch.zeros(len(x), dtype=torch.int64),), (torch.ones(len(x)),) * 2
+    task = Readout(x, readers, torch.float32, labels=labels, sums=True, weights=weights, **fields)
+    _, stats, prepared, _ = readout.forward(task, prepare=True)
+    readout.backward(task, stats, torch.ones(()), prepared=prepared)
+
+
 def half(*shape):
     return torch.empty(shape, dtype=torch.bfloat16)
 
@@ -72,6 +80,10 @@ CASES = {
     "distillation": lambda: run_divergence(half(4, 50257), Scaling(0.5), sums=True),
     "per-token distillation": lambda: run_divergence(half(4, 32000), CAPPED, sums=False),
     "log-probabilities": lambda: run_divergence(half(4, 100).float(), None, sums=True),
+    "z-loss": lambda: run_readout(half(4, 50257), LOG_PROB, Reader("logsumexp", slope=1), Reader("argmax")),
+    "a teacher": lambda: run_readout(
+        x := half(4, 32000), LOG_PROB, Reader("kl_div", OTHER_VIEW, 1, weight=1), second_scaling=CAPPED, other=x
+    ),
     "new row counts": with_new_row_counts,
 }
 

@@ -25,7 +25,7 @@ def test_the_binaries(capability):
             assert f".target sm_{capability}" in binary["ptx"], name
             assert not re.search(r"\b(atom|red)\.", binary["ptx"]), f"{name} may give other bits on another run"
             assert binary["shared"] <= 48 * 1024, f"{name} needs more shared memory than every card has"
-    for name in ("llama3", "gpt2", "options", "a chunk of gpt2", "softmax"):
+    for name in ("llama3", "gpt2", "options", "a chunk of gpt2", "softmax", "z-loss", "a teacher"):
         assert all(WIDE_LOAD.search(each["ptx"]) and WIDE_STORE.search(each["ptx"]) for each in report[name]), name
     assert all(WIDE_LOAD.search(each["ptx"]) for each in report["distillation"] + report["bert, shifted"][:1])
     assert len(report["new row counts"]) == 4  # one for each kernel that the case calls

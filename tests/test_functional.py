@@ -52,10 +52,11 @@ def plain_cpu(monkeypatch):
     monkeypatch.setattr(_kernels, "why_unavailable", lambda device: "the Triton kernels need an NVIDIA GPU")
 
 
-@pytest.mark.parametrize("name", [name for name in functional.__all__ if name != "linear_cross_entropy"])
+@pytest.mark.parametrize("name", ["cross_entropy", "kl_div", "log_softmax", "softmax"])
 def test_the_signatures_are_torchs(name):
     def parameters(module):
-        return [(each.name, each.default) for each in inspect.signature(getattr(module, name)).parameters.values()]
+        given = inspect.signature(getattr(module, name)).parameters.values()
+        return [(each.name, each.default) for each in given if each.name != "process_group"]
 
     assert parameters(functional) == parameters(F)
 

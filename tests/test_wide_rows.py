@@ -7,6 +7,7 @@ import thunder
 import torch
 import torch.nn.functional as F
 
+from tests import readers
 from tests.helpers import check, kernel_calls, leaf
 
 CLASSES = 128256
@@ -73,11 +74,13 @@ PROGRAMS = {
     "smoothed": (["cross_entropy"], lambda x, y, w, t: _flat(x, y, label_smoothing=0.1)),
     "temperature": (["cross_entropy"], lambda x, y, w, t: _flat(x / 2, y, w, label_smoothing=0.1)),
     "soft cap": (["cross_entropy"], lambda x, y, w, t: _flat(30 * torch.tanh(x.float() / 30), y)),
-    "z-loss": (["cross_entropy", "logsumexp"], lambda x, y, w, t: _flat(x, y) + x.float().logsumexp(-1).mean()),
-    "accuracy": (["cross_entropy"], lambda x, y, w, t: (_flat(x, y), (x.argmax(-1) == y).float().mean())),
+    "z-loss": (["readout"], lambda x, y, w, t: _flat(x, y) + x.float().logsumexp(-1).mean()),
+    "accuracy": (["readout"], lambda x, y, w, t: (_flat(x, y), (x.argmax(-1) == y).float().mean())),
     "probabilities": (["soft_cross_entropy"], lambda x, y, w, t: F.cross_entropy(x[0].float(), t[0].float().abs())),
-    "distillation": (["kl_div", "cross_entropy"], lambda x, y, w, t: _distill(x, t, "batchmean") + _flat(x, y)),
-    "per-token KL": (["kl_div"], lambda x, y, w, t: _distill(x, t, "none").sum(-1)),
+    "distillation": (["readout"], lambda x, y, w, t: _distill(x, t, "batchmean") + _flat(x, y)),
+    "per-token KL": (["readout"], lambda x, y, w, t: _distill(x, t, "none").sum(-1)),
+    "log-probabilities": (["readout"], lambda x, y, w, t: readers.log_probs(x.float(), y)),
+    "entropy bonus": (["readout"], lambda x, y, w, t: _flat(x, y) - 0.1 * readers.entropy(x.float()).mean()),
 }
 
 

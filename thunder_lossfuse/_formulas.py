@@ -142,7 +142,9 @@ def gradient(task: Readout, positions: Tensor, stats: Sequence[Tensor], factor: 
 
     for place, multiples in shares.items():
         terms[place][:0] = [views[place].softmax_times(_total(multiples))] if multiples else []
-    parts = [views[place].through_scaling(_total(each)) for place, each in terms.items() if each and place != OTHER_VIEW]
+    parts = [
+        views[place].through_scaling(_total(each)) for place, each in terms.items() if each and place != OTHER_VIEW
+    ]
     is_idle = is_idle if task.live is None else is_idle | ~task.live.unsqueeze(-1)
     return _total(parts or [views[0].softmax_times(0.0)]).masked_fill(is_idle, 0.0)
 

@@ -1,64 +1,87 @@
-"""`torch.nn.functional`'s losses on the Triton kernels, for eager code, `torch.compile` and Thunder.
+"""The losses on the Triton kernels, for eager code, `torch.compile` and Thunder.
 
 The kernels take a call only if it is plainly valid. Any other call goes to torch's own function, which computes it or
-raises. So does any on the CPU, but for `linear_cross_entropy`.
+raises. So does any on the CPU, unless it starts from hidden states or from a shard of the classes.
 """
 
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import wraps
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from thunder_lossfuse import _internals, _kernels
+from thunder_lossfuse import _kernels
 from thunder_lossfuse._capture import projected
 from thunder_lossfuse._capture.dispatch import always_capture
-from thunder_lossfuse._library import from_hidden, from_logits
-from thunder_lossfuse._patterns.steps import is_moderate
-from thunder_lossfuse._tasks import row_shape
+from thunder_lossfuse._library import distillation, from_hidden, from_logits, sharded
+from thunder_lossfuse._library.eligibility import (
+    FLOATS,
+    REDUCTIONS,
+    are_ordinary,
+    cast_dtype,
+    cross_entropy_dtype,
+    runs_in_chunks,
+    suit_chunks,
+    suit_kernels,
+    uses_kernels,
+)
+from thunder_lossfuse._linear.plan import check_budget
+from thunder_lossfuse._tasks import compute_dtype
 
-__all__ = ["cross_entropy", "kl_div", "linear_cross_entropy", "log_softmax", "softmax"]
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_REDUCTIONS = ("none", "sum", "mean")
+__all__ = [
+    "cross_entropy",
+    "kl_div",
+    "linear_cross_entropy",
+    "linear_kl_div",
+    "linear_log_probs",
+    "log_probs",
+    "log_softmax",
+    "softmax",
+]
+
 _Function = TypeVar("_Function", bound=Callable[..., Tensor])
 
 
 def _twin_of(
-    twin: Callable[..., Tensor], translate: Callable[..., dict[str, Any]] | None = None
+    twin: Callable[..., Tensor], translate: Callable[..., dict[str, Any]] | None = None, takes_shards: bool = False
 ) -> Callable[[_Function], _Function]:
     def register(function: _Function) -> _Function:
         always_capture(function, twin, translate)
-        return torch.compiler.allow_in_graph(function)  # one node, which thunderfx can hand to Thunder
+        in_graph = torch.compiler.allow_in_graph(function)  # one node, which thunderfx can hand to Thunder
+        if not takes_shards:
+            return in_graph
+        outside_graph = torch.compiler.disable(function, reason="the ranks exchange the sizes of their shards")
+
+        @wraps(function)
+        def call(*args: Any, process_group: Any = None, **kwargs: Any) -> Tensor:
+            if process_group is not None or sharded.has_dtensor((*args, *kwargs.values())):
+                return outside_graph(*args, process_group=process_group, **kwargs)
+            return in_graph(*args, **kwargs)
+
+        always_capture(call, twin, translate)
+        return cast(_Function, call)
 
     return register
 
 
-def _are_plain(input: Any, *others: Any) -> bool:
-    if not all(map(_internals.is_plain_or_traced, (input, *others))) or _internals.derivatives_are_transformed():
-        return False
-    alike = all(other.device == input.device and other.numel() > 0 for other in (input, *others))
-    return alike and input.ndim > 0 and input.dtype in _FLOATS
+def _require_tensors(name: str, *tensors: Any) -> None:
+    if not all(isinstance(each, Tensor) for each in tensors):
+        raise TypeError(f"{name} takes tensors, not {[type(each).__name__ for each in tensors]}")
 
 
-def _suit_kernels(input: Any, *others: Any) -> bool:
-    return _are_plain(input, *others) and not _kernels.why_unavailable(input.device)
+def _operand_dtype(operands: list[Tensor]) -> torch.dtype:
+    device = operands[0].device.type
+    autocasts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return projected.operand_dtype(operands, torch.get_autocast_dtype(device) if autocasts else None)
 
 
-def _are_ordinary(ignore_index: Any, reduction: Any, label_smoothing: Any) -> bool:
-    is_share = type(label_smoothing) in (int, float) and 0 <= label_smoothing <= 1
-    return is_share and reduction in _REDUCTIONS and type(ignore_index) is int
-
-
-def _cast_dtype(tensor: Tensor) -> torch.dtype:
-    """The dtype in which a loss sees the tensor. The kernels widen it as they read."""
-    is_half = tensor.dtype in _FLOATS[:2]
-    return torch.float32 if is_half and torch.is_autocast_enabled(tensor.device.type) else tensor.dtype
-
-
-@_twin_of(F.cross_entropy)
+@_twin_of(F.cross_entropy, takes_shards=True)
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -68,31 +91,27 @@ def cross_entropy(
     reduce: bool | None = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
+    *,
+    process_group: "ProcessGroup | None" = None,
 ) -> Tensor:
-    """`torch.nn.functional.cross_entropy`. On a GPU, a label out of range gives a NaN loss."""
-    ordinary = size_average is None and reduce is None and _are_ordinary(ignore_index, reduction, label_smoothing)
-    if ordinary and (dtype := _cross_entropy_dtype(input, target, weight, ignore_index)):
-        return from_logits.cross_entropy(input, target, weight, ignore_index, reduction, float(label_smoothing), dtype)
+    """`torch.nn.functional.cross_entropy`. On a GPU, a label out of range gives a NaN loss.
+
+    Args:
+        input: logits, or a DTensor of them that is sharded over the classes.
+        process_group: its ranks hold consecutive shards of the classes, and the same labels and class weights.
+    """
+    ordinary = size_average is None and reduce is None and are_ordinary(ignore_index, reduction, label_smoothing)
+    settings = ignore_index, reduction, label_smoothing
+    if process_group is not None or (ordinary and sharded.splits_classes(input, target, weight)):
+        if not ordinary:
+            raise ValueError(f"with a process_group, ignore_index, reduction and label_smoothing cannot be {settings}")
+        return sharded.cross_entropy(input, target, weight, *settings, process_group)
+    if ordinary and (dtype := cross_entropy_dtype(input, target, weight, ignore_index)):
+        return from_logits.cross_entropy(input, target, weight, *settings[:2], float(label_smoothing), dtype, 1.0)
     return F.cross_entropy(input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing)
 
 
-def _cross_entropy_dtype(input: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> torch.dtype | None:
-    """The result's dtype, or None if the call is left to torch."""
-    if not _suit_kernels(input, target, *(() if weight is None else (weight,))):
-        return None
-    dim, dtype = min(1, input.ndim - 1), _cast_dtype(input)
-    if weight is not None and (
-        weight.shape != (input.shape[dim],) or _cast_dtype(weight) != dtype or weight.requires_grad
-    ):
-        return None
-    if target.dtype is torch.int64 and target.shape == row_shape(input.shape, (dim,)):
-        return dtype
-    if target.dtype in _FLOATS and target.shape == input.shape and ignore_index < 0 and not target.requires_grad:
-        return torch.promote_types(dtype, _cast_dtype(target))
-    return None
-
-
-@_twin_of(F.cross_entropy, projected.as_cross_entropy)
+@_twin_of(F.cross_entropy, projected.as_cross_entropy, takes_shards=True)
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
@@ -106,44 +125,120 @@ def linear_cross_entropy(
     scale: float = 1.0,
     softcap: float | None = None,
     memory_budget: int | None = None,
+    process_group: "ProcessGroup | None" = None,
 ) -> Tensor:
     """The cross-entropy of `F.linear(input, linear_weight, linear_bias)`, in chunks. The result is at least fp32.
 
     Args:
         input: hidden states of shape (..., H).
-        linear_weight: of shape (V, H).
+        linear_weight: of shape (V, H). It may be a DTensor that is sharded over V.
         target: int64 labels of shape (...).
         weight: class weights, of shape (V,).
         scale: multiplies the logits.
         softcap: then makes them `softcap * tanh(logits / softcap)`.
         memory_budget: bytes of scratch memory. Less is slower; None takes what full speed needs.
+        process_group: its ranks hold consecutive shards of the weight and the bias, and all else alike.
     """
     projected.check_settings(scale, softcap, memory_budget)
     operands = [each for each in (input, linear_weight, linear_bias) if each is not None]
     tensors = [*operands, target, *(() if weight is None else (weight,))]
-    if not all(isinstance(each, Tensor) for each in tensors):
-        raise TypeError(f"linear_cross_entropy takes tensors, not {[type(each).__name__ for each in tensors]}")
-    device = input.device.type
-    autocasts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    dtype = projected.operand_dtype(operands, torch.get_autocast_dtype(device) if autocasts else None)
-    uses_kernels = device == "cuda" and not _kernels.why_unavailable(input.device)
-    settings = ignore_index, reduction, label_smoothing, scale, softcap, dtype, memory_budget, uses_kernels
+    _require_tensors("linear_cross_entropy", *tensors)
+    dtype = _operand_dtype(operands)
+    settings = ignore_index, reduction, label_smoothing, scale, softcap, dtype, memory_budget, uses_kernels(input)
     args = from_hidden.Arguments(input, linear_weight, linear_bias, target, weight, *settings)
-    if (uses_kernels or device == "cpu") and _are_plain(*tensors) and _suit_chunks(args):
-        return from_hidden.in_chunks(args)
+    if process_group is not None or sharded.splits_head(linear_weight):
+        return sharded.linear_cross_entropy(args, process_group)
+    if runs_in_chunks(*tensors) and suit_chunks(args):
+        return from_hidden.in_chunks(*args)
     return from_hidden.with_whole_logits(*args)
 
 
-def _suit_chunks(args: from_hidden.Arguments) -> bool:
-    classes = args.linear_weight.shape[:1]
-    if args.linear_weight.shape != (*classes, args.hidden.shape[-1]) or args.target.shape != args.hidden.shape[:-1]:
-        return False
-    if any(each is not None and each.shape != classes for each in (args.bias, args.weight)):
-        return False
-    if args.weight is not None and (args.weight.requires_grad or args.weight.dtype not in _FLOATS):
-        return False
-    ordinary = _are_ordinary(args.ignore_index, args.reduction, args.smoothing) and args.target.dtype is torch.int64
-    return ordinary and is_moderate(args.scale) and is_moderate(args.softcap or 1)
+@_twin_of(F.cross_entropy, projected.log_probs_as_cross_entropy)
+def log_probs(input: Tensor, target: Tensor, *, temperature: float = 1.0, ignore_index: int = -100) -> Tensor:
+    """`log_softmax(input / temperature, -1)` at each label, and 0 at `ignore_index`. The result is at least fp32.
+
+    Args:
+        input: logits of shape (..., V).
+        target: int64 labels of shape (...).
+    """
+    _require_tensors("log_probs", input, target)
+    projected.check_temperature(temperature)
+    projected.check_labels(target)
+    logits = input.movedim(-1, 1) if input.ndim > 2 else input
+    dtype = compute_dtype(input.dtype) if input.is_floating_point() else input.dtype
+    arguments = logits, target, None, ignore_index, "none", 0.0, dtype, 1 / temperature
+    if type(ignore_index) is int and cross_entropy_dtype(logits, target, None, ignore_index):
+        return 0.0 - from_logits.cross_entropy(*arguments)
+    return 0.0 - from_logits.cross_entropy_in_torch(*arguments)
+
+
+def linear_log_probs(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    temperature: float = 1.0,
+    ignore_index: int = -100,
+    softcap: float | None = None,
+    memory_budget: int | None = None,
+    process_group: "ProcessGroup | None" = None,
+) -> Tensor:
+    """`log_probs` of a linear layer, in chunks. The arguments are `linear_cross_entropy`'s; the cap comes first."""
+    projected.check_temperature(temperature)
+    projected.check_settings(1.0, softcap, memory_budget)
+    return 0.0 - linear_cross_entropy(
+        input,
+        linear_weight,
+        target,
+        linear_bias=linear_bias,
+        ignore_index=ignore_index,
+        reduction="none",
+        scale=1 / temperature,
+        softcap=None if softcap is None else softcap / temperature,
+        memory_budget=memory_budget,
+        process_group=process_group,
+    )
+
+
+@_twin_of(F.kl_div, projected.as_kl_div)
+def linear_kl_div(
+    input: Tensor,
+    linear_weight: Tensor,
+    teacher_input: Tensor,
+    teacher_weight: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    teacher_bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    temperature: float = 1.0,
+    reverse: bool = False,
+    reduction: str = "mean",
+    memory_budget: int | None = None,
+) -> Tensor:
+    """Each token's KL(teacher ‖ student) from both models' hidden states, in chunks. The teacher gets no gradient.
+
+    Args:
+        input: the student's hidden states, of shape (..., H). The teacher's may have another H and dtype.
+        linear_weight: of shape (V, H).
+        mask: bool or integer, of shape (...). The tokens where it is 0 are skipped.
+        temperature: divides both models' logits. The result is not multiplied by its square.
+        reverse: gives KL(student ‖ teacher).
+        reduction: "mean" over the tokens that are not masked, "sum" or "none". The result is at least fp32.
+        memory_budget: bytes of scratch memory. Less is slower; None takes what full speed needs.
+    """
+    student = [input, linear_weight, *(() if linear_bias is None else (linear_bias,))]
+    teacher = [teacher_input, teacher_weight, *(() if teacher_bias is None else (teacher_bias,))]
+    tensors = [*student, *teacher, *(() if mask is None else (mask,))]
+    _require_tensors("linear_kl_div", *tensors)
+    projected.check_temperature(temperature)
+    check_budget(memory_budget)
+    projected.check_distillation(student, teacher, mask, reduction)
+    frozen = [None if each is None else each.detach() for each in (teacher_input, teacher_weight, teacher_bias)]
+    dtypes = _operand_dtype(student), _operand_dtype(teacher)
+    settings = float(temperature), bool(reverse), reduction, *dtypes, memory_budget, uses_kernels(input)
+    compute = distillation.in_chunks if runs_in_chunks(*tensors) else distillation.with_whole_logits
+    return compute(input, linear_weight, linear_bias, *frozen, mask, *settings)
 
 
 @_twin_of(F.softmax)
@@ -163,10 +258,10 @@ def log_softmax(
 
 
 def _normalized(input: Tensor, dim: int | None, dtype: torch.dtype | None, log: bool) -> Tensor | None:
-    if not _suit_kernels(input) or type(dim) is not int or not -input.ndim <= dim < input.ndim:
+    if not suit_kernels(input) or type(dim) is not int or not -input.ndim <= dim < input.ndim:
         return None
-    dtype = (_cast_dtype(input) if input.is_cuda else input.dtype) if dtype is None else dtype
-    if dtype not in _FLOATS:
+    dtype = (cast_dtype(input) if input.is_cuda else input.dtype) if dtype is None else dtype
+    if dtype not in FLOATS:
         return None
     scores = input if input.dtype.itemsize < dtype.itemsize else input.to(dtype)
     return from_logits.softmax(scores, dim % input.ndim, log, dtype)
@@ -182,12 +277,12 @@ def kl_div(
     log_target: bool = False,
 ) -> Tensor:
     """`torch.nn.functional.kl_div`."""
-    ordinary = size_average is None and reduce is None and reduction in (*_REDUCTIONS, "batchmean")
-    ordinary = ordinary and type(log_target) is bool and _suit_kernels(input, target)
-    ordinary = ordinary and target.dtype in _FLOATS and target.shape == input.shape
+    ordinary = size_average is None and reduce is None and reduction in (*REDUCTIONS, "batchmean")
+    ordinary = ordinary and type(log_target) is bool and suit_kernels(input, target)
+    ordinary = ordinary and target.dtype in FLOATS and target.shape == input.shape
     if not ordinary or _kernels.has_few_long_rows(input.shape, input.ndim - 1):
         return F.kl_div(input, target, size_average, reduce, reduction, log_target)
     if reduction == "mean":
         warnings.warn("reduction: 'mean' divides by the classes too. The KL divergence is 'batchmean'.", stacklevel=2)
-    dtype = torch.promote_types(_cast_dtype(input), _cast_dtype(target))
+    dtype = torch.promote_types(cast_dtype(input), cast_dtype(target))
     return from_logits.kl_div(input, target, reduction, log_target, dtype)

@@ -54,9 +54,14 @@ def capture(callee: Callable[..., Any], called_at: str, args: Sequence[Any], kwa
         get_compile_data().executors_list = (get_executor(registry.name), *active_executors())
     _internals.add_transform_once(LossFuseTransform)
     _internals.add_transform_once(ProjectionTransform, last=True)
-    budget = None
+    budget = finish = None
+    if callee in TWINS and kwargs.pop("process_group", None) is not None:
+        raise NotImplementedError(
+            "thunder.jit cannot trace a loss with a process_group. Call it outside, or use thunderfx"
+        )
     if translate := TRANSLATIONS.get(callee):
         args, kwargs, budget = (), translate(*args, **kwargs), pinned(kwargs.get("memory_budget"))
+        finish = kwargs.pop("finish", None)
     callee = TWINS.get(callee, callee)
     site = Site(FUNCTIONS[callee].loss, called_at, memory_budget=budget)
     scope = get_tracectx().peek_scope()
@@ -67,7 +72,7 @@ def capture(callee: Callable[..., Any], called_at: str, args: Sequence[Any], kwa
     for bsym in ours or added[-1:]:
         for inner in walk(bsym):
             inner.tags.add(site)
-    return result
+    return result if finish is None else finish(result)
 
 
 def _trace(callee: Callable[..., Any], site: Site, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -5,7 +5,8 @@ signature that they refuse to Inductor. The wrapper below changes its answer onl
 and for `thunder_lossfuse.functional`.
 """
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ from thunder_lossfuse._environment import NVFUSER, backend_among
 from thunder_lossfuse._registry import registry
 
 _Check = Callable[[torch.fx.Node, dict[str, Any]], tuple[bool, Any]]
+Nodes = set[torch.fx.Node]
+_LOSSES = ("cross_entropy", "log_softmax", "logsumexp", "kl_div")  # a softmax alone is mostly attention
 _CASTS = (torch.Tensor.half, torch.Tensor.bfloat16, torch.Tensor.double)
 _PRODUCTS = (torch.mm, torch.addmm, torch.Tensor.mm, torch.Tensor.addmm)
 
@@ -57,7 +60,7 @@ def _aware_of_losses(stock_check: _Check, top_level: bool) -> _Check:
 
         if is_caught(node) and _is_ordinary_loss(node, suits_us):
             return True, None
-        if registry.name in names and (_detaches_for_kl_div(node, suits_us) or _makes_logits(node, suits_us)):
+        if registry.name in names and (_detaches_near_a_loss(node, suits_us) or _makes_logits(node, suits_us)):
             return True, None
         supported, reason = stock_check(node, thunder_options)
         if supported and top_level and node.target is torch.ops.higher_order.tag_activation_checkpoint:
@@ -82,20 +85,43 @@ def _is_ordinary_loss(node: torch.fx.Node, suits_us: Callable[[torch.device], bo
     )
 
 
-def _detaches_for_kl_div(node: torch.fx.Node, suits_us: Callable[[torch.device], bool]) -> bool:
-    """A teacher's `detach` would go to Inductor, and cut the graph between the student's softmax and the loss."""
+def _reachable(nodes: Iterable[torch.fx.Node], ahead: Callable[[torch.fx.Node], Iterable[torch.fx.Node]]) -> Nodes:
+    pending, seen = list(nodes), set(nodes)
+    while pending:
+        found = set(ahead(pending.pop())) - seen
+        pending += found
+        seen |= found
+    return seen
+
+
+def _users_before_a_layer(node: torch.fx.Node) -> list[torch.fx.Node]:
+    return [user for user in node.users if user.target is not F.linear]
+
+
+def _has_a_loss(nodes: Nodes, suits_us: Callable[[torch.device], bool], losses: Sequence[str] = _LOSSES) -> bool:
+    caught = (node for node in nodes if (function := caught_function(node)) and function.loss in losses)
+    return any(_is_ordinary_loss(node, suits_us) for node in caught)
+
+
+def _detaches_near_a_loss(node: torch.fx.Node, suits_us: Callable[[torch.device], bool]) -> bool:
+    """It would go to Inductor, and cut a teacher or a logged statistic off from the loss."""
     if _callee(node) not in (torch.detach, torch.Tensor.detach):
         return False
     if not _internals.stands_for_plain_tensor(node.meta.get("example_value")):
         return False
-    pending, seen = list(node.users), set(node.users)
-    while pending:
-        user = pending.pop()
-        if (function := caught_function(user)) and function.loss == "kl_div" and _is_ordinary_loss(user, suits_us):
-            return True
-        pending += [later for later in user.users if later not in seen]
-        seen.update(user.users)
-    return False
+    later = _reachable([node], lambda each: each.users)
+    if _has_a_loss(later, suits_us, ["kl_div"]):
+        return True
+    if any(map(_writes, later)):  # Thunder does not know that a detached tensor shares its memory
+        return False
+    sources = _reachable([node], lambda each: () if each.target is F.linear else each.all_input_nodes)
+    return _has_a_loss(later | _reachable(sources, _users_before_a_layer), suits_us)
+
+
+def _writes(node: torch.fx.Node) -> bool:
+    name = str(getattr(node.target, "__name__", node.target))
+    is_in_place = name.endswith("_") or name == "setitem" or (name[0] == "i" and hasattr(operator, f"__{name}__"))
+    return is_in_place or bool(node.kwargs.get("inplace")) or "out" in node.kwargs
 
 
 def _makes_logits(node: torch.fx.Node, suits_us: Callable[[torch.device], bool]) -> bool:
@@ -108,12 +134,7 @@ def _makes_logits(node: torch.fx.Node, suits_us: Callable[[torch.device], bool])
         is_part = torch.is_autocast_enabled(device) and dtypes[0] is torch.get_autocast_dtype(device)
     else:  # Thunder runs these without knowing them, and so without autocast
         is_part = _callee(node) in _CASTS or (_callee(node) in _PRODUCTS and len(set(dtypes)) == 1)
-    while is_part and len(node.users) == 1:
-        (node,) = node.users
-        if function := caught_function(node):
-            return function.loss in ("cross_entropy", "log_softmax") and _is_ordinary_loss(node, suits_us)
-        is_part = node.target is not F.linear
-    return False
+    return is_part and _has_a_loss(_reachable([node], _users_before_a_layer), suits_us)
 
 
 def _redirect_losses(checkpoint: torch.fx.Node, is_caught: Callable[[torch.fx.Node], bool]) -> None:

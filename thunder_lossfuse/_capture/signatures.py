@@ -180,6 +180,7 @@ FUNCTIONS[ltorch.logsumexp] = FUNCTIONS[torch.logsumexp]
 # From each function of `thunder_lossfuse.functional`, which enters them here, to its twin in torch.
 TWINS: dict[Callable[..., Any], Callable[..., Any]] = {}
 # For one of another signature: traces what comes before the twin, and returns the twin's keyword arguments.
+# Among them, `finish` may trace what comes after it.
 TRANSLATIONS: dict[Callable[..., Any], Callable[..., dict[str, Any]]] = {}
 
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input"}

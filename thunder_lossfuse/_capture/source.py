@@ -10,19 +10,19 @@ from thunder_lossfuse import _internals
 
 UNKNOWN = "unknown"
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_TORCH_FILE = re.compile(r"[/\\]torch[/\\](nn|utils|amp|_dynamo)[/\\]")
+_LIBRARY_FILE = re.compile(r"[/\\](torch[/\\](nn|utils|amp|_dynamo)[/\\]|thunder_lossfuse[/\\]functional\.py)")
 
 
 def of_node(node: torch.fx.Node) -> str:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    return next((f"{file}:{line}" for file, line in reversed(frames) if not _TORCH_FILE.search(file)), UNKNOWN)
+    return next((f"{file}:{line}" for file, line in reversed(frames) if not _LIBRARY_FILE.search(file)), UNKNOWN)
 
 
 def of_traced_call() -> str:
     for module, file, line in _internals.traced_frames():
         if file.startswith("<eval_with_key>"):
             return _of_generated_line(linecache.getline(file, line))
-        if module.partition(".")[0] not in ("torch", "thunder"):
+        if module.partition(".")[0] not in ("torch", "thunder") and not _LIBRARY_FILE.search(file):
             return f"{file}:{line}"
     return UNKNOWN
 

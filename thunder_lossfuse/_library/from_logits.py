@@ -15,7 +15,7 @@ from thunder_lossfuse._library import modes
 from thunder_lossfuse._rules.cross_entropy import label_task, soft_task
 from thunder_lossfuse._rules.kl_div import divergence_task
 from thunder_lossfuse._rules.options import ClassOptions, DivergenceOptions
-from thunder_lossfuse._tasks import Divergence, Softmax, Task, can_prepare, compute_dtype, saves_result
+from thunder_lossfuse._tasks import Divergence, Scaling, Softmax, Task, can_prepare, compute_dtype, saves_result
 
 
 @dataclass(frozen=True)
@@ -130,12 +130,13 @@ def _cross_entropy_task(
     reduction: str,
     smoothing: float,
     dtype: Any,
+    scale: float,
 ) -> Task:
-    options = ClassOptions(min(1, input.ndim - 1), dtype, reduction, ignore_index, smoothing)
+    options = ClassOptions(min(1, input.ndim - 1), dtype, reduction, ignore_index, smoothing, Scaling(scale))
     return (soft_task if target.is_floating_point() else label_task)(input, target, weight, options)
 
 
-def _cross_entropy_in_torch(
+def cross_entropy_in_torch(
     input: Tensor,
     target: Tensor,
     weight: Tensor | None,
@@ -143,10 +144,12 @@ def _cross_entropy_in_torch(
     reduction: str,
     smoothing: float,
     dtype: Any,
+    scale: float,
 ) -> Tensor:
     target = target.to(dtype) if target.is_floating_point() else target
     weight = None if weight is None else weight.to(dtype)
-    return F.cross_entropy(input.to(dtype), target, weight, None, ignore_index, None, reduction, smoothing)
+    logits = input.to(dtype) if scale == 1 else input.to(dtype) * scale
+    return F.cross_entropy(logits, target, weight, None, ignore_index, None, reduction, smoothing)
 
 
 def _kl_div_in_torch(input: Tensor, target: Tensor, reduction: str, log_target: bool, dtype: torch.dtype) -> Tensor:
@@ -161,8 +164,9 @@ _SOFTMAX = _Loss(
 softmax = _define("softmax", "Tensor input, int dim, bool log, ScalarType dtype", _SOFTMAX)
 cross_entropy = _define(
     "cross_entropy",
-    "Tensor input, Tensor target, Tensor? weight, int ignore_index, str reduction, float smoothing, ScalarType dtype",
-    _Loss(_cross_entropy_task, _cross_entropy_in_torch, tensors=3),
+    "Tensor input, Tensor target, Tensor? weight, int ignore_index, str reduction, float smoothing, "
+    "ScalarType dtype, float scale",
+    _Loss(_cross_entropy_task, cross_entropy_in_torch, tensors=3),
 )
 kl_div = _define(
     "kl_div",

@@ -129,7 +129,8 @@ def write_gradient(
     """Both passes call this, so a prepared gradient has the bits of a fresh one."""
     largest, _, mass, values = stats
     first, second = tl.zeros_like(mass), tl.zeros_like(mass)
-    is_weighted, owns = first != 0, ()
+    is_weighted = first != 0
+    owns: tl.tuple = ()
     for place in tl.static_range(job.count):
         upstream = _upstream(reader_at(job.readers, place), grid, job, row, rows & live, largest, values[place])
         is_weighted |= upstream != 0

@@ -52,7 +52,7 @@ def _write_from_statistics(grid: Grid, job: Job) -> None:
     kept = stats_of(job, row)
     largest = [load_row_values(grid, kept, 2 * view, exists) for view in (0, 1, 2)]
     totals = [load_row_values(grid, kept, 2 * view + 1, exists) for view in (0, 1, 2)]
-    values = ()
+    values: tl.tuple = ()
     for place in tl.static_range(job.count):
         values += (load_row_values(grid, kept, FIRST_VALUE + place, exists),)
     stats = (largest, totals, load_row_values(grid, kept, MASS, exists), values)
@@ -114,8 +114,8 @@ def _arguments(task: Readout, writes: bool) -> dict[str, Any]:
 def forward(task: Readout, prepare: bool = False) -> Outputs:
     gradient, forecast = forecasts.reserve(task.scores, -1) if prepare else (None, None)
     writes = forecast is not None
-    stats = _forward(task, gradient=gradient if writes else None, forecast=forecast, **_arguments(task, writes))["stats"]
-    return Outputs(task.results(stats), stats, gradient)
+    made = _forward(task, gradient=gradient if writes else None, forecast=forecast, **_arguments(task, writes))
+    return Outputs(task.results(made["stats"]), made["stats"], gradient)
 
 
 def backward(

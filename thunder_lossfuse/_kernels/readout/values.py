@@ -66,9 +66,11 @@ def _read(state: tl.tuple, span: Span, job: Job) -> tl.tuple:
     second = (largest[1], totals[1], first[2]) if job.rescaled is None else advance(largest[1], totals[1], logits[1])
     other = (largest[2], totals[2], first[2]) if job.other is None else advance(largest[2], totals[2], logits[2])
     largest, shifted = (first[0], second[0], other[0]), (first[2], second[2], other[2])
-    advanced = ()
+    advanced: tl.tuple = ()
     for place in tl.static_range(job.count):
-        advanced += (_advanced(reader_at(job.readers, place), span, job, state, owns[place], logits, (largest, shifted)),)
+        advanced += (
+            _advanced(reader_at(job.readers, place), span, job, state, owns[place], logits, (largest, shifted)),
+        )
     return largest, (first[1], second[1], other[1]), mass + tl.sum(class_weights_in(span, job), 2), advanced
 
 
@@ -88,7 +90,9 @@ def _argmax(
     columns = tl.min(tl.where(is_best, starts, grid.classes), 1)[:, None] + tl.arange(0, grid.group)[None, :]
     is_largest = view_at(job, view, grid, load_columns, (columns, live)) == largest[:, None]
     has_nan = live & (total != total)
-    nans = tl.min(sweep(_find_nan, _no_columns(grid), grid, job, job.scores, has_nan, ONLY, (tl.full((), view, tl.int32),)), 1)
+    nans = tl.min(
+        sweep(_find_nan, _no_columns(grid), grid, job, job.scores, has_nan, ONLY, (tl.full((), view, tl.int32),)), 1
+    )
     return tl.where(nans < grid.classes, nans, tl.min(tl.where(is_largest, columns, grid.classes), 1)).to(grid.dtype)
 
 
@@ -134,7 +138,8 @@ def _value(
 def read_rows(grid: Grid, job: Job, row: tl.tensor, live: tl.tensor, visit: tl.constexpr) -> tl.tuple:
     """Each view's max, each view's sum, the class weights' sum, and each reader's value."""
     lowest, zeros = per_lane(grid, -INF), per_lane(grid, 0)
-    owns, at_labels = (), ()
+    owns: tl.tuple = ()
+    at_labels: tl.tuple = ()
     for place in tl.static_range(job.count):
         owns += (_no_columns(grid) if reader_at(job.readers, place).statistic == "argmax" else zeros,)
         at_labels += (_at_label(reader_at(job.readers, place), grid, job, row, live),)  # early, to arrive meanwhile
@@ -146,7 +151,7 @@ def read_rows(grid: Grid, job: Job, row: tl.tensor, live: tl.tensor, visit: tl.c
     other = first if job.other is None else merge_lanes(lanes[0][2], lanes[1][2])
     mass = tl.zeros_like(first[0]) + grid.classes if job.class_weights is None else tl.sum(lanes[2], 1)
     stats = ((first[0], second[0], other[0]), (first[1], second[1], other[1]), mass)
-    values = ()
+    values: tl.tuple = ()
     for place in tl.static_range(job.count):
         own = (lanes[3][place], at_labels[place])
         values += (_value(reader_at(job.readers, place), grid, job, live, lanes, own, stats),)

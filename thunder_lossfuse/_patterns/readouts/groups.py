@@ -118,8 +118,8 @@ def _is_planned(group: Group, flow: Dataflow, gradients: Gradients, read_elsewhe
     heads = [head if isinstance(head := found[name], Head) else None for name in order]
     group.heads = [heads[0] and head for head in heads]
     for name in order:
-        if isinstance(reason := found[name], str):
-            group.notes += refusals.notes(reason, roots[name], flow)
+        if isinstance(refusal := found[name], str):
+            group.notes += refusals.notes(refusal, roots[name], flow)
     is_alone = len(uses) == 1 and is_operator(first.sym) and not uses[0].path
     if is_alone and group.heads[0] is None:
         return False

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import thunder.torch as ltorch
 from thunder.core import dtypes
@@ -50,7 +50,7 @@ class Logits:
         return len(keys) == 1 and self.has_rows_of(other)
 
 
-def is_matrix(tensor: object) -> bool:
+def is_matrix(tensor: Any) -> bool:
     if type(tensor) is not TensorProxy or not dtypes.is_float_dtype(tensor.dtype) or tensor.dtype.bytes < 2:
         return False
     return tensor.ndim > 1 and are_static(*tensor.shape) and not is_empty(tensor.shape)

@@ -110,7 +110,8 @@ class _Merger:
         group = self._group
         dtypes = [torch_dtype(each) for use in group.uses for each in (*use.path, use.result, *group.roots)]
         scalings = [view and view[1] for view in group.views]
-        operand_dtypes = [head and torch_dtype(root) for head, root in zip(group.heads, group.roots, strict=True)]
+        pairs = list(zip(group.heads, group.roots, strict=True))
+        operand_dtypes = [torch_dtype(root) if head else None for head, root in pairs]
         options = ReadoutOptions(
             tuple(self._readers),
             compute_dtype(torch.float64 if torch.float64 in dtypes else torch.float32),
@@ -120,10 +121,8 @@ class _Merger:
             (operand_dtypes[0], [*operand_dtypes, None][1]),
             next((site.memory_budget for site in group.sites if site.memory_budget), requested_budget()),
         )
-        own, *others = (
-            head.trace_operands(self._flow) if head else [root]
-            for head, root in zip(group.heads, group.roots, strict=True)
-        )
+        operands: list[Any] = [head.trace_operands(self._flow) if head else [root] for head, root in pairs]
+        own, *others = operands
         other = [(clang.reshape(first, (*self._rows, first.shape[-1])), *rest) for first, *rest in others]
         lives = [each for each in self._lives if each is not None]
         live = reduce(prims.bitwise_or, lives) if len(lives) == len(self._lives) else None

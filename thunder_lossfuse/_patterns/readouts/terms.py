@@ -59,7 +59,9 @@ def of_kl_div(operator: BoundSymbol, tracer: Tracer) -> Terms | None:
     forms = "log_softmax", "log_softmax" if options.log_target else "softmax"
     q, p = (
         tracer.logits(operand, scaling) if scaling else tracer.distribution(operand, form)  # type: ignore[arg-type]
-        for operand, scaling, form in zip(operator.args, (options.input_scaling, options.target_scaling), forms, strict=False)
+        for operand, scaling, form in zip(
+            operator.args, (options.input_scaling, options.target_scaling), forms, strict=False
+        )
     )
     return of_pair("divergence" if options.log_target else "kl_div", p, q)
 
@@ -77,7 +79,8 @@ def of_tensor(tensor: TensorProxy, tracer: Tracer, has_gradient: bool) -> Terms 
     elif bsym.sym is kl_div:
         terms = of_kl_div(bsym, tracer)
     elif bsym.sym is ltorch.mul and is_plain_binary(bsym):
-        terms = _of_product(*bsym.args, tracer, has_gradient) or _of_product(*bsym.args[::-1], tracer, has_gradient)
+        first, second = bsym.args
+        terms = _of_product(first, second, tracer, has_gradient) or _of_product(second, first, tracer, has_gradient)
     elif bsym.sym in (ltorch.add, ltorch.sub) and is_plain_binary(bsym):
         terms = _of_sum(bsym, *(of_tensor(each, tracer, has_gradient) for each in bsym.args))
     elif bsym.sym in _ROW_WISE and not any(bsym.kwargs.values()):

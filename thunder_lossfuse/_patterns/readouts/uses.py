@@ -20,6 +20,7 @@ from thunder_lossfuse._patterns.steps import is_detached
 from thunder_lossfuse._rules import cross_entropy, kl_div, softmax
 from thunder_lossfuse._rules.labels import checked_on_cpu
 from thunder_lossfuse._sites import walk
+from thunder_lossfuse._tasks import Statistic
 
 _MOST_CLASSES_FOR_ARGMAX = 2**24  # the index is kept among the statistics, as a float
 
@@ -81,9 +82,12 @@ def _first(values: Sequence[TensorProxy]) -> TensorProxy:
     return values[0]
 
 
+def _of_one_value(statistic: Statistic, bsym: BoundSymbol, result: TensorProxy, logits: Logits | None) -> Use | None:
+    return Use(statistic, bsym, result, (Value(statistic, logits),), lambda: Begun(_first)) if logits else None
+
+
 def _logsumexp(bsym: BoundSymbol, tracer: Tracer) -> Use | None:
-    logits = tracer.normalized_by(bsym)
-    return logits and Use("logsumexp", bsym, bsym.output, (Value("logsumexp", logits),), lambda: Begun(_first))
+    return _of_one_value("logsumexp", bsym, bsym.output, tracer.normalized_by(bsym))
 
 
 def _argmax(bsym: BoundSymbol, tracer: Tracer) -> Use | None:
@@ -93,8 +97,7 @@ def _argmax(bsym: BoundSymbol, tracer: Tracer) -> Use | None:
     *largest, result = bsym.flat_outs
     if result is None or any(each is not None and tracer.flow.readers(each) for each in largest):
         return None
-    logits = tracer.logits(scores)
-    return logits and Use("argmax", bsym, result, (Value("argmax", logits),), lambda: Begun(_first))
+    return _of_one_value("argmax", bsym, result, tracer.logits(scores))
 
 
 def _gather(bsym: BoundSymbol, tracer: Tracer) -> Use | None:
@@ -184,7 +187,9 @@ def _soft_cross_entropy(bsym: BoundSymbol, tracer: Tracer) -> Use | None:
     scores, target, weight, options = bsym.args
     if weight is not None or options.smoothing or options.dim != scores.ndim - 1:
         return None
-    found = terms.of_pair("cross_entropy", tracer.distribution(target, "softmax"), tracer.logits(scores, options.scaling))
+    found = terms.of_pair(
+        "cross_entropy", tracer.distribution(target, "softmax"), tracer.logits(scores, options.scaling)
+    )
     task = cross_entropy.soft_task(scores, target, None, options)
     return _summed("cross_entropy", bsym, found, range(scores.ndim - 1) if task.sums else (), task.divisor)
 
@@ -207,7 +212,7 @@ def _sum(bsym: BoundSymbol, tracer: Tracer) -> Use | None:
 
 
 def _name_of(found: Terms | None) -> str:
-    value = found and found.values[-1]
+    value = found.values[-1] if found else None
     if value is None or value.partner is None:
         return "sum"
     return "entropy" if value.partner.root.name == value.logits.root.name else "divergence"

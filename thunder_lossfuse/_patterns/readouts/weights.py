@@ -61,7 +61,9 @@ def with_known_weights(trace: TraceCtx) -> list[BoundSymbol]:
     return bsyms
 
 
-def _find_tail(operator: BoundSymbol, bsyms: Sequence[BoundSymbol], flow: Dataflow, gradients: Gradients) -> _Tail | None:
+def _find_tail(
+    operator: BoundSymbol, bsyms: Sequence[BoundSymbol], flow: Dataflow, gradients: Gradients
+) -> _Tail | None:
     """The longest one, since the gradient of a later scalar is more often 1."""
     start, readers = flow.position(operator.output[-1]), operator.args[-1].readers
     frontier = {each.name: each for each, reader in zip(operator.output, readers, strict=False) if reader.has_gradient}
@@ -173,7 +175,9 @@ class _Transposer:
         return maker.sym(*args, **kwargs)
 
 
-def _with_weights(operator: BoundSymbol, tail: _Tail, bsyms: Sequence[BoundSymbol], scratch: TraceCtx) -> list[BoundSymbol]:
+def _with_weights(
+    operator: BoundSymbol, tail: _Tail, bsyms: Sequence[BoundSymbol], scratch: TraceCtx
+) -> list[BoundSymbol]:
     args, options = list(operator.args), operator.args[-1]
     with tracectx(scratch), grad_enabled(), langctx(Languages.CLANG):
         found = _Transposer(tail, options.dtype).found

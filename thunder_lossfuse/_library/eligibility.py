@@ -1,0 +1,73 @@
+"""Whether a call of `functional` is plainly valid, so that the kernels or the chunks may take it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thunder_lossfuse import _internals, _kernels
+from thunder_lossfuse._library import from_hidden
+from thunder_lossfuse._patterns.steps import is_moderate
+from thunder_lossfuse._tasks import row_shape
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+REDUCTIONS = ("none", "sum", "mean")
+
+
+def are_plain(input: Any, *others: Any) -> bool:
+    if not all(map(_internals.is_plain_or_traced, (input, *others))) or _internals.derivatives_are_transformed():
+        return False
+    alike = all(other.device == input.device and other.numel() > 0 for other in (input, *others))
+    return alike and input.ndim > 0 and input.dtype in FLOATS
+
+
+def suit_kernels(input: Any, *others: Any) -> bool:
+    return are_plain(input, *others) and not _kernels.why_unavailable(input.device)
+
+
+def are_ordinary(ignore_index: Any, reduction: Any, label_smoothing: Any) -> bool:
+    is_share = type(label_smoothing) in (int, float) and 0 <= label_smoothing <= 1
+    return is_share and reduction in REDUCTIONS and type(ignore_index) is int
+
+
+def cast_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which a loss sees the tensor. The kernels widen it as they read."""
+    is_half = tensor.dtype in FLOATS[:2]
+    return torch.float32 if is_half and torch.is_autocast_enabled(tensor.device.type) else tensor.dtype
+
+
+def cross_entropy_dtype(input: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> torch.dtype | None:
+    """The result's dtype, or None if the call is left to torch."""
+    if not suit_kernels(input, target, *(() if weight is None else (weight,))):
+        return None
+    dim, dtype = min(1, input.ndim - 1), cast_dtype(input)
+    if weight is not None and (
+        weight.shape != (input.shape[dim],) or cast_dtype(weight) != dtype or weight.requires_grad
+    ):
+        return None
+    if target.dtype is torch.int64 and target.shape == row_shape(input.shape, (dim,)):
+        return dtype
+    if target.dtype in FLOATS and target.shape == input.shape and ignore_index < 0 and not target.requires_grad:
+        return torch.promote_types(dtype, cast_dtype(target))
+    return None
+
+
+def suit_chunks(args: from_hidden.Arguments) -> bool:
+    classes = args.linear_weight.shape[:1]
+    if args.linear_weight.shape != (*classes, args.hidden.shape[-1]) or args.target.shape != args.hidden.shape[:-1]:
+        return False
+    if any(each is not None and each.shape != classes for each in (args.bias, args.weight)):
+        return False
+    if args.weight is not None and (args.weight.requires_grad or args.weight.dtype not in FLOATS):
+        return False
+    ordinary = are_ordinary(args.ignore_index, args.reduction, args.smoothing) and args.target.dtype is torch.int64
+    return ordinary and is_moderate(args.scale) and is_moderate(args.softcap or 1)
+
+
+def uses_kernels(tensor: Tensor) -> bool:
+    """Whether chunks on its device do."""
+    return tensor.is_cuda and not _kernels.why_unavailable(tensor.device)
+
+
+def runs_in_chunks(*tensors: Tensor) -> bool:
+    return (uses_kernels(tensors[0]) or tensors[0].is_cpu) and are_plain(*tensors)
