@@ -126,7 +126,7 @@ SEPARATE = {
     ),
     "three temperatures": (_three_temperatures, ["logsumexp"] * 3, "more than two temperatures"),
     "labels from a reader": (_labels_from_a_reader, ["log_softmax"], "one reader needs another's result"),
-    "a change in place": (_in_place_between, ["logsumexp", "log_softmax"], ""),
+    "a change in place": (_in_place_between, ["logsumexp", "readout"], ""),
     "several labels a row": (lambda z, y, t: z.log_softmax(-1).gather(-1, t.topk(2)[1]), ["log_softmax"], ""),
     "a softmax over the tokens": (lambda z, y, t: readers.at(z.log_softmax(1), y), ["log_softmax"], ""),
     "a mask over the classes": (
