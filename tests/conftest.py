@@ -15,6 +15,7 @@ import thunder  # noqa: E402
 
 from tests import helpers, interpreter  # noqa: E402
 from thunder_lossfuse._linear import plan, rows  # noqa: E402
+from thunder_lossfuse._patterns import transform  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
@@ -92,6 +93,12 @@ def as_a_large_head(monkeypatch):
     """Small inputs drop their ignored rows, and keep to three GEMMs, on the kernels too."""
     monkeypatch.setattr(rows, "_LEAST_WORK_FOR_A_SYNC", 0)
     monkeypatch.setitem(plan._FEWEST_ROWS, "cuda", 1)
+
+
+@pytest.fixture
+def separate_readers(monkeypatch):
+    """Each loss keeps its own operator, as with symbolic shapes."""
+    monkeypatch.setattr(transform, "with_readouts", lambda trace: None)
 
 
 @pytest.fixture(params=["jit", "thunderfx"])

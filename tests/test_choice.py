@@ -18,7 +18,7 @@ ALONE = {
     "plain": lambda x, y, w: F.cross_entropy(x, y),
     "head": lambda x, y, w: F.cross_entropy((F.linear(x, w, w[0]) / 2).float().view(-1, 8), y),
     "returned": lambda x, y, w: (F.cross_entropy(z := x @ w, y), z),
-    "accuracy": lambda x, y, w: (F.cross_entropy(x, y), x.argmax(-1) == y, x.detach().mean()),
+    "logged": lambda x, y, w: (F.cross_entropy(x, y), x.argmax(0), x.detach().mean()),
     "softmax before a matmul": lambda x, y, w: x.softmax(-1) @ w,
     "checkpoint": lambda x, y, w: checkpoint(lambda x, y: F.cross_entropy(x, y), x, y, use_reentrant=False),
     "distillation": lambda x, y, w: F.kl_div(x.log_softmax(-1), (x @ w).softmax(-1), reduction="sum"),
@@ -26,19 +26,22 @@ ALONE = {
 WITH_NEIGHBOURS = {
     "bias": lambda x, y, w: F.cross_entropy((x + x.new_ones(8)).view(-1, 8), y),
     "penalty": lambda x, y, w: F.cross_entropy(x, y) + (x.view(-1) ** 2).mean(),
-    "z-loss": lambda x, y, w: F.cross_entropy(x, y) + x.logsumexp(-1).sum(),
-    "log-probabilities": lambda x, y, w: x.log_softmax(-1).gather(-1, y[:, None]),
+    "a sum over the tokens": lambda x, y, w: F.cross_entropy(x, y) + x.logsumexp(0).sum(),
     "masked softmax": lambda x, y, w: x.masked_fill(x > 2, -9.0).softmax(-1) @ w,
     "softmax before arithmetic": lambda x, y, w: (x.softmax(-1) * 3) @ w,
 }
-PROGRAMS = ALONE | WITH_NEIGHBOURS
+READOUTS = {
+    "z-loss": lambda x, y, w: F.cross_entropy(x, y) + x.logsumexp(-1).sum(),
+    "log-probabilities": lambda x, y, w: x.log_softmax(-1).gather(-1, y[:, None]),
+}
+PROGRAMS = ALONE | WITH_NEIGHBOURS | READOUTS
 
 
 def arguments():
     return leaf(4, 8), torch.randint(8, (4,)), torch.randn(8, 8)
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", ALONE | WITH_NEIGHBOURS)
 def test_neighbours_are_noticed(name):
     compiled = compiled_with_lossfuse(PROGRAMS[name])
     compiled(*arguments())

@@ -42,7 +42,7 @@ def test_a_dtensor_falls_back():
         torch.testing.assert_close(compiled(x).to_local(), x.to_local().softmax(1))
     finally:
         torch.distributed.destroy_process_group()
-    assert operators(compiled) == [] and "fallback: an operand is a tensor subclass" in explain(compiled)
+    assert operators(compiled) == [] and "fallback: an operand is a DTensor" in explain(compiled)
 
 
 def test_the_meta_device_falls_back():

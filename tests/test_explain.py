@@ -33,7 +33,7 @@ def rows(table):
     return [re.split(r" {2,}", line.strip()) for line in table.splitlines()[2:]]
 
 
-def test_the_table(device, via):
+def test_the_table(device, separate_readers, via):
     compiled = compiled_with_lossfuse(Student(), via)
     compiled(*arguments())
     first = inspect.getsourcelines(Student.forward)[1]
@@ -49,14 +49,14 @@ def test_the_table(device, via):
 def test_a_thunder_compiler_backend():
     backend = ThunderCompiler(executors=executors())
     torch.compile(Student(), backend=backend)(*arguments())
-    assert [row[0] for row in rows(explain(backend))] == ["softmax", "cross_entropy", "kl_div"]
+    assert [row[0] for row in rows(explain(backend))] == ["softmax", "cross_entropy"]
 
 
 def test_the_traces_name_our_operations(device):
     compiled = compiled_with_lossfuse(Student())
     compiled(*arguments())
     assert "lossfuse_cross_entropy(" in str(thunder.last_traces(compiled)[0])
-    assert "# lossfuse: kl_div, " in str(thunder.last_traces(compiled)[-1])
+    assert "# lossfuse: cross_entropy, " in str(thunder.last_traces(compiled)[-1])
     assert "# lossfuse: cross_entropy backward, " in str(thunder.last_backward_traces(compiled)[-1])
 
 

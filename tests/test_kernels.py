@@ -111,7 +111,7 @@ def fresh_gradient(x, y, upstream):
     """The backward kernel's own, since a second backward pass finds no prepared gradient."""
     loss = smoothed_functional(x, y)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(forecasts, "claim", lambda *args: None)
+        patch.setattr(forecasts, "claim", lambda *args: (None, None))
         return torch.autograd.grad(loss, x, torch.tensor(upstream))[0]
 
 

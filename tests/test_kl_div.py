@@ -65,7 +65,7 @@ def test_softmax_fuses(device, from_logits, log_target, reduction):
     check(loss, leaf(3, 11, 2), teacher, uses="kl_div", scale=1)
 
 
-def test_distillation_saves_only_the_narrow_logits(device, via):
+def test_distillation_saves_only_the_narrow_logits(device, separate_readers, via):
     def loss(student, teacher):
         log_q, p = F.log_softmax(student.float() / 2, -1), F.softmax(teacher.detach().float() / 2, -1)
         return F.kl_div(log_q, p, reduction="batchmean") * 4

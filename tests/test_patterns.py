@@ -123,7 +123,7 @@ UPCASTS = {
 
 @pytest.mark.parametrize("upcast", UPCASTS)
 @pytest.mark.parametrize("readers", [1, 2])
-def test_every_spelling_of_an_upcast_saves_the_narrow_logits(device, upcast, readers):
+def test_every_spelling_of_an_upcast_saves_the_narrow_logits(device, separate_readers, upcast, readers):
     def fn(x, y):
         wide = UPCASTS[upcast](x)
         loss = F.cross_entropy(wide, y)
@@ -154,7 +154,7 @@ def test_shared_log_probabilities_stay_separate(device):
 
 
 @pytest.mark.parametrize("returned", [False, True])
-def test_a_shared_upcast(device, returned):
+def test_a_shared_upcast(device, separate_readers, returned):
     def fn(x, y):
         wide = x.float()
         loss = F.cross_entropy(wide.view(-1, 40), y) + wide.logsumexp(-1).square().mean()
@@ -178,7 +178,7 @@ def test_no_gradient_reaches_a_frozen_teacher(device, teacher, via):
     def fn(s, t):
         return F.kl_div(s.log_softmax(-1), teacher(t * 2), reduction="sum") + t.sum()
 
-    check(fn, leaf(4, 5), leaf(4, 5), uses="kl_div", via=via, scale=1)
+    check(fn, leaf(4, 5), leaf(4, 5), uses="readout", via=via, scale=1)
 
 
 def test_no_gradient_crosses_a_log_softmax_made_under_no_grad(device):
@@ -215,11 +215,11 @@ def test_logits_expanded_inside_the_program(device, shape):
         return F.cross_entropy(x, y, label_smoothing=0.1), F.kl_div(x.log_softmax(1), t.softmax(1), reduction="sum")
 
     args = leaf(*shape), torch.randint(9, (6,)), torch.randn(9).expand(6, 9)
-    check(fn, *args, uses=["cross_entropy", "kl_div"], scale=10)
+    check(fn, *args, uses="readout", scale=10)
 
 
 @pytest.mark.parametrize("width", [50, 50257])
-def test_a_training_step_that_reads_the_logits_many_times(device, width):
+def test_a_training_step_that_reads_the_logits_many_times(device, separate_readers, width):
     def fn(x, y, teacher):
         live = y != -100
         log_q = x.log_softmax(-1)

@@ -109,7 +109,10 @@ REFUSALS = {
     "returned": (_on_logits(lambda z, y: (flat_loss(z, y), z)), "are returned. Return only the loss"),
     "a view is returned": (_on_logits(lambda z, y: (flat_loss(z, y), z[0])), "more than one reader"),
     "an upcast is returned": (_on_logits(lambda z, y: (flat_loss(z, y), z.double().flatten())), "are returned"),
-    "accuracy": (_on_logits(lambda z, y: (flat_loss(z, y), z.argmax(-1).double())), "more than one reader (argmax)"),
+    "the best token": (
+        _on_logits(lambda z, y: (flat_loss(z, y), z.argmax(0).double())),
+        "more than one reader (argmax)",
+    ),
     "changed in place": (_on_logits(lambda z, y: flat_loss(z.mul_(2), y)), "changed in place"),
     "no_grad": (_made_under_no_grad, "made under no_grad"),
     "detached": (_on_logits(lambda z, y: flat_loss(z.detach(), y) + z.shape[0]), "detached"),

@@ -147,7 +147,7 @@ def test_token_weights_that_need_a_gradient(default_device):
     def fn(y, h, w, b, weights):
         return (readers.log_probs(F.linear(h, w, b), y) * weights).sum()
 
-    check(fn, *inputs()[:4], leaf(4, 5), uses="linear_readout", scale=1.0)
+    check(fn, *inputs()[:4], leaf(4, 5), uses="linear_readout", scale=30.0)
 
 
 VALUES = {

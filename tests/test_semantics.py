@@ -240,7 +240,7 @@ def test_a_half_precision_mean_stays_finite(device):
     assert loss.dtype == torch.float16 and loss.item() == 20
 
 
-def test_backward_twice_and_the_same_bits_twice(device):
+def test_backward_twice_and_the_same_bits_twice(device, separate_readers):
     def fn(x, y, t):
         return F.cross_entropy(x, y) + F.kl_div(x.log_softmax(-1), t.softmax(-1), reduction="batchmean")
 

@@ -9,12 +9,13 @@ from thunder.extend import FusionExecutor, OperatorExecutor, register_executor
 from thunder_lossfuse import _internals, _kernels
 from thunder_lossfuse._capture import dispatch, fx
 from thunder_lossfuse._linear.plan import check_budget
-from thunder_lossfuse._patterns.chunked_gradients import settle_chunked_gradients
 from thunder_lossfuse._patterns.gradient_sum import sink_to_gradient_sums
 from thunder_lossfuse._patterns.kernel_gradients import settle_kernel_gradients
 from thunder_lossfuse._patterns.transform import with_operations
+from thunder_lossfuse._patterns.wanted_gradients import settle_chunked_gradients, settle_eager_calls
 from thunder_lossfuse._patterns.writes import count_fused_writes
 from thunder_lossfuse._registry import registry
+from thunder_lossfuse._rules import token_arithmetic
 
 _Backend = Literal["auto", "nvfuser", "triton"]
 
@@ -58,10 +59,12 @@ class LossFuseExecutor(OperatorExecutor, FusionExecutor):
 
     def fusion_pass(self, trace: TraceCtx) -> TraceCtx:
         count_fused_writes(trace.bound_symbols)
-        bsyms = settle_kernel_gradients(sink_to_gradient_sums(settle_chunked_gradients(trace.bound_symbols)))
+        bsyms = settle_eager_calls(settle_chunked_gradients(trace.bound_symbols))
+        bsyms = settle_kernel_gradients(sink_to_gradient_sums(bsyms))
         return with_operations(trace, bsyms, "lossfuse gradient sums")
 
 
+token_arithmetic.install()
 lossfuse_ex = LossFuseExecutor()
 register_executor(lossfuse_ex)
 fx.install()

@@ -14,10 +14,12 @@ from thunder.core import prims
 from thunder.core.compile_data import get_compile_data
 from thunder.core.interpreter import get_interpreterruntimectx, unwrap
 from thunder.core.jit_ext import get_jit_ctx, recursively_proxy, should_register_for_prologue
-from thunder.core.proxies import AnyProxy
+from thunder.core.proxies import AnyProxy, TensorProxy, proxy
 from thunder.core.symbol import Symbol
 from thunder.core.transform_common import Transform
 from thunder.extend import Executor
+from thunder.torch.experimental.dtensor_proxy import proxify_dtensor
+from thunder.torch.experimental.dtensor_utils import run_with_fake_tensor
 
 stock_softmax: Symbol = ltorch._softmax
 view_symbols: frozenset[Symbol] = frozenset(ltorch._syms_returning_views | ltorch._syms_that_may_return_views)
@@ -63,6 +65,11 @@ def dynamo_settings(most_graphs: int) -> AbstractContextManager[None]:
     return torch._dynamo.config.patch(limits | {"specialize_float": True})
 
 
+def fsdp_members(model: torch.nn.Module) -> dict[str, Any]:
+    """For a class whose instance stands for `model`. FSDP2 finds its state by the module's identity."""
+    return {"_get_fsdp_state": lambda self: model._get_fsdp_state()} if hasattr(model, "_get_fsdp_state") else {}  # type: ignore[operator]
+
+
 def traced_frames() -> Iterator[tuple[str, str, int]]:
     """Module name, file and line of the frames that Thunder's interpreter is running, innermost first."""
     for frame in reversed(get_interpreterruntimectx().frame_stack):
@@ -93,6 +100,30 @@ def wrap_splitter_check(wrap: Callable[[Callable[..., Any], bool], Callable[...,
     """Replaces the check by which `thunderfx` chooses between Thunder and Inductor with `wrap(check, top_level)`."""
     for module, top_level in ((thunder.dynamo.splitter, True), (thunder.dynamo.utils, False)):
         module.is_node_supported_by_thunder = wrap(module.is_node_supported_by_thunder, top_level)
+
+
+def intercept_dtensor_conversions(remember: Callable[[torch.fx.Node, Any], None]) -> None:
+    """The splitter makes `from_local` and its like Thunder's, unasked. Tells of their old targets, and makes it ask."""
+    translate = thunder.dynamo.splitter.translate_dtensor_ops
+
+    def intercepted(graph_module: torch.fx.GraphModule) -> None:
+        targets = {node: node.target for node in graph_module.graph.nodes}
+        translate(graph_module)
+        for node, target in targets.items():
+            if node.target is not target:
+                node.target.thunder_supported = False
+                remember(node, target)
+
+    thunder.dynamo.splitter.translate_dtensor_ops = intercepted
+
+
+def on_fake_tensors(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls it with a fake tensor or DTensor for each proxy."""
+    return run_with_fake_tensor(function, *args, **kwargs)
+
+
+def proxy_of(fake: torch.Tensor) -> TensorProxy:
+    return proxy(fake) if is_traced(fake) else proxify_dtensor(fake)
 
 
 def is_traced(tensor: Any) -> bool:

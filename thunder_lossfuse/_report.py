@@ -14,11 +14,12 @@ from thunder.dynamo.utils import CompilerType
 from thunder.extend import Executor
 
 from thunder_lossfuse import _internals
-from thunder_lossfuse._backends import linear
+from thunder_lossfuse._backends import eager_call, linear
 from thunder_lossfuse._backends.kernels import FORWARDS
 from thunder_lossfuse._capture import fx, source
 from thunder_lossfuse._capture.signatures import FUNCTIONS
 from thunder_lossfuse._environment import NVFUSER
+from thunder_lossfuse._library.sharded import has_dtensor
 from thunder_lossfuse._patterns.transform import rewritten_trace
 from thunder_lossfuse._rules.operators import is_operator
 from thunder_lossfuse._sites import Site, own_site, sites_within, walk
@@ -59,7 +60,9 @@ def explain(fn: Callable[..., Any]) -> str:
     if backend is None and thunder.compile_data(fn) is None:
         raise TypeError(f"explain takes the result of thunder.jit or thunderfx, not a {type(fn).__name__}")
     if not (backend.subgraph_infos if backend else thunder.compile_stats(fn).last_traces):
-        raise RuntimeError("Call the compiled function before explain: Thunder compiles on the first call")
+        raise RuntimeError(
+            "Call the compiled function before explain: Thunder compiles on the first call that has work for it"
+        )
     rows = list(_rows_of_graphs(backend) if backend else _rows_of_jit(fn))
     if not rows:
         return _Table("No loss, softmax or logsumexp was found in the compiled function.")
@@ -78,6 +81,8 @@ def _rows_of_graphs(backend: ThunderCompiler) -> Iterator[_Row]:
                 for node in module.graph.nodes if hasattr(module, "graph") else ():
                     if function := fx.caught_function(node):
                         note = "thunderfx sent this part of the graph to Inductor"
+                        if has_dtensor([each.meta.get("example_value") for each in node.all_input_nodes]):
+                            note += ": an operand is a DTensor, and it is no reduced cross-entropy over sharded classes"
                         yield _row(Site(function.loss, source.of_node(node), fallback=note), "Inductor")
 
 
@@ -122,6 +127,8 @@ def _backend(site: Site, final: TraceCtx) -> str:
     ours = [bsym for bsym in final.bound_symbols if site in sites_within(bsym)]
     for operation in (inner for bsym in ours for inner in walk(bsym) if own_site(inner) is site):
         if operation.sym in FORWARDS or (operation.sym in linear.FORWARDS and operation.kwargs["uses_kernels"]):
+            return "Triton"
+        if operation.sym is eager_call.FORWARD and operation.kwargs["call"].uses_kernels:
             return "Triton"
     # A transform may wrap an executor's regions in its own, as for CUDA graphs.
     regions = [inner for bsym in ours for inner in walk(bsym) if inner.sym.is_fusion and site in sites_within(inner)]

@@ -107,7 +107,7 @@ def cross_entropy(
             raise ValueError(f"with a process_group, ignore_index, reduction and label_smoothing cannot be {settings}")
         return sharded.cross_entropy(input, target, weight, *settings, process_group)
     if ordinary and (dtype := cross_entropy_dtype(input, target, weight, ignore_index)):
-        return from_logits.cross_entropy(input, target, weight, *settings[:2], float(label_smoothing), dtype, 1.0)
+        return from_logits.cross_entropy(input, target, weight, *settings[:2], float(label_smoothing), dtype)
     return F.cross_entropy(input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing)
 
 

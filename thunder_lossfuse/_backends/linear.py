@@ -68,7 +68,7 @@ BACKWARDS = frozenset(pair[1] for pair in _OPERATIONS.values())
 
 
 def trace(task: ChunkedTask) -> tuple[Any, Backward]:
-    """Asks for every gradient. `_patterns.chunked_gradients` withdraws those that nothing reads."""
+    """Asks for every gradient. `_patterns.wanted_gradients` withdraws those that nothing reads."""
     run_forward, run_backward = _OPERATIONS[type(task)]
     result, unit, *prepared = run_forward(**_keywords(task))
     backward = partial(run_backward, unit=unit, prepared=tuple(prepared))

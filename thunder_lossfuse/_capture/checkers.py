@@ -16,7 +16,7 @@ from thunder_lossfuse._environment import earlier_executors, is_gpu, nvfuser_run
 
 def unsupported_operands(loss: str, tensors: Sequence[TensorProxy]) -> str | None:
     if any(type(tensor) is not TensorProxy for tensor in tensors):
-        return "an operand is a tensor subclass, such as a DTensor"
+        return "an operand is a tensor subclass"
     if len({tensor.device for tensor in tensors}) > 1:
         return "the operands are on different devices"
     for tensor in tensors:

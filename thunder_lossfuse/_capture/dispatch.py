@@ -15,7 +15,7 @@ from thunder.extend import get_executor
 
 from thunder_lossfuse import _internals
 from thunder_lossfuse._backends.choice import why_no_kernels
-from thunder_lossfuse._capture import checkers, eager, source
+from thunder_lossfuse._capture import checkers, dtensors, eager, source
 from thunder_lossfuse._capture.guards import pinned
 from thunder_lossfuse._capture.signatures import FUNCTIONS, TRANSLATIONS, TWINS, parse
 from thunder_lossfuse._environment import active_executors, earlier_executors, is_gpu, requested_backend
@@ -59,14 +59,15 @@ def capture(callee: Callable[..., Any], called_at: str, args: Sequence[Any], kwa
         raise NotImplementedError(
             "thunder.jit cannot trace a loss with a process_group. Call it outside, or use thunderfx"
         )
-    if translate := TRANSLATIONS.get(callee):
+    has_dtensors = dtensors.are_among((*args, *kwargs.values()))
+    if not has_dtensors and (translate := TRANSLATIONS.get(callee)):
         args, kwargs, budget = (), translate(*args, **kwargs), pinned(kwargs.get("memory_budget"))
         finish = kwargs.pop("finish", None)
-    callee = TWINS.get(callee, callee)
-    site = Site(FUNCTIONS[callee].loss, called_at, memory_budget=budget)
+    twin = TWINS.get(callee, callee)
+    site = Site(FUNCTIONS[twin].loss, called_at, memory_budget=budget)
     scope = get_tracectx().peek_scope()
     start = len(scope)
-    result = _trace(callee, site, args, kwargs)
+    result = dtensors.trace(callee, site, args, kwargs) if has_dtensors else _trace(twin, site, args, kwargs)
     added = scope[start:]
     ours = [bsym for bsym in added if is_operator(bsym.sym)]
     for bsym in ours or added[-1:]:

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from thunder.core.trace import get_tracectx
 
 from thunder_lossfuse import _internals, _kernels
-from thunder_lossfuse._capture import source
+from thunder_lossfuse._capture import dtensors, source
 from thunder_lossfuse._capture.dispatch import capture
 from thunder_lossfuse._capture.signatures import FUNCTIONS, TWINS, Function
 from thunder_lossfuse._environment import NVFUSER, backend_among
@@ -26,9 +26,11 @@ Nodes = set[torch.fx.Node]
 _LOSSES = ("cross_entropy", "log_softmax", "logsumexp", "kl_div")  # a softmax alone is mostly attention
 _CASTS = (torch.Tensor.half, torch.Tensor.bfloat16, torch.Tensor.double)
 _PRODUCTS = (torch.mm, torch.addmm, torch.Tensor.mm, torch.Tensor.addmm)
+_TORCH_TARGET = "lossfuse_torch_target"  # in the `meta` of a conversion to or from a DTensor
 
 
 def install() -> None:
+    _internals.intercept_dtensor_conversions(lambda node, target: node.meta.update({_TORCH_TARGET: target}))
     _internals.wrap_splitter_check(_aware_of_losses)
     _internals.torch_to_thunder[_call_in_checkpoint] = _call_in_checkpoint
 
@@ -58,7 +60,12 @@ def _aware_of_losses(stock_check: _Check, top_level: bool) -> _Check:
                 return device.type in ("cpu", "cuda")
             return backend_among(executors) != "nvfuser" and not _kernels.why_unavailable(device)
 
-        if is_caught(node) and _is_ordinary_loss(node, suits_us):
+        if _TORCH_TARGET in node.meta:
+            # Thunder has no gradient for it, and would raise.
+            goes_to_torch = registry.name in names and node.meta["example_value"].requires_grad
+            node.target = node.meta[_TORCH_TARGET] if goes_to_torch else node.target
+            return not goes_to_torch, None
+        if is_caught(node) and (_is_ordinary_loss(node, suits_us) or _is_sharded_loss(node)):
             return True, None
         if registry.name in names and (_detaches_near_a_loss(node, suits_us) or _makes_logits(node, suits_us)):
             return True, None
@@ -83,6 +90,13 @@ def _is_ordinary_loss(node: torch.fx.Node, suits_us: Callable[[torch.device], bo
         and suits_us(tensors[0].device)
         and any(tensor.is_floating_point() for tensor in tensors)
     )
+
+
+def _is_sharded_loss(node: torch.fx.Node) -> bool:
+    """Not for each row: Thunder refuses an upstream DTensor whose strides differ from the result's, as a sum's do."""
+    examples: Any = torch.fx.map_arg((node.args, node.kwargs), lambda each: each.meta.get("example_value"))
+    named = dtensors.sharded_call(_callee(node), *examples)
+    return named is not None and named["reduction"] != "none"
 
 
 def _reachable(nodes: Iterable[torch.fx.Node], ahead: Callable[[torch.fx.Node], Iterable[torch.fx.Node]]) -> Nodes:

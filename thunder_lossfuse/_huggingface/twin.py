@@ -81,7 +81,7 @@ def _twin_class(model: _Model, options: dict[str, Any]) -> type[_Model]:
         "__reduce_ex__": _refuse_to_pickle,
         "__module__": kind.__module__,
     }
-    return type(kind.__name__, (kind,), members)
+    return type(kind.__name__, (kind,), members | _internals.fsdp_members(model))
 
 
 def _has_no_loss_type(module: torch.nn.Module) -> bool:

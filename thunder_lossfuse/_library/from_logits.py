@@ -130,7 +130,7 @@ def _cross_entropy_task(
     reduction: str,
     smoothing: float,
     dtype: Any,
-    scale: float,
+    scale: float = 1.0,
 ) -> Task:
     options = ClassOptions(min(1, input.ndim - 1), dtype, reduction, ignore_index, smoothing, Scaling(scale))
     return (soft_task if target.is_floating_point() else label_task)(input, target, weight, options)
@@ -144,7 +144,7 @@ def cross_entropy_in_torch(
     reduction: str,
     smoothing: float,
     dtype: Any,
-    scale: float,
+    scale: float = 1.0,
 ) -> Tensor:
     target = target.to(dtype) if target.is_floating_point() else target
     weight = None if weight is None else weight.to(dtype)
@@ -165,7 +165,7 @@ softmax = _define("softmax", "Tensor input, int dim, bool log, ScalarType dtype"
 cross_entropy = _define(
     "cross_entropy",
     "Tensor input, Tensor target, Tensor? weight, int ignore_index, str reduction, float smoothing, "
-    "ScalarType dtype, float scale",
+    "ScalarType dtype, float scale=1.0",
     _Loss(_cross_entropy_task, cross_entropy_in_torch, tensors=3),
 )
 kl_div = _define(

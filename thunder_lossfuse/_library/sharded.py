@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from thunder_lossfuse import _kernels
+from thunder_lossfuse import _internals, _kernels
 from thunder_lossfuse._library import eligibility, from_hidden
 from thunder_lossfuse._library.shard_statistics import Shard, gathered, log_probabilities
 from thunder_lossfuse._rules.cross_entropy import from_log_probabilities, label_task
@@ -111,6 +111,8 @@ def _loss(operands: list[Any], shard: Shard, target: Tensor, weight: Tensor | No
     if target.dtype is not torch.int64 or target.shape != first.shape[:-1]:
         expected = f"int64 labels of shape {tuple(first.shape[:-1])}"
         raise ValueError(f"target must be {expected}, not {target.dtype} of shape {tuple(target.shape)}")
+    if _internals.is_traced(first):  # Thunder asks for the result's shape
+        return first.new_empty(target.shape if options.reduction == "none" else (), dtype=options.dtype)
     own = len(operands[1]) if is_linear else first.shape[-1]
     sizes = _agreed_sizes(own, target, first if is_linear else None, shard.group)
     classes, start = sum(sizes), sum(sizes[: dist.get_rank(shard.group)])

@@ -32,7 +32,8 @@ def _permutation(step: Step) -> tuple[int, ...]:
 
 
 def _bounds(step: Step) -> tuple[Sequence[int], Sequence[int]]:
-    return step.bsym.args[1][:-1], step.bsym.args[2][:-1]
+    """As tuples, because nvFuser's translator joins them with the strides."""
+    return tuple(step.bsym.args[1][:-1]), tuple(step.bsym.args[2][:-1])
 
 
 def forwards(values: TensorProxy, steps: Sequence[Step]) -> TensorProxy:

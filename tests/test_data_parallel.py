@@ -1,0 +1,154 @@
+"""Under DDP and FSDP2, each rank's part of a batch gives the gradients of one process with the whole batch."""
+
+import copy
+import itertools
+
+import pytest
+import thunder.distributed
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from tests import ranks, readers
+from tests.heads import flat_loss
+from tests.helpers import compiled_with_lossfuse, operators
+from thunder_lossfuse import explain, functional, loss_only
+
+CLASSES = 43  # so that the shards are uneven
+
+
+class Model(nn.Module):
+    def __init__(self, tied, loss=flat_loss):
+        super().__init__()
+        self.embedding, self.body, self.head = nn.Embedding(CLASSES, 16), nn.Linear(16, 16), nn.Linear(16, CLASSES)
+        self.head.weight, self.loss = self.embedding.weight if tied else self.head.weight, loss
+
+    def hidden(self, tokens):
+        return self.body(self.embedding(tokens)).tanh()
+
+    def forward(self, input_ids, labels):
+        return self.loss(self.head(self.hidden(input_ids)).float(), labels)
+
+
+class InFunctional(Model):
+    def forward(self, input_ids, labels):
+        head = self.head
+        return functional.linear_cross_entropy(self.hidden(input_ids), head.weight, labels, linear_bias=head.bias)
+
+
+def assert_trains_alike(mesh, model, wrap, tolerance=1e-5):
+    """Two steps, so that a stale copy of a weight would show. Each accumulates two batches."""
+    alone, wrapped = copy.deepcopy(model), wrap(model)
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.5, foreach=False) for each in (model, alone)]
+    for _ in range(2):
+        for tokens, labels in torch.randint(CLASSES, (2, 2, mesh.size(), 2, 6)):
+            own = wrapped(input_ids=tokens[mesh.get_rank()].clone(), labels=labels[mesh.get_rank()].clone())
+            for output in (own, alone(input_ids=tokens.flatten(0, 1), labels=labels.flatten(0, 1))):
+                getattr(output, "loss", output).backward()
+        for ours, expected in zip(model.parameters(), alone.parameters(), strict=True):
+            assert (ranks.whole(ours.grad) - expected.grad).norm() <= tolerance * expected.grad.norm() + 1e-7
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    return wrapped
+
+
+def _sharded(model, mesh, **options):
+    for layer in [model.body] if isinstance(model, Model) else model.model.layers:
+        fully_shard(layer, mesh=mesh, **options)
+    return fully_shard(model, mesh=mesh, **options)
+
+
+def _mean_log_prob(logits, labels):
+    return -readers.log_probs(logits, labels).mean()
+
+
+def ddp(mesh):
+    for tied in (False, True):
+        wrapped = assert_trains_alike(mesh, Model(tied), lambda m: DistributedDataParallel(compiled_with_lossfuse(m)))
+        assert operators(wrapped.module) == ["linear_cross_entropy"]
+    model = Model(True, _mean_log_prob)
+    wrapped = assert_trains_alike(
+        mesh, model, lambda m: compiled_with_lossfuse(DistributedDataParallel(m), "thunderfx")
+    )
+    assert operators(wrapped) == ["linear_readout"]
+
+
+def fsdp2(mesh):
+    def wrap(**options):
+        torch.compiler.reset()
+        return lambda model: compiled_with_lossfuse(_sharded(model, mesh, **options), "thunderfx")
+
+    for tied in (False, True):
+        wrapped = assert_trains_alike(mesh, Model(tied), wrap(reshard_after_forward=True))
+        assert operators(wrapped) == ["linear_cross_entropy"]
+    in_bf16 = wrap(mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    assert operators(assert_trains_alike(mesh, Model(True, _mean_log_prob), in_bf16, 0.05)) == ["linear_readout"]
+    for tied in (False, True):
+        assert_trains_alike(mesh, InFunctional(tied), lambda m: _sharded(m, mesh, reshard_after_forward=True))
+
+
+def a_head_that_fsdp2_gathers_by_itself(mesh):
+    def wrap(model):
+        fully_shard(model.head, mesh=mesh)
+        return compiled_with_lossfuse(_sharded(model, mesh), "thunderfx")
+
+    wrapped = assert_trains_alike(mesh, Model(False), wrap)
+    assert operators(wrapped) == ["cross_entropy"] and "the logits are made outside this graph" in explain(wrapped)
+
+
+def a_weight_that_is_not_gathered(mesh):
+    head, hidden = fully_shard(nn.Linear(16, CLASSES), mesh=mesh), torch.randn(mesh.size(), 6, 16)
+    labels = torch.randint(CLASSES, (mesh.size(), 6))
+    for name, own_labels in (("labels", labels[mesh.get_rank()]), ("hidden states", labels[0])):
+        with pytest.raises(ValueError, match=f"the same {name}. If the weight is FSDP's shard"):
+            functional.linear_cross_entropy(hidden[mesh.get_rank()], head.weight, own_labels)
+
+
+def thunders_own_fsdp(mesh):
+    for tied in (False, True):
+        alone = copy.deepcopy(model := Model(tied))
+        tokens, labels = torch.randint(CLASSES, (2, mesh.size(), 6))
+        compiled = thunder.distributed.fsdp(compiled_with_lossfuse(model), device=tokens.device)
+        compiled(tokens[mesh.get_rank()], labels[mesh.get_rank()]).backward()
+        alone(tokens, labels).backward()
+        padded = F.pad(alone.head.weight.grad, (0, 0, 0, -CLASSES % mesh.size()))
+        expected = padded.chunk(mesh.size())[mesh.get_rank()]
+        torch.testing.assert_close(compiled.get_parameter("head.weight").grad, expected)
+        assert operators(compiled) == ["linear_cross_entropy"]
+
+
+def hugging_face(mesh):
+    def model(tied):
+        torch.compiler.reset()
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
+        config = transformers.Qwen2Config(vocab_size=CLASSES, num_hidden_layers=1, tie_word_embeddings=tied, **sizes)
+        return transformers.Qwen2ForCausalLM(config)
+
+    twins = [
+        assert_trains_alike(mesh, model(True), lambda m: DistributedDataParallel(loss_only(m)), 1e-4).module,
+        assert_trains_alike(mesh, model(True), lambda m: _sharded(loss_only(m), mesh), 1e-4),
+        assert_trains_alike(mesh, model(False), lambda m: loss_only(_sharded(m, mesh)), 1e-4),
+    ]
+    twins[2].set_requires_gradient_sync(False)
+    assert all("linear, " in explain(twin) and "separate" not in explain(twin) for twin in twins)
+
+
+ON_ANY_COUNT = [ddp, fsdp2]
+OTHERS = [a_head_that_fsdp2_gathers_by_itself, a_weight_that_is_not_gathered, thunders_own_fsdp, hugging_face]
+
+
+@pytest.mark.parametrize(
+    ("scenario", "count"), [*itertools.product(ON_ANY_COUNT, [2, 3]), *((each, 2) for each in OTHERS)]
+)
+def test_on_the_cpu(scenario, count):
+    ranks.run([scenario], count)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scenario", ON_ANY_COUNT)
+def test_on_one_gpu(scenario):
+    ranks.run([scenario], 2, "cuda")

@@ -1,0 +1,87 @@
+"""A call of an eager function as one opaque operation, which torch's autograd differentiates.
+
+It serves DTensors, for which Thunder has no loss and few gradients.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from thunder.core import devices, dtypes, prims
+from thunder.core.proxies import TensorProxy
+from torch import Tensor
+
+from thunder_lossfuse import _internals
+from thunder_lossfuse._registry import opaque
+
+# By the storage of a token, which Thunder saves for the backward pass, and then frees.
+_graphs: weakref.WeakKeyDictionary[torch.UntypedStorage, Any] = weakref.WeakKeyDictionary()
+
+
+class EagerCall:
+    """No dataclass, whose fields Thunder would write into the trace's source."""
+
+    def __init__(self, function: Callable[..., Tensor], autocast: torch.dtype | None, uses_kernels: bool) -> None:
+        self.function, self.autocast, self.uses_kernels = function, autocast, uses_kernels
+
+    def __call__(self, *tensors: Tensor) -> Tensor:
+        with torch.autocast(tensors[0].device.type, self.autocast) if self.autocast else nullcontext():
+            return self.function(*tensors)
+
+
+def _recorded(call: EagerCall, tensors: Sequence[Tensor], trained: Sequence[bool]) -> tuple[Tensor, list[Tensor]]:
+    leaves = [each.detach().requires_grad_(flag) for each, flag in zip(tensors, trained, strict=True)]
+    with torch.enable_grad():
+        return call(*leaves), leaves
+
+
+def _forward(*tensors: Tensor, call: EagerCall, trained: tuple[bool, ...]) -> tuple[Tensor, Tensor]:
+    token = torch.empty(1, dtype=torch.int8, device="cpu")
+    result, _ = _graphs[token.untyped_storage()] = _recorded(call, tensors, trained)
+    return result.detach(), token
+
+
+def _backward(upstream: Tensor, token: Tensor, *tensors: Tensor, call: EagerCall, trained: tuple[bool, ...]) -> Any:
+    """A second backward pass records the call again."""
+    result, leaves = _graphs.pop(token.untyped_storage(), None) or _recorded(call, tensors, trained)
+    found = iter(torch.autograd.grad(result, [each for each in leaves if each.requires_grad], upstream))
+    return tuple(_placed_like(each, next(found)) if each.requires_grad else None for each in leaves)
+
+
+def _placed_like(operand: Any, gradient: Any) -> Tensor:
+    """As the trace says."""
+    placements = getattr(operand, "placements", None)
+    if placements is None or any(each.is_partial() for each in placements):
+        return gradient
+    return gradient.redistribute(placements=placements)
+
+
+def _forward_meta(*tensors: TensorProxy, call: EagerCall, trained: tuple[bool, ...]) -> tuple[TensorProxy, TensorProxy]:
+    result = _internals.proxy_of(_internals.on_fake_tensors(call, *tensors))
+    return result, TensorProxy(shape=(1,), device=devices.cpu, dtype=dtypes.int8)
+
+
+def _backward_meta(_: Any, token: Any, *tensors: TensorProxy, call: EagerCall, trained: tuple[bool, ...]) -> Any:
+    like = _internals.on_fake_tensors(lambda *fakes: fakes, *tensors)
+    return tuple(_internals.proxy_of(each) if flag else None for each, flag in zip(like, trained, strict=True))
+
+
+def _differentiate(*tensors: TensorProxy, call: EagerCall, trained: tuple[bool, ...]) -> tuple[TensorProxy, ...]:
+    """Asks for every gradient. `_patterns.wanted_gradients` withdraws those that nothing reads."""
+    trained = tuple(dtypes.is_float_dtype(each.dtype) for each in tensors)
+    result, token = FORWARD(*tensors, call=call, trained=trained)
+    gradients = BACKWARD(prims.get_grad(result), token, *tensors, call=call, trained=trained)
+    for tensor, gradient in zip(tensors, gradients, strict=True):
+        if gradient is not None:
+            prims.put_grad(tensor, gradient)
+    return result, token
+
+
+FORWARD = opaque("lossfuse_eager_call", _forward_meta, _forward, _differentiate)
+BACKWARD = opaque("lossfuse_eager_call_backward", _backward_meta, _backward)
+
+
+def trace(call: EagerCall, tensors: Sequence[TensorProxy]) -> TensorProxy:
+    return FORWARD(*tensors, call=call, trained=(False,) * len(tensors))[0]

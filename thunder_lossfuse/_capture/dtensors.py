@@ -1,0 +1,101 @@
+"""Calls on DTensors. A cross-entropy over sharded classes runs as in `functional`, and all else as in torch."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from thunder.core.proxies import TensorProxy
+from thunder.core.trace import get_tracectx
+from thunder.torch.experimental.dtensor_proxy import DTensorProxy
+from thunder.torch.experimental.dtensor_torch_and_prims import dtensor_linear, dtensor_reshape
+from torch import Tensor
+
+from thunder_lossfuse import _internals, _kernels
+from thunder_lossfuse._backends import eager_call
+from thunder_lossfuse._capture.guards import pinned
+from thunder_lossfuse._capture.signatures import FUNCTIONS, TWINS
+from thunder_lossfuse._environment import is_gpu, requested_budget
+from thunder_lossfuse._library import sharded
+from thunder_lossfuse._patterns.steps import is_detached
+from thunder_lossfuse._sites import Site
+
+FALLBACK = "an operand is a DTensor, and it is no cross-entropy with labels over sharded classes"
+_OPTIONS = ("weight", "ignore_index", "reduction", "label_smoothing")
+
+
+def are_among(values: Sequence[Any]) -> bool:
+    return any(isinstance(each, DTensorProxy) for each in values)
+
+
+def _in_functional(name: str) -> Callable[..., Tensor]:
+    return next(function for function in TWINS if function.__name__ == name)
+
+
+def sharded_call(callee: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """The keyword arguments, if it is a cross-entropy of fake or real tensors that is split over its classes."""
+    if callee is not F.cross_entropy and not (callee in TWINS and callee.__name__.endswith("cross_entropy")):
+        return None
+    bound = inspect.signature(callee).bind(*args, **kwargs)
+    bound.apply_defaults()
+    named = bound.arguments
+    if "linear_weight" in named:
+        return named if sharded.splits_head(named["linear_weight"]) else None
+    is_legacy = named["size_average"] is not None or named["reduce"] is not None
+    return named if not is_legacy and sharded.splits_classes(named["input"], named["target"], named["weight"]) else None
+
+
+def trace(callee: Callable[..., Any], site: Site, args: Sequence[Any], kwargs: dict[str, Any]) -> TensorProxy:
+    args, kwargs = pinned(args), {name: pinned(value) for name, value in kwargs.items()}
+    function = callee if callee in TWINS else FUNCTIONS[callee].eager
+    device = next(each.device for each in (*args, *kwargs.values()) if isinstance(each, DTensorProxy))
+    autocast = _internals.autocast_dtype(device.type)
+    if not _internals.on_fake_tensors(lambda *fakes, **named: sharded_call(function, fakes, named), *args, **kwargs):
+        site.fallback = FALLBACK
+    else:
+        args, kwargs = (), inspect.signature(function).bind(*args, **kwargs).arguments
+        function = _in_functional(function.__name__)
+        if "linear_weight" not in kwargs and not autocast and (head := _head_of(kwargs["input"])):
+            options = {name: kwargs[name] for name in _OPTIONS if name in kwargs}
+            function, args, kwargs = _from_head, (*head, kwargs["target"]), options
+        if function is not _in_functional("cross_entropy"):
+            site.fused.append("linear")
+            kwargs["memory_budget"] = kwargs.get("memory_budget") or requested_budget()
+        site.fused.append("sharded classes")
+    given = dict(enumerate(args)) | kwargs
+    tensors = {key: value for key, value in given.items() if isinstance(value, TensorProxy)}
+    of_tensors = partial(_call, function, given | dict.fromkeys(tensors), list(tensors))
+    uses_kernels = is_gpu(device) and not _kernels.why_no_triton()
+    return eager_call.trace(eager_call.EagerCall(of_tensors, autocast, uses_kernels), list(tensors.values()))
+
+
+def _call(function: Callable[..., Tensor], given: dict[Any, Any], keys: list[Any], *tensors: Tensor) -> Tensor:
+    """Positional arguments have their places as keys."""
+    given = given | dict(zip(keys, tensors, strict=True))
+    positional = [value for key, value in given.items() if isinstance(key, int)]
+    return function(*positional, **{key: value for key, value in given.items() if isinstance(key, str)})
+
+
+def _head_of(logits: TensorProxy) -> tuple[Any, ...] | None:
+    """The operands of the sharded linear layer that makes a matrix of logits. Thunder changes no DTensor in place."""
+    if logits.ndim != 2:
+        return None
+    for bsym in reversed(get_tracectx().peek_scope()):
+        if bsym.output is not logits:
+            continue
+        if is_detached(logits) or not bsym.subsymbols:
+            return None
+        operands = bsym.subsymbols[0].args
+        if bsym.sym is dtensor_linear:
+            return operands if _internals.on_fake_tensors(sharded.splits_head, operands[1]) else None
+        if bsym.sym is not dtensor_reshape or operands[0].shape[-1:] != logits.shape[-1:]:
+            return None
+        logits = operands[0]
+    return None
+
+
+def _from_head(hidden: Tensor, linear_weight: Tensor, bias: Tensor | None, target: Tensor, **options: Any) -> Tensor:
+    rows = hidden.reshape(-1, hidden.shape[-1])
+    loss = _in_functional("linear_cross_entropy")(rows, linear_weight, target, linear_bias=bias, **options)
+    return loss.to(hidden.dtype)

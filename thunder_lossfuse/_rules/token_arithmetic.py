@@ -1,0 +1,62 @@
+"""Two operations of preference and policy losses whose backward pass raises in Thunder."""
+
+import thunder.torch as ltorch
+from thunder import clang
+from thunder.core import dtypes, prims
+from thunder.core.langctxs import Languages, langctx
+from thunder.core.proxies import TensorProxy
+
+from thunder_lossfuse._backends.primitives import cast, torch_dtype
+from thunder_lossfuse._environment import is_gpu
+from thunder_lossfuse._registry import registry
+from thunder_lossfuse._tasks import compute_dtype
+
+
+def _are_floats(*operands: TensorProxy) -> bool:
+    return all(type(each) is TensorProxy and dtypes.is_float_dtype(each.dtype) for each in operands)
+
+
+def _widened(a: TensorProxy) -> TensorProxy:
+    return cast(a, compute_dtype(torch_dtype(a)))
+
+
+@langctx(Languages.CLANG)
+def _log_sigmoid(a: TensorProxy) -> TensorProxy:
+    wide = _widened(a)
+    return cast(clang.where(wide < 0, wide, 0.0) - prims.log1p(prims.exp(-prims.abs(wide))), a.dtype)
+
+
+@langctx(Languages.CLANG)
+def _differentiate_log_sigmoid(a: TensorProxy) -> TensorProxy:
+    result = _log_sigmoid(a)
+    prims.put_grad(a, cast(_widened(prims.get_grad(result)) / (prims.exp(_widened(a)) + 1.0), a.dtype))
+    return result
+
+
+def _minimum(a: TensorProxy, b: TensorProxy) -> TensorProxy:
+    return prims.neg(prims.maximum(prims.neg(a), prims.neg(b)))
+
+
+@langctx(Languages.CLANG)
+def _differentiate_minimum(a: TensorProxy, b: TensorProxy) -> TensorProxy:
+    result = _minimum(a, b)
+    upstream = prims.get_grad(result)
+    share = clang.where(a == b, upstream * 0.5, upstream)
+    prims.put_grad(a, clang.where(a > b, 0.0, share))
+    prims.put_grad(b, clang.where(b > a, 0.0, share))
+    return result
+
+
+def install() -> None:
+    registry.register_implementation(
+        ltorch.logsigmoid,
+        checker=lambda a: _are_floats(a) and is_gpu(a.device),
+        execution_transform=_log_sigmoid,
+        grad_transform=_differentiate_log_sigmoid,
+    )
+    registry.register_implementation(
+        prims.minimum,
+        checker=lambda a, b: _are_floats(a, b) and a.device == b.device,
+        execution_transform=_minimum,
+        grad_transform=_differentiate_minimum,
+    )
