@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks import head_tables, stored
+from benchmarks import head_tables, post_training_tables, stored
 from benchmarks.stored import Results, table, three_digits
 from benchmarks.workloads import SWEEP, UPSTREAMS, WITH_UPSTREAMS, WORKLOADS
 
@@ -15,7 +15,7 @@ OURS, TRITON = "lossfuse", "lossfuse, Triton"
 STOCK = ("Thunder", "Thunder, nvFuser only")
 FORCED = ("lossfuse, nvFuser", TRITON)
 CONTENDERS = ("eager", "torch.compile", *STOCK, "Liger", OURS, *FORCED)
-HEADLINE = ("ce-llama3", "ce-gpt2", "ce-bert", "ce-options", "distill")
+HEADLINE = ("ce-llama3", "ce-gpt2", "ce-bert", "ce-options", "ce-z-loss", "logprobs", "distill")
 
 
 def _figures(
@@ -90,7 +90,8 @@ def tables() -> dict[str, str]:
     results = stored.results("from_logits") | stored.results("functional")
     names = [workload.name for workload in WORKLOADS]
     workloads = [[each.name, " × ".join(map(str, each.shape)), each.description] for each in WORKLOADS]
-    return head_tables.tables() | {
+    from_hidden = head_tables.tables() | post_training_tables.tables()
+    return from_hidden | {
         "machine": stored.machine(),
         "workloads": table(workloads, ["workload", "shape", "program"]),
         "headline": _figures(results, "gpu_ms", HEADLINE, CONTENDERS[: -len(FORCED)]),

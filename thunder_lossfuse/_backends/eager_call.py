@@ -46,7 +46,8 @@ def _forward(*tensors: Tensor, call: EagerCall, trained: tuple[bool, ...]) -> tu
 def _backward(upstream: Tensor, token: Tensor, *tensors: Tensor, call: EagerCall, trained: tuple[bool, ...]) -> Any:
     """A second backward pass records the call again."""
     result, leaves = _graphs.pop(token.untyped_storage(), None) or _recorded(call, tensors, trained)
-    found = iter(torch.autograd.grad(result, [each for each in leaves if each.requires_grad], upstream))
+    wanted = [each for each in leaves if each.requires_grad]
+    found = iter(torch.autograd.grad(result, wanted, upstream, materialize_grads=True))
     return tuple(_placed_like(each, next(found)) if each.requires_grad else None for each in leaves)
 
 
