@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -43,6 +44,10 @@ def pytest_collection_modifyitems(items):
         for marker, reason in missing.items():
             if reason and item.get_closest_marker(marker):
                 item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all the imported modules
 
 
 def _on(request, monkeypatch):

@@ -1,5 +1,6 @@
 """Compares a compiled function with eager, and reads what its traces did."""
 
+import pytest
 import thunder
 import torch
 from thunder.core import prims
@@ -19,6 +20,10 @@ DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 # The `device` fixture sets it.
 BACKEND = "auto"
+
+
+def extended(*values):
+    return pytest.param(*values, marks=pytest.mark.extended)
 
 
 def executors(budget=None):

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 from thunder.dynamo.utils import LazyInductorModule
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from tests import interpreter
@@ -35,7 +35,7 @@ def _rank(rank, functions, count, device, store):
     if device == "cpu":  # building Inductor's C++ would take most of the time
         LazyInductorModule.forward = lambda self, *args: self.graph_module(*args)
     dist.init_process_group("gloo", store, timedelta(minutes=2), count, rank)
-    mesh = init_device_mesh(device, (count,))
+    mesh = DeviceMesh.from_group(dist.group.WORLD, device)  # `init_device_mesh` would turn to NCCL
     for function in functions:
         torch.manual_seed(0)
         torch.compiler.reset()

@@ -98,6 +98,7 @@ WITH_A_TEACHER = {
     "reverse KL": reverse_kl,
     "reverse kl_div": lambda z, y, t: token_kl(t, z).mean(),
     "shifted, with masked terms": shifted_distillation,
+    "probability targets": lambda z, y, t: F.cross_entropy(z.flatten(0, 1), t.flatten(0, 1).softmax(-1)),
     "soft labels": lambda z, y, t: -(F.softmax(t / 2, -1) * F.log_softmax(z / 2, -1)).sum(-1).mean(),
 }
 

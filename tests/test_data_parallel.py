@@ -1,7 +1,6 @@
 """Under DDP and FSDP2, each rank's part of a batch gives the gradients of one process with the whole batch."""
 
 import copy
-import itertools
 
 import pytest
 import thunder.distributed
@@ -14,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tests import ranks, readers
 from tests.heads import flat_loss
-from tests.helpers import compiled_with_lossfuse, operators
+from tests.helpers import compiled_with_lossfuse, extended, operators
 from thunder_lossfuse import explain, functional, loss_only
 
 CLASSES = 43  # so that the shards are uneven
@@ -121,34 +120,51 @@ def thunders_own_fsdp(mesh):
         assert operators(compiled) == ["linear_cross_entropy"]
 
 
-def hugging_face(mesh):
-    def model(tied):
-        torch.compiler.reset()
-        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
-        config = transformers.Qwen2Config(vocab_size=CLASSES, num_hidden_layers=1, tie_word_embeddings=tied, **sizes)
-        return transformers.Qwen2ForCausalLM(config)
-
-    twins = [
-        assert_trains_alike(mesh, model(True), lambda m: DistributedDataParallel(loss_only(m)), 1e-4).module,
-        assert_trains_alike(mesh, model(True), lambda m: _sharded(loss_only(m), mesh), 1e-4),
-        assert_trains_alike(mesh, model(False), lambda m: loss_only(_sharded(m, mesh)), 1e-4),
-    ]
-    twins[2].set_requires_gradient_sync(False)
-    assert all("linear, " in explain(twin) and "separate" not in explain(twin) for twin in twins)
+def _qwen(tied, layers):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.Qwen2Config(vocab_size=CLASSES, num_hidden_layers=layers, tie_word_embeddings=tied, **sizes)
+    return transformers.Qwen2ForCausalLM(config)
 
 
-ON_ANY_COUNT = [ddp, fsdp2]
-OTHERS = [a_head_that_fsdp2_gathers_by_itself, a_weight_that_is_not_gathered, thunders_own_fsdp, hugging_face]
+def _assert_head_is_fused(twin):
+    assert "linear, " in explain(twin) and "separate" not in explain(twin)
+
+
+def loss_only_then_ddp(mesh):
+    wrapped = assert_trains_alike(mesh, _qwen(True, 0), lambda m: DistributedDataParallel(loss_only(m)), 1e-4)
+    _assert_head_is_fused(wrapped.module)
+
+
+def loss_only_then_fsdp2(mesh):
+    _assert_head_is_fused(assert_trains_alike(mesh, _qwen(True, 1), lambda m: _sharded(loss_only(m), mesh), 1e-4))
+
+
+def fsdp2_then_loss_only(mesh):
+    twin = assert_trains_alike(mesh, _qwen(False, 0), lambda m: loss_only(_sharded(m, mesh)), 1e-4)
+    twin.set_requires_gradient_sync(False)
+    _assert_head_is_fused(twin)
 
 
 @pytest.mark.parametrize(
-    ("scenario", "count"), [*itertools.product(ON_ANY_COUNT, [2, 3]), *((each, 2) for each in OTHERS)]
+    ("scenario", "count"),
+    [
+        (ddp, 2),
+        extended(ddp, 3),
+        extended(fsdp2, 2),
+        (fsdp2, 3),
+        (a_head_that_fsdp2_gathers_by_itself, 2),
+        (a_weight_that_is_not_gathered, 3),
+        (thunders_own_fsdp, 2),
+        (loss_only_then_ddp, 2),
+        (loss_only_then_fsdp2, 2),
+        (fsdp2_then_loss_only, 2),
+    ],
 )
 def test_on_the_cpu(scenario, count):
     ranks.run([scenario], count)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scenario", ON_ANY_COUNT)
+@pytest.mark.parametrize("scenario", [ddp, fsdp2])
 def test_on_one_gpu(scenario):
     ranks.run([scenario], 2, "cuda")

@@ -12,7 +12,7 @@ from thunder.core.transform_common import Transform
 from thunder.extend import OperatorExecutor
 
 from tests.heads import FUSED, flat_loss, head_inputs, head_loss
-from tests.helpers import assert_matches_eager, check, compiled_with_lossfuse, executors, operators
+from tests.helpers import assert_matches_eager, check, compiled_with_lossfuse, executors, extended, operators
 from thunder_lossfuse import LossFuseExecutor, explain, lossfuse_ex
 from thunder_lossfuse._patterns.transform import with_operations
 
@@ -266,7 +266,7 @@ RISKY = {
 }
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", [*range(24), *map(extended, range(24, 60))])
 def test_random_programs(default_device, seed):
     draw = random.Random(seed)
     head, is_risky = draw.choice(list(HEADS)), seed % 2

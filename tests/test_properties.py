@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from tests.helpers import DTYPES, check, compiled_with_lossfuse, final_traces, kernel_calls, operators
+from tests.helpers import DTYPES, check, compiled_with_lossfuse, extended, final_traces, kernel_calls, operators
 
 pytestmark = pytest.mark.filterwarnings("ignore:reduction. 'mean' divides")
 
@@ -133,10 +133,11 @@ STEPS = {
 }
 
 
-def test_random_chains_before_a_loss():
+@pytest.mark.parametrize("examples", [30, extended(80)])
+def test_random_chains_before_a_loss(examples):
     """Every size is the same, so that a mix-up of dimensions shows in the numbers and not in a shape."""
 
-    @settings(max_examples=80)
+    @settings(max_examples=examples)
     @given(
         chain=st.lists(st.sampled_from(sorted(STEPS)), max_size=4),
         function=st.sampled_from([F.nll_loss, F.cross_entropy]),
@@ -168,7 +169,7 @@ def test_random_chains_before_a_loss():
     case()
 
 
-@pytest.mark.parametrize("wide", [torch.float32, torch.float64])
+@pytest.mark.parametrize("wide", [torch.float32, extended(torch.float64)])
 @pytest.mark.parametrize("name", ["cross_entropy", "kl_div"])
 def test_kernels_on_random_layouts(kernel_device, name, wide):
     """Each operand has a dtype, an alignment and row gaps of its own, with NaN in the gaps."""

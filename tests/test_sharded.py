@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 
 from tests import ranks
 from tests.heads import head_inputs, head_loss, in_functional, step
-from tests.helpers import assert_as_accurate, compiled_with_lossfuse, leaf
+from tests.helpers import assert_as_accurate, compiled_with_lossfuse, extended, leaf
 from thunder_lossfuse import _kernels, explain, functional
 
 CLASSES = 43
@@ -224,6 +224,16 @@ def a_colwise_parallel_head(mesh):
             _assert_explains(compiled, row)
 
 
+def a_process_group_under_thunderfx(mesh):
+    def fn(hidden, weight, labels, group):
+        return functional.linear_log_probs(hidden.tanh(), weight, labels, process_group=group).sum()
+
+    (hidden, weight, _, labels), sizes = head_inputs(), SHARDS[mesh.size()][0]
+    *expected, gradient = step(fn, hidden, weight, labels, None)
+    actual = step(compiled_with_lossfuse(fn, "thunderfx"), hidden, _own(weight, sizes, mesh), labels, mesh.get_group())
+    close(actual, (*expected, _own(gradient, sizes, mesh)))
+
+
 def the_manual(mesh):
     (example,) = re.findall(
         r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/distributed.md").read_text(), re.S
@@ -236,7 +246,7 @@ def the_manual(mesh):
 
 
 ARITHMETIC = [from_logits, extreme_logits, from_hidden_states, log_probs_in_bf16]
-WITH_DTENSORS = [dtensors_send_only_statistics_and_the_hidden_gradient, under_thunder_jit, a_colwise_parallel_head]
+WITH_DTENSORS = [dtensors_send_only_statistics_and_the_hidden_gradient, under_thunder_jit]
 
 
 @pytest.mark.parametrize("count", [2, 3])
@@ -245,7 +255,14 @@ def test_on_the_cpu(scenario, count):
     ranks.run([scenario], count)
 
 
+@pytest.mark.parametrize("count", [2, extended(3)])
+def test_under_thunderfx(count):
+    ranks.run([a_colwise_parallel_head, a_process_group_under_thunderfx], count)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("scenarios", [ARITHMETIC, WITH_DTENSORS], ids=["arithmetic", "dtensors"])
+@pytest.mark.parametrize(
+    "scenarios", [ARITHMETIC, WITH_DTENSORS, [a_colwise_parallel_head]], ids=["arithmetic", "dtensors", "thunderfx"]
+)
 def test_on_one_gpu(scenarios):
     ranks.run(scenarios, 2, "cuda")
