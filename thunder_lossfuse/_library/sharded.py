@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from thunder.core.trace import get_tracectx
 from torch import Tensor
 
 from thunder_lossfuse import _internals, _kernels
@@ -111,7 +112,7 @@ def _loss(operands: list[Any], shard: Shard, target: Tensor, weight: Tensor | No
     if target.dtype is not torch.int64 or target.shape != first.shape[:-1]:
         expected = f"int64 labels of shape {tuple(first.shape[:-1])}"
         raise ValueError(f"target must be {expected}, not {target.dtype} of shape {tuple(target.shape)}")
-    if _internals.is_traced(first):  # Thunder asks for the result's shape
+    if _internals.is_traced(first) and get_tracectx():  # Thunder asks for the result's shape
         return first.new_empty(target.shape if options.reduction == "none" else (), dtype=options.dtype)
     own = len(operands[1]) if is_linear else first.shape[-1]
     sizes = _agreed_sizes(own, target, first if is_linear else None, shard.group)
