@@ -34,6 +34,8 @@ def _rank(rank, functions, count, device, store):
         interpreter.adjust()
     if device == "cpu":  # building Inductor's C++ would take most of the time
         LazyInductorModule.forward = lambda self, *args: self.graph_module(*args)
+    else:
+        torch.library.register_kernel("_c10d_functional::all_gather_into_tensor", "cuda", _gathered_on_the_cpu)
     dist.init_process_group("gloo", store, timedelta(minutes=2), count, rank)
     mesh = DeviceMesh.from_group(dist.group.WORLD, device)  # `init_device_mesh` would turn to NCCL
     for function in functions:
@@ -43,6 +45,12 @@ def _rank(rank, functions, count, device, store):
             function(mesh)
     dist.barrier()
     dist.destroy_process_group()
+
+
+def _gathered_on_the_cpu(tensor, *group):
+    """Gloo's form of this collective takes no CUDA tensors."""
+    collectives = torch.ops._c10d_functional
+    return collectives.wait_tensor(collectives.all_gather_into_tensor(tensor.cpu(), *group)).to(tensor.device)
 
 
 def whole(tensor):

@@ -96,3 +96,13 @@ def test_real_vocabularies(rows, classes, budget):
     actual = step(ours, hidden, weight, None, labels)[1][-100:]
     expected = step(partial(head_loss, reduction="sum"), hidden[-100:], weight, None, labels[-100:])[1]
     assert (actual - expected).float().norm() < 0.01 * expected.float().norm()
+
+
+@pytest.mark.parametrize("classes", [203, 384])
+def test_chunks_and_blocks_round_a_bias_alike(as_a_large_head, classes):
+    """Otherwise the blocks' probabilities do not belong to the chunks' sums, which shows at few confident tokens."""
+    with torch.device("cuda"):
+        for _ in range(10):
+            args = head_inputs((28,), classes=classes, dtype=torch.bfloat16)
+            whole, in_blocks = (step(partial(in_functional, memory_budget=each), *args)[2] for each in (20_000, 4000))
+            assert (in_blocks - whole).double().norm() < 6e-3 * whole.double().norm()

@@ -12,6 +12,7 @@ from tests.helpers import (
     check,
     compiled_with_lossfuse,
     distribution,
+    extended,
     kernel_calls,
     leaf,
     rewritten_operations,
@@ -218,8 +219,11 @@ def test_logits_expanded_inside_the_program(device, shape):
     check(fn, *args, uses="readout", scale=10)
 
 
-@pytest.mark.parametrize("width", [50, 50257])
-def test_a_training_step_that_reads_the_logits_many_times(device, separate_readers, width):
+@pytest.mark.parametrize(("width", "merges"), [(50, False), (50257, False), (50, True), extended(50257, True)])
+def test_a_training_step_that_reads_the_logits_many_times(device, request, width, merges):
+    if not merges:
+        request.getfixturevalue("separate_readers")
+
     def fn(x, y, teacher):
         live = y != -100
         log_q = x.log_softmax(-1)
@@ -229,7 +233,7 @@ def test_a_training_step_that_reads_the_logits_many_times(device, separate_reade
         return hard + (per_token * live).mean() + entropy + x.logsumexp(-1).square().mean() + x.mean()
 
     args = leaf(2, 4, width), torch.tensor([[1, -100, 7, 3], [0, 2, 49, -100]]), torch.randn(2, 4, width)
-    check(fn, *args, uses=["log_softmax", "kl_div", "cross_entropy", "logsumexp"])
+    check(fn, *args, uses="readout" if merges else ["log_softmax", "kl_div", "cross_entropy", "logsumexp"])
 
 
 def test_a_loss_of_detached_logits_alone(via):

@@ -91,10 +91,10 @@ def _gradients(task: Readout, stats: Tensor, uses_kernels: bool) -> tuple[Any, .
     if isinstance(scores, Projection):
         if not math.prod(scores.shape):
             return scores.gradients(lambda operand, dtype: operand.new_zeros(operand.shape, dtype=dtype))
-        rows, flat = gradient_rows(task), stats.view(-1, stats.shape[-1])
-        return Sweeps(task, rows, flat if rows.index is None else flat[rows.index]).gradients(
-            flat.new_ones(rows.count)
-        )[1]
+        # The logits must be the forward pass's, and the number of rows decides how a bias is rounded into them.
+        rows, flat = (gradient_rows if scores.bias is None else live_rows)(task), stats.view(-1, stats.shape[-1])
+        sweeps = Sweeps(task, rows, flat if rows.index is None else flat[rows.index])
+        return sweeps.gradients(flat.new_ones(rows.count))[1]
     if not scores.numel():
         return (torch.zeros_like(scores),)
     if uses_kernels:

@@ -56,6 +56,16 @@ def copies_weight(scores: Projection, rows: Rows) -> bool:
     return fits and (pads_for_bias or not suits_gemm(scores.weight))
 
 
+def adds_bias_apart(weight: Tensor, budget: int | None) -> bool:
+    """cuBLAS may round before it adds a bias to a strided result. Chunks and blocks must then both do so."""
+    return weight.is_cuda and budget is not None and len(weight) % _LINE != 0
+
+
+def part_of(buffer: Tensor, rows: int, classes: int) -> Tensor:
+    """A matrix with padded rows, which is contiguous if they need no padding."""
+    return buffer.view(-1)[: rows * padded(classes)].view(rows, -1)[:, :classes]
+
+
 def other_rows(scores: Projection, size: int) -> int:
     """For how many of a chunk's rows the other scores exist at once. Their GEMM has no weight gradient to sum."""
     most = max(size, _DEFAULT_ROWS[scores.device.type]) / _OTHER_PARTS

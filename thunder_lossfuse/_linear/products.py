@@ -9,12 +9,16 @@ from thunder_lossfuse._linear.in_torch import pieces
 ALIGNMENT = 8
 
 
-def logits(states: Tensor, weight: Tensor, bias: Tensor | None, rounding: torch.dtype | None, out: Tensor) -> Tensor:
+def logits(
+    states: Tensor, weight: Tensor, bias: Tensor | None, rounding: torch.dtype | None, out: Tensor, bias_apart: bool
+) -> Tensor:
     for part in _class_parts(out, states.shape[1]):
-        if bias is None:
+        if bias is None or bias_apart:
             torch.mm(states, weight[part].T, out=out[:, part])
         else:
             torch.addmm(bias[part], states, weight[part].T, out=out[:, part])
+    if bias is not None and bias_apart:
+        out += bias
     return out if rounding is None else out.copy_(out.to(rounding))
 
 

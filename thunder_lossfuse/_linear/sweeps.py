@@ -31,6 +31,7 @@ class Sweeps:
             budget = scores.budget and scores.budget - weight.nbytes
             scores = replace(scores, weight=weight[: len(scores.weight)], budget=budget)
         self._scores, self._rows, self._stats = scores, rows, stats
+        self._bias_apart = plan.adds_bias_apart(self._head[0], scores.budget)
         kind: type = type(task)
         self._steps: ModuleType = _kernels.for_task(kind) if scores.uses_kernels else _IN_TORCH[kind]
         self._other = task.other if isinstance(task, Readout) else None
@@ -73,11 +74,10 @@ class Sweeps:
         blocks_follow = upstream is not None and scores.gradient_dtypes[1] is not None and for_weight is None
         buffer = self._new((size, plan.padded(classes)), scores.hidden.dtype)
         step = size if self._other is None else plan.other_rows(scores, size)
-        other, found = OtherScores(self._other, rows, (step, buffer.shape[1])), []
+        other, found = OtherScores(self._other, rows, (step, buffer.shape[1]), scores.budget), []
         for part in plan.parts(rows.count, size):
             states = rows.states(scores.hidden, part)
-            out = buffer[: len(states), : len(self._head[0])]
-            chunk = products.logits(states, *self._head, scores.rounding, out)[:, :classes]
+            chunk = self._logits(states, slice(0, classes), buffer)
             for inner in plan.parts(len(chunk), step):
                 among_all = slice(part.start + inner.start, part.start + inner.stop)
                 task = _for_rows(self._task, chunk[inner], among_all, other, slice(classes))
@@ -93,6 +93,14 @@ class Sweeps:
             if for_hidden is not None:
                 self._write_states_gradient(chunk, part, for_hidden.view(-1, for_hidden.shape[-1]))
         return [each[0] if len(each) == 1 else torch.cat(each) for each in zip(*found, strict=True)]
+
+    def _logits(self, states: Tensor, classes: slice, buffer: Tensor) -> Tensor:
+        weight, bias = self._head
+        with_padding = slice(classes.start, plan.padded(classes.stop))
+        weight, bias = weight[with_padding], None if bias is None else bias[with_padding]
+        out = plan.part_of(buffer, len(states), len(weight))
+        products.logits(states, weight, bias, self._scores.rounding, out, self._bias_apart)
+        return out[:, : classes.stop - classes.start]
 
     def _visit(self, task: ChunkedTask, part: slice, upstream: Tensor | None) -> tuple[Tensor, Tensor]:
         if self._stats is None or upstream is None:
@@ -115,18 +123,18 @@ class Sweeps:
         assert dtype is not None
         gradient = self._new(scores.weight.shape, dtype)
         buffer = self._new((blocks.rows, blocks.classes), scores.hidden.dtype)
-        other = OtherScores(self._other, rows, buffer.shape)
+        other = OtherScores(self._other, rows, buffer.shape, scores.budget)
         sums = None if blocks.sum_dtype is dtype else self._new(gradient[: blocks.classes].shape, blocks.sum_dtype)
         labels = _labels(self._task, upstream)
         for classes in plan.parts(len(gradient), blocks.classes):
-            weight, bias = scores.weight[classes], None if scores.bias is None else scores.bias[classes]
+            width = classes.stop - classes.start
             of_classes = _for_classes(self._task, classes)
             offsets = labels - classes.start
-            columns = offsets.clamp(0, len(weight) - 1)
-            total = gradient[classes] if sums is None else sums[: len(weight)]
+            columns = offsets.clamp(0, width - 1)
+            total = gradient[classes] if sums is None else sums[:width]
             for part in plan.parts(rows.count, blocks.rows):
                 states = rows.states(scores.hidden, part)
-                block = products.logits(states, weight, bias, scores.rounding, buffer[: len(states), : len(weight)])
+                block = self._logits(states, classes, buffer)
                 self._steps.of_block(_for_rows(of_classes, block, part, other, classes), stats[part], upstream[part])
                 # From the first walk: softmax - 1 cancels, and a GEMM of another shape may round the logit otherwise.
                 for column, offset, value in zip(columns[part].T, offsets[part].T, at_labels[part].T, strict=True):

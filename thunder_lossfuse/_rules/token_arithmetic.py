@@ -1,4 +1,4 @@
-"""Two operations of preference and policy losses whose backward pass raises in Thunder."""
+"""Two operations of preference and policy losses whose backward pass can raise in Thunder."""
 
 import thunder.torch as ltorch
 from thunder import clang

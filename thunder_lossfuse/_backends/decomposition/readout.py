@@ -7,7 +7,7 @@ from thunder.core.langctxs import Languages, langctx
 from thunder.core.proxies import TensorProxy
 
 from thunder_lossfuse import _formulas
-from thunder_lossfuse._backends.primitives import Backward, cast
+from thunder_lossfuse._backends.primitives import Backward, cast, filled
 from thunder_lossfuse._tasks import FIRST_VALUE_COLUMN, Readout
 
 
@@ -17,7 +17,9 @@ def _positions(task: Readout) -> TensorProxy:
 
 def trace(task: Readout) -> tuple[tuple[TensorProxy, ...], Backward]:
     with langctx(Languages.TORCH):
-        stats = _formulas.statistics(task, _positions(task))
+        # Adding zeros avoids the same crashes of nvFuser as in `rows.row_max`.
+        scores = task.scores + filled(task.scores.shape, 0.0, task.scores, task.scores.dtype)
+        stats = _formulas.statistics(replace(task, scores=scores), _positions(task))
 
     def backward(weights: tuple[TensorProxy, ...], factor: TensorProxy | None) -> tuple[TensorProxy]:
         with langctx(Languages.TORCH):
