@@ -1,5 +1,6 @@
 import gc
 import os
+import zlib
 
 import pytest
 import torch
@@ -34,7 +35,27 @@ _WITH_NVFUSER = [
 ]
 
 
+def _thin_out_products(items):
+    """Of a product of parameters, enough stays unmarked to run each value on each back end."""
+    cases, covered = [item for item in items if hasattr(item, "callspec")], set()
+    for item in sorted(cases, key=lambda item: zlib.crc32(item.nodeid.encode())):
+        if item.get_closest_marker("extended"):
+            continue
+        given = {name: repr(value) for name, value in item.callspec.params.items()}
+        backend = tuple(given.pop(name) for name in list(given) if name.endswith("device") or name == "gpu")
+        values = {(item.function, backend, *each) for each in given.items()}
+        if values and values <= covered and len(_parametrizations(item)) > 1:
+            item.add_marker(pytest.mark.extended)
+        covered |= values
+
+
+def _parametrizations(item):
+    return [*item.iter_markers("parametrize"), *(["via"] if "via" in item.fixturenames else [])]
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
+    _thin_out_products(items)
     missing = {
         "gpu": INTERPRETS and "needs CUDA",
         "nvfuser": thunder.get_executor("nvfuser") is None and "needs nvFuser",

@@ -11,7 +11,6 @@ from tests.helpers import (
     check,
     chunked_calls,
     compiled_with_lossfuse,
-    extended,
     operators,
 )
 from thunder_lossfuse._linear import plan
@@ -70,9 +69,7 @@ def test_the_large_gemms_are_aligned_when_the_vocabulary_is_odd(default_device, 
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-@pytest.mark.parametrize(
-    ("dtype", "budget"), [case for each in DTYPES[:3] for case in ((each, 2**20), extended(each, 2**22))]
-)
+@pytest.mark.parametrize(("dtype", "budget"), [(each, budget) for each in DTYPES[:3] for budget in (2**20, 2**22)])
 def test_the_scratch_memory_keeps_the_budget_at_ten_times_the_tokens(default_device, dtype, budget, reduction):
     compiled = compiled_with_lossfuse(partial(head_loss, reduction=reduction), budget=budget)
     for rows in (256, 2560):

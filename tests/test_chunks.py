@@ -16,6 +16,7 @@ from tests.helpers import (
     check,
     chunked_calls,
     compiled_with_lossfuse,
+    extended,
     operators,
 )
 from thunder_lossfuse import LossFuseExecutor
@@ -30,7 +31,7 @@ REDUCTIONS = ["mean", "sum", "none"]
 @pytest.mark.parametrize(
     ("dtype", "reduction", "budget"),
     [
-        (dtype, REDUCTIONS[(row + column) % 3], budget)
+        (extended if (row + column) % 2 else pytest.param)(dtype, REDUCTIONS[(row + column) % 3], budget)
         for row, dtype in enumerate(DTYPES)
         for column, budget in enumerate(BUDGETS)
     ],

@@ -1,6 +1,7 @@
 """Under DDP and FSDP2, each rank's part of a batch gives the gradients of one process with the whole batch."""
 
 import copy
+from functools import partial
 
 import pytest
 import thunder.distributed
@@ -135,8 +136,8 @@ def loss_only_then_ddp(mesh):
     _assert_head_is_fused(wrapped.module)
 
 
-def loss_only_then_fsdp2(mesh):
-    _assert_head_is_fused(assert_trains_alike(mesh, _qwen(True, 1), lambda m: _sharded(loss_only(m), mesh), 1e-4))
+def loss_only_then_fsdp2(mesh, layers=0):
+    _assert_head_is_fused(assert_trains_alike(mesh, _qwen(True, layers), lambda m: _sharded(loss_only(m), mesh), 1e-4))
 
 
 def fsdp2_then_loss_only(mesh):
@@ -148,15 +149,16 @@ def fsdp2_then_loss_only(mesh):
 @pytest.mark.parametrize(
     ("scenario", "count"),
     [
-        (ddp, 2),
-        extended(ddp, 3),
-        extended(fsdp2, 2),
-        (fsdp2, 3),
+        extended(ddp, 2),
+        (ddp, 3),
+        (fsdp2, 2),
+        extended(fsdp2, 3),
         (a_head_that_fsdp2_gathers_by_itself, 2),
         (a_weight_that_is_not_gathered, 3),
-        (thunders_own_fsdp, 2),
-        (loss_only_then_ddp, 2),
+        extended(thunders_own_fsdp, 2),
+        extended(loss_only_then_ddp, 2),
         (loss_only_then_fsdp2, 2),
+        extended(partial(loss_only_then_fsdp2, layers=1), 2),
         (fsdp2_then_loss_only, 2),
     ],
 )

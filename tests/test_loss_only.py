@@ -11,7 +11,7 @@ from thunder.dynamo.utils import LazyInductorModule
 from transformers.modeling_outputs import MaskedLMOutput as Output
 
 from tests.heads import flat_loss
-from tests.helpers import assert_as_accurate, chunked_calls, extended
+from tests.helpers import assert_as_accurate, chunked_calls
 from tests.test_models import TEXTS
 from thunder_lossfuse import _internals, explain, loss_only, lossfuse_ex
 from thunder_lossfuse._huggingface.returns import returning_only_the_loss
@@ -65,14 +65,8 @@ def on(device, inputs):
     return {name: each.to(device) for name, each in inputs.items()}
 
 
-@pytest.mark.parametrize(
-    ("name", "precision"),
-    [
-        (extended if (row + column) % 2 else pytest.param)(name, precision)
-        for row, name in enumerate(MODELS)
-        for column, precision in enumerate(["autocast", "bf16"])
-    ],
-)
+@pytest.mark.parametrize("precision", ["bf16", "autocast"])
+@pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("device", DEVICES)
 def test_each_family_is_fused_and_as_accurate_as_eager(device, name, precision):
     model, inputs = MODELS[name]().to(device).eval(), on(device, batch())

@@ -19,6 +19,7 @@ TEXTS = [
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_pretrained_bert_on_masked_text():
     name = "google-bert/bert-base-uncased"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)

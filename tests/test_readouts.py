@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from tests import readers
-from tests.helpers import assert_matches_eager, check, chunked_calls, compiled_with_lossfuse, operators
+from tests.helpers import assert_matches_eager, check, chunked_calls, compiled_with_lossfuse, extended, operators
 from tests.readers import WITH_A_TEACHER, WITH_LABELS, from_hidden, from_logits, inputs, logit_inputs
 from thunder_lossfuse import explain
 
@@ -35,9 +35,9 @@ def test_under_thunderfx(default_device, name):
 @pytest.mark.parametrize(
     ("name", "dtype", "budget"),
     [
-        ("z-loss and accuracy", torch.bfloat16, 4000),
+        extended("z-loss and accuracy", torch.bfloat16, 4000),
         ("mixup with smoothing", torch.float16, 4000),
-        ("PPO with an entropy bonus", torch.float64, 30_000),
+        extended("PPO with an entropy bonus", torch.float64, 30_000),
         ("a mask and cross-entropy", torch.bfloat16, 4000),
         ("reverse KL", torch.float32, 30_000),
     ],

@@ -247,10 +247,10 @@ def the_manual(mesh):
 
 ARITHMETIC = [from_logits, extreme_logits, from_hidden_states, log_probs_in_bf16]
 WITH_DTENSORS = [dtensors_send_only_statistics_and_the_hidden_gradient, under_thunder_jit]
+ON_THE_CPU = [*ARITHMETIC, *WITH_DTENSORS, without_the_kernels, bad_arguments, the_manual]
 
 
-@pytest.mark.parametrize("count", [2, 3])
-@pytest.mark.parametrize("scenario", [*ARITHMETIC, *WITH_DTENSORS, without_the_kernels, bad_arguments, the_manual])
+@pytest.mark.parametrize(("scenario", "count"), [(each, count) for each in ON_THE_CPU for count in (2, 3)])
 def test_on_the_cpu(scenario, count):
     ranks.run([scenario], count)
 
