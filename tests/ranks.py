@@ -6,9 +6,9 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch
+import torch._inductor
 import torch.distributed as dist
 import torch.multiprocessing as mp
-from thunder.dynamo.utils import LazyInductorModule
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
@@ -33,7 +33,7 @@ def _rank(rank, functions, count, device, store):
     else:
         interpreter.adjust()
     if device == "cpu":  # building Inductor's C++ would take most of the time
-        LazyInductorModule.forward = lambda self, *args: self.graph_module(*args)
+        torch._inductor.compile = _uncompiled
     else:
         torch.library.register_kernel("_c10d_functional::all_gather_into_tensor", "cuda", _gathered_on_the_cpu)
     dist.init_process_group("gloo", store, timedelta(minutes=2), count, rank)
@@ -45,6 +45,12 @@ def _rank(rank, functions, count, device, store):
             function(mesh)
     dist.barrier()
     dist.destroy_process_group()
+
+
+def _uncompiled(graph_module, args, **options):
+    if any(isinstance(each, DTensor) and each.requires_grad for each in args):
+        raise RuntimeError("Inductor may fail to differentiate DTensors")
+    return graph_module
 
 
 def _gathered_on_the_cpu(tensor, *group):

@@ -43,7 +43,8 @@ def test_under_thunderfx(default_device, name):
     ],
 )
 def test_chunks_and_blocks_of_classes(chunk_device, as_a_large_head, name, dtype, budget):
-    args = inputs((4, 7), 203, dtype)[: 4 if name in WITH_LABELS else 7]
+    rows = (32 if chunk_device == "cuda" else 4, 7)  # enough to average out the GPU's second rounding of the logits
+    args = inputs(rows, 203, dtype)[: 4 if name in WITH_LABELS else 7]
     check(from_hidden(PROGRAMS[name]), *args, uses="linear_readout", budget=budget, norm=2)
 
 

@@ -208,7 +208,11 @@ def a_colwise_parallel_head(mesh):
     inputs, labels = torch.randn(2, 6, 8), torch.randint(CLASSES, (2, 6))
     for style, loss, row in (
         (sharded, F.cross_entropy, "cross_entropy .* sharded classes"),
-        (sharded, lambda *args: F.cross_entropy(*args, reduction="none").sum(), "Inductor.*an operand is a DTensor"),
+        (
+            sharded,
+            lambda *args: F.cross_entropy(*args, reduction="none").sum(),
+            "torch .*an operand is a DTensor.*runs uncompiled",
+        ),
         (sharded, functional.cross_entropy, None),
         (gathered, F.cross_entropy, "cross_entropy .* the logits are made outside this graph"),
     ):
@@ -222,6 +226,22 @@ def a_colwise_parallel_head(mesh):
         close([ranks.whole(each.grad) for each in model.parameters()], [each.grad for each in alone.parameters()])
         if row:
             _assert_explains(compiled, row)
+
+
+def a_colwise_parallel_head_under_autocast(mesh):
+    inputs, labels = torch.randn(2, 6, 8), torch.randint(CLASSES, (2, 6))
+    alone = copy.deepcopy(model := _Model(F.cross_entropy))
+    parallelize_module(model.head, mesh, ColwiseParallel(use_local_output=False))
+    compiled = compiled_with_lossfuse(model, "thunderfx")
+    with loss_parallel(), torch.autocast(labels.device.type, torch.bfloat16):
+        losses = compiled(inputs, labels), alone(inputs, labels)
+        with torch.no_grad():
+            close(ranks.whole(compiled(inputs, labels)), losses[1], rtol=1e-3)
+    gradients = [
+        torch.autograd.grad(loss, each.head.weight)[0] for loss, each in zip(losses, (model, alone), strict=True)
+    ]
+    assert (ranks.whole(gradients[0]) - gradients[1]).norm() < 0.02 * gradients[1].norm()
+    _assert_explains(compiled, "cross_entropy .* 2 +sharded classes")
 
 
 def a_process_group_under_thunderfx(mesh):
@@ -247,6 +267,7 @@ def the_manual(mesh):
 
 ARITHMETIC = [from_logits, extreme_logits, from_hidden_states, log_probs_in_bf16]
 WITH_DTENSORS = [dtensors_send_only_statistics_and_the_hidden_gradient, under_thunder_jit]
+UNDER_THUNDERFX = [a_colwise_parallel_head, a_colwise_parallel_head_under_autocast, a_process_group_under_thunderfx]
 ON_THE_CPU = [*ARITHMETIC, *WITH_DTENSORS, without_the_kernels, bad_arguments, the_manual]
 
 
@@ -257,12 +278,12 @@ def test_on_the_cpu(scenario, count):
 
 @pytest.mark.parametrize("count", [2, extended(3)])
 def test_under_thunderfx(count):
-    ranks.run([a_colwise_parallel_head, a_process_group_under_thunderfx], count)
+    ranks.run(UNDER_THUNDERFX, count)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "scenarios", [ARITHMETIC, WITH_DTENSORS, [a_colwise_parallel_head]], ids=["arithmetic", "dtensors", "thunderfx"]
+    "scenarios", [ARITHMETIC, WITH_DTENSORS, UNDER_THUNDERFX], ids=["arithmetic", "dtensors", "thunderfx"]
 )
 def test_on_one_gpu(scenarios):
     ranks.run(scenarios, 2, "cuda")

@@ -102,19 +102,9 @@ def wrap_splitter_check(wrap: Callable[[Callable[..., Any], bool], Callable[...,
         module.is_node_supported_by_thunder = wrap(module.is_node_supported_by_thunder, top_level)
 
 
-def intercept_dtensor_conversions(remember: Callable[[torch.fx.Node, Any], None]) -> None:
-    """The splitter makes `from_local` and its like Thunder's, unasked. Tells of their old targets, and makes it ask."""
-    translate = thunder.dynamo.splitter.translate_dtensor_ops
-
-    def intercepted(graph_module: torch.fx.GraphModule) -> None:
-        targets = {node: node.target for node in graph_module.graph.nodes}
-        translate(graph_module)
-        for node, target in targets.items():
-            if node.target is not target:
-                node.target.thunder_supported = False
-                remember(node, target)
-
-    thunder.dynamo.splitter.translate_dtensor_ops = intercepted
+def wrap_splitter(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Replaces `split(graph_module, jit, thunder_options, **options) -> (parts, info)` with `wrap(split)`."""
+    thunder.dynamo.compiler._splitter = wrap(thunder.dynamo.compiler._splitter)
 
 
 def on_fake_tensors(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -17,6 +17,7 @@ from thunder_lossfuse import _internals
 from thunder_lossfuse._backends import eager_call, linear
 from thunder_lossfuse._backends.kernels import FORWARDS
 from thunder_lossfuse._capture import fx, source
+from thunder_lossfuse._capture.fx_dtensors import trains_dtensors
 from thunder_lossfuse._capture.signatures import FUNCTIONS
 from thunder_lossfuse._environment import NVFUSER
 from thunder_lossfuse._library.sharded import has_dtensor
@@ -25,6 +26,7 @@ from thunder_lossfuse._rules.operators import is_operator
 from thunder_lossfuse._sites import Site, own_site, sites_within, walk
 
 COMPILED_ATTRIBUTE = "_lossfuse_compiled"  # of a module that wraps a compiled function
+_ON_DTENSORS = "an operand is a DTensor, and it is no reduced cross-entropy over sharded classes"
 _HEADERS = ("loss", "source", "calls", "fused with", "back end", "note")
 
 
@@ -77,13 +79,15 @@ def _rows_of_graphs(backend: ThunderCompiler) -> Iterator[_Row]:
             if compiled.compiler is CompilerType.THUNDER:
                 yield from _rows_of_jit(compiled.compiled_fn)
                 continue
+            runs_on, note = "Inductor", "thunderfx sent this part of the graph to Inductor"
+            if trains_dtensors(graph_module.graph):
+                runs_on, note = "torch", "this part of the graph runs uncompiled"
             for module in graph_module.modules():
                 for node in module.graph.nodes if hasattr(module, "graph") else ():
                     if function := fx.caught_function(node):
-                        note = "thunderfx sent this part of the graph to Inductor"
-                        if has_dtensor([each.meta.get("example_value") for each in node.all_input_nodes]):
-                            note += ": an operand is a DTensor, and it is no reduced cross-entropy over sharded classes"
-                        yield _row(Site(function.loss, source.of_node(node), fallback=note), "Inductor")
+                        is_spread = has_dtensor([each.meta.get("example_value") for each in node.all_input_nodes])
+                        reason = f"{_ON_DTENSORS}; {note}" if is_spread else note
+                        yield _row(Site(function.loss, source.of_node(node), fallback=reason), runs_on)
 
 
 def _rows_of_jit(fn: Callable[..., Any]) -> Iterator[_Row]:

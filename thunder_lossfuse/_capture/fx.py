@@ -15,10 +15,11 @@ import torch.nn.functional as F
 from thunder.core.trace import get_tracectx
 
 from thunder_lossfuse import _internals, _kernels
-from thunder_lossfuse._capture import dtensors, source
+from thunder_lossfuse._capture import dtensors, fx_dtensors, source
 from thunder_lossfuse._capture.dispatch import capture
 from thunder_lossfuse._capture.signatures import FUNCTIONS, TWINS, Function
 from thunder_lossfuse._environment import NVFUSER, backend_among
+from thunder_lossfuse._library.sharded import has_dtensor
 from thunder_lossfuse._registry import registry
 
 _Check = Callable[[torch.fx.Node, dict[str, Any]], tuple[bool, Any]]
@@ -26,11 +27,10 @@ Nodes = set[torch.fx.Node]
 _LOSSES = ("cross_entropy", "log_softmax", "logsumexp", "kl_div")  # a softmax alone is mostly attention
 _CASTS = (torch.Tensor.half, torch.Tensor.bfloat16, torch.Tensor.double)
 _PRODUCTS = (torch.mm, torch.addmm, torch.Tensor.mm, torch.Tensor.addmm)
-_TORCH_TARGET = "lossfuse_torch_target"  # in the `meta` of a conversion to or from a DTensor
 
 
 def install() -> None:
-    _internals.intercept_dtensor_conversions(lambda node, target: node.meta.update({_TORCH_TARGET: target}))
+    _internals.wrap_splitter(fx_dtensors.aware_of_dtensors)
     _internals.wrap_splitter_check(_aware_of_losses)
     _internals.torch_to_thunder[_call_in_checkpoint] = _call_in_checkpoint
 
@@ -60,13 +60,10 @@ def _aware_of_losses(stock_check: _Check, top_level: bool) -> _Check:
                 return device.type in ("cpu", "cuda")
             return backend_among(executors) != "nvfuser" and not _kernels.why_unavailable(device)
 
-        if _TORCH_TARGET in node.meta:
-            # Thunder has no gradient for it, and would raise.
-            goes_to_torch = registry.name in names and node.meta["example_value"].requires_grad
-            node.target = node.meta[_TORCH_TARGET] if goes_to_torch else node.target
-            return not goes_to_torch, None
         if is_caught(node) and (_is_ordinary_loss(node, suits_us) or _is_sharded_loss(node)):
             return True, None
+        if registry.name in names and _spreads_beyond_thunder(node):
+            return False, None
         if registry.name in names and (_detaches_near_a_loss(node, suits_us) or _makes_logits(node, suits_us)):
             return True, None
         supported, reason = stock_check(node, thunder_options)
@@ -97,6 +94,15 @@ def _is_sharded_loss(node: torch.fx.Node) -> bool:
     examples: Any = torch.fx.map_arg((node.args, node.kwargs), lambda each: each.meta.get("example_value"))
     named = dtensors.sharded_call(_callee(node), *examples)
     return named is not None and named["reduction"] != "none"
+
+
+def _spreads_beyond_thunder(node: torch.fx.Node) -> bool:
+    """Whether it trains through a DTensor or prepares one for a loss. The splitter accepts casts that then raise."""
+    examples: list[Any] = [each.meta.get("example_value") for each in node.all_input_nodes]
+    spread = [each for each in examples if has_dtensor([each])]
+    if any(each.requires_grad for each in spread):
+        return True
+    return bool(spread) and any(map(caught_function, _reachable([node], _users_before_a_layer)))
 
 
 def _reachable(nodes: Iterable[torch.fx.Node], ahead: Callable[[torch.fx.Node], Iterable[torch.fx.Node]]) -> Nodes:
