@@ -98,8 +98,9 @@ def test_real_vocabularies(rows, classes, budget):
     assert (actual - expected).float().norm() < 0.01 * expected.float().norm()
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("classes", [203, 384])
-def test_chunks_and_blocks_round_a_bias_alike(as_a_large_head, classes):
+def test_chunks_and_blocks_round_a_bias_alike(classes):
     """Otherwise the blocks' probabilities do not belong to the chunks' sums, which shows at few confident tokens."""
     with torch.device("cuda"):
         for _ in range(10):
