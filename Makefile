@@ -9,6 +9,9 @@ comma := ,
 BIN := $(VENV)/bin
 installed = $(VENV)/.installed-$(1)$(if $(EXTRAS),$(comma)$(EXTRAS))
 
+# pip compiles nothing here, so without a cache each test process would compile torch's source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint bench tables
 .PRECIOUS: $(VENV)/.installed-%
 
