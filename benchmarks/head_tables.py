@@ -19,7 +19,7 @@ def _by_head(results: Results, contenders: Sequence[str], cell: Cell) -> str:
     return table(rows, ["workload", *contenders])
 
 
-def _time_and_memory(result: dict[str, Any]) -> str:
+def time_and_memory(result: dict[str, Any]) -> str:
     return f"{three_digits(result['gpu_ms'])} / {result['peak_mib']:.0f}"
 
 
@@ -81,8 +81,8 @@ def tables() -> dict[str, str]:
     sizes = [[each.name, *map(str, (each.tokens, each.width, each.classes)), f"{each.ignored:.0%}"] for each in HEADS]
     return {
         "heads": table(sizes, ["workload", "N", "H", "V", "ignored"]),
-        "head_headline": _by_head(heads, ("eager", "torch.compile", "Liger", OURS, LEAN), _time_and_memory),
-        "head_gpu": _by_head(heads, _ALL, _time_and_memory),
+        "head_headline": _by_head(heads, ("eager", "torch.compile", "Liger", OURS, LEAN), time_and_memory),
+        "head_gpu": _by_head(heads, _ALL, time_and_memory),
         "head_wall": _by_head(heads, _ALL, lambda result: three_digits(result["wall_ms"])),
         "head_ratios": _ratios(heads),
         "head_scratch": _scratch(heads),

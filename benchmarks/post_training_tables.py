@@ -3,9 +3,11 @@
 from typing import Any
 
 from benchmarks import stored
+from benchmarks.head_tables import OURS, time_and_memory
 from benchmarks.post_training import OBJECTIVES
 from benchmarks.stored import table, three_digits
 
+_HEADLINE = ("eager", "torch.compile", "Liger", OURS)
 _COLUMNS = ("GPU ms", "wall ms", "peak MiB", "speed-up", "memory", "errors: hidden / weight")
 
 
@@ -19,19 +21,16 @@ def _cells(result: dict[str, Any], compiled: dict[str, Any]) -> list[str]:
     ]
 
 
-def _figures() -> str:
-    try:
-        results = stored.results("post_training")
-    except FileNotFoundError:
-        return "No results are stored. `make bench SUITES=post_training` fills this table."
-    rows = [[*key, *_cells(result, results[key[0], "torch.compile"])] for key, result in results.items()]
-    return table(rows, ["workload", "contender", *_COLUMNS])
-
-
 def tables() -> dict[str, str]:
-    heads = [each.head for each in OBJECTIVES]
+    results, heads = stored.results("post_training"), [each.head for each in OBJECTIVES]
     workloads = [
         [head.name, *map(str, (head.tokens, head.width, head.classes)), objective.description]
         for head, objective in zip(heads, OBJECTIVES, strict=True)
     ]
-    return {"post_workloads": table(workloads, ["workload", "N", "H", "V", "program"]), "post_training": _figures()}
+    headline = [[head.name, *(time_and_memory(results[head.name, name]) for name in _HEADLINE)] for head in heads]
+    rows = [[*key, *_cells(result, results[key[0], "torch.compile"])] for key, result in results.items()]
+    return {
+        "post_workloads": table(workloads, ["workload", "N", "H", "V", "program"]),
+        "post_headline": table(headline, ["workload", *_HEADLINE]),
+        "post_training": table(rows, ["workload", "contender", *_COLUMNS]),
+    }

@@ -15,11 +15,7 @@ OURS, TRITON = "lossfuse", "lossfuse, Triton"
 STOCK = ("Thunder", "Thunder, nvFuser only")
 FORCED = ("lossfuse, nvFuser", TRITON)
 CONTENDERS = ("eager", "torch.compile", *STOCK, "Liger", OURS, *FORCED)
-HEADLINE = ("ce-llama3", "ce-gpt2", "ce-bert", "ce-options", "distill")
-
-
-def _measured(results: Results) -> list[str]:
-    return [workload.name for workload in WORKLOADS if (workload.name, OURS) in results]
+HEADLINE = ("ce-llama3", "ce-gpt2", "ce-bert", "ce-options", "ce-z-loss", "logprobs", "distill")
 
 
 def _figures(
@@ -45,7 +41,7 @@ _COPY_HEADERS = ("GB/s", "a copy's GB/s", "time over a copy's")
 
 
 def _bandwidth(results: Results) -> str:
-    names = [name for name in _measured(results) if name not in ("ce-bert", "kl-small", "attention")]
+    names = [each.name for each in WORKLOADS if each.name not in ("ce-bert", "kl-small", "attention")]
     return table([[name, *_against_a_copy(results[name, OURS])] for name in names], ["workload", *_COPY_HEADERS])
 
 
@@ -92,7 +88,7 @@ def _speedups(results: Results, names: Sequence[str]) -> str:
 
 def tables() -> dict[str, str]:
     results = stored.results("from_logits") | stored.results("functional")
-    names = _measured(results)
+    names = [workload.name for workload in WORKLOADS]
     workloads = [[each.name, " × ".join(map(str, each.shape)), each.description] for each in WORKLOADS]
     from_hidden = head_tables.tables() | post_training_tables.tables()
     return from_hidden | {
