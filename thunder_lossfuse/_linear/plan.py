@@ -63,7 +63,7 @@ def adds_bias_apart(weight: Tensor, budget: int | None) -> bool:
 
 def part_of(buffer: Tensor, rows: int, classes: int) -> Tensor:
     """A matrix with padded rows, which is contiguous if they need no padding."""
-    return buffer.view(-1)[: rows * padded(classes)].view(rows, -1)[:, :classes]
+    return buffer.as_strided((rows, classes), (padded(classes), 1))
 
 
 def other_rows(scores: Projection, size: int) -> int:

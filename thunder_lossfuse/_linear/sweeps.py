@@ -14,6 +14,7 @@ from thunder_lossfuse._linear.rows import Rows, with_vectors
 from thunder_lossfuse._tasks import FIRST_VALUE_COLUMN, ChunkedTask, CrossEntropy, Projection, Readout, compute_dtype
 
 Gradients = tuple[Any, ...]  # of the hidden states, the weight and the bias; each a tensor or None
+_Head = tuple[Tensor, Tensor | None]  # a weight and a bias
 _IN_TORCH = {CrossEntropy: in_torch, Readout: readout_in_torch}
 
 
@@ -77,7 +78,7 @@ class Sweeps:
         other, found = OtherScores(self._other, rows, (step, buffer.shape[1]), scores.budget), []
         for part in plan.parts(rows.count, size):
             states = rows.states(scores.hidden, part)
-            chunk = self._logits(states, slice(0, classes), buffer)
+            chunk = self._logits(states, self._head, classes, buffer)
             for inner in plan.parts(len(chunk), step):
                 among_all = slice(part.start + inner.start, part.start + inner.stop)
                 task = _for_rows(self._task, chunk[inner], among_all, other, slice(classes))
@@ -94,13 +95,12 @@ class Sweeps:
                 self._write_states_gradient(chunk, part, for_hidden.view(-1, for_hidden.shape[-1]))
         return [each[0] if len(each) == 1 else torch.cat(each) for each in zip(*found, strict=True)]
 
-    def _logits(self, states: Tensor, classes: slice, buffer: Tensor) -> Tensor:
-        weight, bias = self._head
-        with_padding = slice(classes.start, plan.padded(classes.stop))
-        weight, bias = weight[with_padding], None if bias is None else bias[with_padding]
+    def _logits(self, states: Tensor, head: _Head, classes: int, buffer: Tensor) -> Tensor:
+        """Of the head's first `classes`. Any others are padding."""
+        weight, bias = head
         out = plan.part_of(buffer, len(states), len(weight))
         products.logits(states, weight, bias, self._scores.rounding, out, self._bias_apart)
-        return out[:, : classes.stop - classes.start]
+        return out if classes == len(weight) else out[:, :classes]
 
     def _visit(self, task: ChunkedTask, part: slice, upstream: Tensor | None) -> tuple[Tensor, Tensor]:
         if self._stats is None or upstream is None:
@@ -125,21 +125,22 @@ class Sweeps:
         buffer = self._new((blocks.rows, blocks.classes), scores.hidden.dtype)
         other = OtherScores(self._other, rows, buffer.shape, scores.budget)
         sums = None if blocks.sum_dtype is dtype else self._new(gradient[: blocks.classes].shape, blocks.sum_dtype)
-        labels = _labels(self._task, upstream)
+        # Small blocks wait for the host, so the inner loop does only what depends on both its rows and its classes.
+        parts = [(part, stats[part], upstream[part]) for part in plan.parts(rows.count, blocks.rows)]
+        labels = list(zip(_labels(self._task, upstream).T[..., None], at_labels.T[..., None], strict=True))
         for classes in plan.parts(len(gradient), blocks.classes):
             width = classes.stop - classes.start
-            of_classes = _for_classes(self._task, classes)
-            offsets = labels - classes.start
-            columns = offsets.clamp(0, width - 1)
+            of_classes, head = _for_classes(self._task, classes), _padded_part(self._head, classes)
+            at_columns = [(*_columns(label, classes), value) for label, value in labels]
             total = gradient[classes] if sums is None else sums[:width]
-            for part in plan.parts(rows.count, blocks.rows):
+            for part, part_stats, part_upstream in parts:
                 states = rows.states(scores.hidden, part)
-                block = self._logits(states, classes, buffer)
-                self._steps.of_block(_for_rows(of_classes, block, part, other, classes), stats[part], upstream[part])
+                block = self._logits(states, head, width, buffer)
+                self._steps.of_block(_for_rows(of_classes, block, part, other, classes), part_stats, part_upstream)
                 # From the first walk: softmax - 1 cancels, and a GEMM of another shape may round the logit otherwise.
-                for column, offset, value in zip(columns[part].T, offsets[part].T, at_labels[part].T, strict=True):
-                    at = column[:, None]
-                    block.scatter_(1, at, value[:, None].where(at == offset[:, None], block.gather(1, at)))
+                for column, is_inside, value in at_columns:
+                    at = column[part]
+                    block.scatter_(1, at, value[part].where(is_inside[part], block.gather(1, at)))
                 products.weight_gradient(block, states, total, adds=part.start > 0)
                 del states
             if sums is not None:
@@ -156,6 +157,18 @@ def _padded(operand: Tensor) -> Tensor:
     result[: len(operand)] = operand
     result[len(operand) :].zero_()
     return result
+
+
+def _padded_part(head: _Head, classes: slice) -> _Head:
+    (weight, bias), with_padding = head, slice(classes.start, plan.padded(classes.stop))
+    return weight[with_padding], None if bias is None else bias[with_padding]
+
+
+def _columns(labels: Tensor, classes: slice) -> tuple[Tensor, Tensor]:
+    """Each label's nearest column among `classes`, and whether that is its own."""
+    offsets = labels - classes.start
+    columns = offsets.clamp(0, classes.stop - classes.start - 1)
+    return columns, columns == offsets
 
 
 def _for_rows(task: ChunkedTask, scores: Tensor, part: slice, other: OtherScores, classes: slice) -> ChunkedTask:
