@@ -59,6 +59,8 @@ def test_inside_a_cuda_graph(compiles, reduction, budget):
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         step(fn, *args, upstream=upstream)
+        # Only a capture moves Thunder's backward pass to autograd's thread, which must have a cuBLAS handle by then.
+        step(eager, *args, upstream=upstream)
     gc.collect()  # freeing an earlier test's graph or module during a capture aborts the process
     with torch.cuda.graph(graph, stream=stream):
         captured = step(fn, *args, upstream=upstream)
