@@ -11,7 +11,7 @@ from thunder.dynamo.utils import LazyInductorModule
 from transformers.modeling_outputs import MaskedLMOutput as Output
 
 from tests.heads import flat_loss
-from tests.helpers import assert_as_accurate, chunked_calls
+from tests.helpers import assert_as_accurate, chunked_calls, extended
 from tests.test_models import TEXTS
 from thunder_lossfuse import _internals, explain, loss_only, lossfuse_ex
 from thunder_lossfuse._huggingface.returns import returning_only_the_loss
@@ -34,12 +34,13 @@ MODELS = {
         transformers.T5Config(vocab_size=CLASSES, **T5, d_model=64, num_layers=1, num_heads=2)
     ),
 }
+IN_OTHER_TESTS = ("GPT-2", "Llama", "Qwen2")
 
 
 @pytest.fixture(autouse=True)
 def _quick_inductor(request, monkeypatch):
-    """On the CPU, building the attention masks' C++ would take most of the time. The pretrained model keeps it."""
-    if not torch.cuda.is_available() and not request.node.get_closest_marker("slow"):
+    """On the CPU, building the attention masks' C++ would take most of the time. The extended cases keep it."""
+    if not torch.cuda.is_available() and not request.node.get_closest_marker("extended"):
         monkeypatch.setattr(LazyInductorModule, "forward", lambda self, *args: self.graph_module(*args))
 
 
@@ -66,8 +67,13 @@ def on(device, inputs):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "autocast"])
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("device", "name"),
+    [
+        *((extended if name in IN_OTHER_TESTS else pytest.param)("cpu", name) for name in MODELS),
+        *(pytest.param("cuda", name, marks=pytest.mark.gpu) for name in MODELS),
+    ],
+)
 def test_each_family_is_fused_and_as_accurate_as_eager(device, name, precision):
     model, inputs = MODELS[name]().to(device).eval(), on(device, batch())
     model, autocast = (model.bfloat16(), None) if precision == "bf16" else (model, torch.bfloat16)

@@ -219,7 +219,7 @@ def test_logits_expanded_inside_the_program(device, shape):
     check(fn, *args, uses="readout", scale=10)
 
 
-@pytest.mark.parametrize(("width", "merges"), [(50, False), (50257, False), (50, True), extended(50257, True)])
+@pytest.mark.parametrize(("width", "merges"), [(50, False), (50, True), extended(50257, False), extended(50257, True)])
 def test_a_training_step_that_reads_the_logits_many_times(device, request, width, merges):
     if not merges:
         request.getfixturevalue("separate_readers")

@@ -266,7 +266,7 @@ RISKY = {
 }
 
 
-@pytest.mark.parametrize("seed", [*range(24), *map(extended, range(24, 60))])
+@pytest.mark.parametrize("seed", [*range(12), *map(extended, range(12, 60))])
 def test_random_programs(default_device, seed):
     draw = random.Random(seed)
     head, is_risky = draw.choice(list(HEADS)), seed % 2

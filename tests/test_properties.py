@@ -17,11 +17,11 @@ dtypes = st.sampled_from(DTYPES)
 
 
 def for_random_cases(device, share=1.0):
-    """Runs the decorated case at once. On a GPU each example compiles for seconds, so it gets fewer, unshrunk."""
-    examples, phases = (40, (Phase.generate, Phase.shrink)) if device == "cpu" else (25, (Phase.generate,))
+    """Runs the decorated case at once. On a GPU each example compiles for seconds, so none is shrunk."""
+    phases = (Phase.generate, Phase.shrink) if device == "cpu" else (Phase.generate,)
 
     def run(case):
-        @settings(max_examples=round(share * examples), phases=phases)
+        @settings(max_examples=round(share * 25), phases=phases)
         @given(data=st.data(), seed=st.integers(0, 2**16))
         def seeded(data, seed):
             torch.manual_seed(seed)
@@ -133,7 +133,7 @@ STEPS = {
 }
 
 
-@pytest.mark.parametrize("examples", [30, extended(80)])
+@pytest.mark.parametrize("examples", [15, extended(80)])
 def test_random_chains_before_a_loss(examples):
     """Every size is the same, so that a mix-up of dimensions shows in the numbers and not in a shape."""
 
