@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 INTERPRETS = not torch.cuda.is_available()
 if INTERPRETS:
     os.environ["TRITON_INTERPRET"] = "1"
+    os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # probing the CPU's vector units takes each process 15 seconds
 
 pytest.register_assert_rewrite("tests.helpers")
 
