@@ -139,14 +139,14 @@ def _is_not_matrix_work(bsym):
     return bsym.sym is prims.shape or prims.OpTags.SHAPE_OP in (bsym.sym.tags or ())
 
 
-class _FloatMeansDouble(TorchFunctionMode):
+class FloatMeansDouble(TorchFunctionMode):
     """Keeps the reference in float64 through the `.float()` before a loss."""
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         return (torch.Tensor.double if func is torch.Tensor.float else func)(*args, **(kwargs or {}))
 
 
-def _copy(value, dtype=None):
+def copy_of(value, dtype=None):
     if not isinstance(value, torch.Tensor):
         return value
     dtype = dtype if dtype and value.is_floating_point() else value.dtype
@@ -155,9 +155,13 @@ def _copy(value, dtype=None):
     return copy.detach().requires_grad_(value.requires_grad)
 
 
-def _values_and_gradients(fn, args, upstreams):
-    outputs = fn(*args)
-    outputs = list(outputs) if isinstance(outputs, tuple) else [outputs]
+def as_list(outputs):
+    return list(outputs) if isinstance(outputs, tuple) else [outputs]
+
+
+def values_and_gradients(fn, args, upstreams):
+    """An empty list of `upstreams` is filled with random ones."""
+    outputs = as_list(fn(*args))
     inputs = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.requires_grad]
     if not upstreams:
         upstreams += [torch.randn_like(output) if output.requires_grad else None for output in outputs]
@@ -192,11 +196,11 @@ def assert_matches_eager(ours, fn, *args, scale=0.0, norm=torch.inf):
     `scale` is the size of the terms, for results in which they cancel. Errors are measured in `norm`.
     """
     upstreams = []
-    eager_args, our_args = [_copy(arg) for arg in args], [_copy(arg) for arg in args]
-    eager = _values_and_gradients(fn, eager_args, upstreams)
-    with _FloatMeansDouble():
-        exact = _values_and_gradients(fn, [_copy(arg, torch.float64) for arg in args], upstreams)
-    actual = _values_and_gradients(ours, our_args, upstreams)
+    eager_args, our_args = [copy_of(arg) for arg in args], [copy_of(arg) for arg in args]
+    eager = values_and_gradients(fn, eager_args, upstreams)
+    with FloatMeansDouble():
+        exact = values_and_gradients(fn, [copy_of(arg, torch.float64) for arg in args], upstreams)
+    actual = values_and_gradients(ours, our_args, upstreams)
 
     all_double = all(value.dtype == torch.float64 for value in eager)
     resolution = torch.finfo(torch.float64 if all_double else torch.float32).eps
