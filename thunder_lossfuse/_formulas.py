@@ -1,10 +1,10 @@
-"""A readout in tensor methods, so that one text serves Thunder's traces and the CPU's chunks.
+"""A scaling and a readout in tensor methods, so that one text serves Thunder's traces and the CPU's chunks.
 
-Values for each row keep a last dimension of size 1. `positions` numbers the classes.
+A readout's values for each row keep a last dimension of size 1. `positions` numbers the classes.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from thunder_lossfuse._tasks import (
     FIRST_VALUE_COLUMN,
@@ -18,17 +18,27 @@ from thunder_lossfuse._tasks import (
 )
 
 
+def scaled(scores: Tensor, scaling: Scaling, tanh: Callable[[Tensor], Tensor] = lambda each: each.tanh()) -> Tensor:
+    """The logits."""
+    logits = scores if scaling.scale == 1 else scores * scaling.scale
+    logits = logits if scaling.cap is None else tanh(logits) * scaling.cap
+    # Adding 0 rounds the product. Contracted with the next subtraction, it could differ from its own max.
+    return logits if scaling == UNSCALED else logits + 0.0
+
+
+def through_scaling(gradient: Tensor, logits: Tensor, scaling: Scaling) -> Tensor:
+    """From the gradient of the logits to that of the scores."""
+    if (cap := scaling.cap) is not None:
+        gradient = gradient * ((cap - logits) * (1 + logits * (1 / cap)))
+    return gradient if scaling.scale == 1 else gradient * scaling.scale
+
+
 class _View:
     """Each pass widens the scores afresh, or Thunder would save them wide."""
 
     def __init__(self, scores: Tensor, scaling: Scaling, task: Readout, stats: Sequence[Tensor] = ()) -> None:
         self.scaling = scaling
-        logits = scores.to(task.dtype)
-        if scaling != UNSCALED:
-            logits = logits * scaling.scale
-            # Adding 0 rounds the product. Contracted with the next subtraction, it could differ from its own max.
-            logits = (logits if scaling.cap is None else logits.tanh() * scaling.cap) + 0.0
-        self.logits = logits
+        self.logits = logits = scaled(scores.to(task.dtype), scaling)
         self.largest = stats[0] if stats else logits.amax(-1, True)
         self.is_spoilt = self.largest.abs() == math.inf
         self.shift = self.largest.masked_fill(self.is_spoilt, 0.0)
@@ -39,9 +49,7 @@ class _View:
         return (self.logits - self.largest).exp() * (factor / self.total)
 
     def through_scaling(self, gradient: Tensor) -> Tensor:
-        if (cap := self.scaling.cap) is not None:
-            gradient = gradient * ((cap - self.logits) * (1 + self.logits / cap))
-        return gradient if self.scaling.scale == 1 else gradient * self.scaling.scale
+        return through_scaling(gradient, self.logits, self.scaling)
 
 
 def _views(task: Readout, stats: Sequence[Tensor] = ()) -> dict[int, _View]:

@@ -34,6 +34,11 @@ class Scaling:
 UNSCALED = Scaling()
 
 
+def is_moderate(factor: float) -> bool:
+    """Whether it and its inverse are far enough from the limits of fp32 to be part of a `Scaling`."""
+    return 2**-60 < abs(factor) < 2**60
+
+
 @dataclass(frozen=True)
 class Projection:
     """Scores that are never whole: hidden·weightᵀ + bias. The three operands have one dtype."""
@@ -184,6 +189,12 @@ class Outputs(NamedTuple):
     stats: Tensor | None  # a few numbers a row, for the backward kernel
     prepared: Tensor | None = None  # the gradient for the expected upstream value
     products: Tensor | None = None  # with the partner
+
+
+def class_loss_readers(task: CrossEntropy) -> tuple[Reader, ...]:
+    """The values of which a cross-entropy over labels is a weighted sum."""
+    at_label = Reader("log_prob", label=0, weight=0)
+    return (at_label,) if task.share is None else (at_label, Reader("log_prob_sum", weight=1))
 
 
 def can_prepare(task: Task) -> bool:

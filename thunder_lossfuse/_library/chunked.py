@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.library import custom_op
 
 from thunder_lossfuse._library import modes
-from thunder_lossfuse._linear import in_torch, passes
+from thunder_lossfuse._linear import passes
+from thunder_lossfuse._linear.rescale import multiplied
 from thunder_lossfuse._linear.sweeps import Gradients
 from thunder_lossfuse._tasks import ChunkedTask, CrossEntropy, Projection, Readout
 
@@ -138,7 +139,7 @@ def _differentiate(loss: Loss, backward: Any, ctx: Any, upstream: Tensor, *_: An
         return None, *modes.gradients_in_torch(loss.with_whole_logits, args, upstream, ctx.needs_input_grad[1:])
     # In torch's operations, which Inductor fuses and may do in place.
     found = (
-        [in_torch.rescaled(each, upstream * unit) for each in prepared]
+        [multiplied(each, upstream * unit) for each in prepared]
         if ctx.is_prepared
         else backward(upstream, unit, ctx.wanted, *args)
     )

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from thunder_lossfuse import _internals, _kernels
 from thunder_lossfuse._library import from_hidden
-from thunder_lossfuse._patterns.steps import is_moderate
-from thunder_lossfuse._tasks import row_shape
+from thunder_lossfuse._tasks import is_moderate, row_shape
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 REDUCTIONS = ("none", "sum", "mean")

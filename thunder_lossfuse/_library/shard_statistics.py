@@ -15,13 +15,19 @@ from torch.autograd.function import once_differentiable
 
 from thunder_lossfuse import _kernels
 from thunder_lossfuse._library.chunked import with_gradients
-from thunder_lossfuse._linear import readout_in_torch
+from thunder_lossfuse._linear import in_torch
 from thunder_lossfuse._linear.rows import gradient_rows, live_rows, with_vectors
 from thunder_lossfuse._linear.sweeps import Sweeps
 from thunder_lossfuse._rules.projection import projection
-from thunder_lossfuse._tasks import FIRST_VALUE_COLUMN, MASS_COLUMN, CrossEntropy, Projection, Reader, Readout
-
-_SUM = Reader("log_prob_sum", weight=1)
+from thunder_lossfuse._tasks import (
+    FIRST_VALUE_COLUMN,
+    MASS_COLUMN,
+    CrossEntropy,
+    Projection,
+    Reader,
+    Readout,
+    class_loss_readers,
+)
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,7 @@ def _own_statistics(task: Readout, uses_kernels: bool, like: Tensor) -> Tensor:
         return live.spread(Sweeps(task, live).losses(), rows)
     if uses_kernels:
         return _kernels.for_task(Readout).forward(task).stats
-    return readout_in_torch.of_chunk(_flat(task), None)[1].view(*rows, -1)
+    return in_torch.of_chunk(_flat(task), None)[1].view(*rows, -1)
 
 
 def merged(parts: Tensor) -> Tensor:
@@ -100,7 +106,7 @@ def _gradients(task: Readout, stats: Tensor, uses_kernels: bool) -> tuple[Any, .
     if uses_kernels:
         return (_kernels.for_task(Readout).backward(task, stats),)
     copy = _flat(replace(task, scores=scores.clone(memory_format=torch.contiguous_format)))
-    readout_in_torch.of_block(copy, stats.view(-1, stats.shape[-1]), stats.new_ones(len(copy.scores)))
+    in_torch.of_block(copy, stats.view(-1, stats.shape[-1]), stats.new_ones(len(copy.scores)))
     return (copy.scores.view(scores.shape),)
 
 
@@ -109,10 +115,10 @@ class _Statistics(torch.autograd.Function):
     def forward(
         ctx: Any, loss: CrossEntropy, shard: Shard, live: Tensor, class_weights: Tensor | None, *operands: Any
     ) -> tuple[Tensor, ...]:
-        scores, labels, summed = _scores(shard, operands), loss.label, () if loss.share is None else (_SUM,)
+        scores, labels, readers = _scores(shard, operands), loss.label, class_loss_readers(loss)
         assert labels is not None
         is_here = (labels >= 0) & (labels < scores.shape[-1])
-        task = Readout(scores, (Reader("logit", label=0), *summed), loss.dtype, loss.scaling, live=live)
+        task = Readout(scores, (Reader("logit", label=0), *readers[1:]), loss.dtype, loss.scaling, live=live)
         task.labels, task.class_weights = (labels.where(is_here, 0),), class_weights
         stats = _own_statistics(task, shard.uses_kernels, operands[0])
         logit = stats[..., FIRST_VALUE_COLUMN].where(is_here, 0.0)
@@ -125,10 +131,7 @@ class _Statistics(torch.autograd.Function):
         )
         stats = merged(gathered(torch.stack(columns, -1), shard.group))
 
-        ctx.shard, ctx.task = (
-            shard,
-            Readout(None, (Reader("log_prob", label=0, weight=0), *summed), loss.dtype, loss.scaling),
-        )
+        ctx.shard, ctx.task = shard, Readout(None, readers, loss.dtype, loss.scaling)
         ctx.save_for_backward(stats, labels, live, class_weights, *operands)
         return ctx.task.results(stats)
 

@@ -5,7 +5,6 @@ backward pass multiplies. Where they are missing, the backward pass prepares the
 """
 
 import enum
-import importlib
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,7 +14,8 @@ import torch
 from torch import Tensor
 
 from thunder_lossfuse._kernels import is_captured
-from thunder_lossfuse._linear import in_torch, plan
+from thunder_lossfuse._linear import plan
+from thunder_lossfuse._linear.rescale import rescaled
 from thunder_lossfuse._linear.rows import Rows, gradient_rows, live_rows, unweighted_rows
 from thunder_lossfuse._linear.sweeps import Gradients, Sweeps
 from thunder_lossfuse._tasks import ChunkedTask, CrossEntropy, Projection, Readout, Shape, compute_dtype
@@ -131,7 +131,7 @@ def backward(task: ChunkedTask, upstream: Tensor | None, unit: Tensor, prepared:
         record.prepared = _Prepared.ABSENT
     factor = upstream * unit
     pairs = zip(prepared, task.scores.gradient_dtypes, strict=True)
-    return tuple(dtype and _rescaled(each, factor, dtype, owned, task.scores.uses_kernels) for each, dtype in pairs)
+    return tuple(dtype and rescaled(each, factor, dtype, owned, task.scores.uses_kernels) for each, dtype in pairs)
 
 
 def _divided(values: Tensor, task: ChunkedTask) -> Tensor:
@@ -163,13 +163,3 @@ def _largest_gradient(task: CrossEntropy, one: Tensor) -> Tensor:
     if task.class_weights is not None:
         weight = task.class_weights.abs().amax().to(one.dtype)
     return weight * abs(task.scaling.scale * (task.scaling.cap or 1))
-
-
-def _rescaled(prepared: Tensor, factor: Tensor, dtype: torch.dtype, owned: bool, uses_kernels: bool) -> Tensor:
-    # `data` has a version counter of its own, so the caller may change the gradient and still run backward again.
-    source = prepared.data.contiguous()
-    target = source if owned and source.dtype is dtype else torch.empty_like(source, dtype=dtype)
-    if source.numel():
-        steps = importlib.import_module("thunder_lossfuse._kernels.rescale") if uses_kernels else in_torch
-        steps.rescale(source, factor, target)
-    return target

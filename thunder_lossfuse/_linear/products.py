@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from thunder_lossfuse._linear.in_torch import pieces
+from thunder_lossfuse._linear.pieces import pieces
 
 # cuBLAS is several times slower unless a matrix's width and row stride are multiples of this.
 ALIGNMENT = 8

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 from thunder_lossfuse import _kernels
-from thunder_lossfuse._linear import in_torch, plan, products, readout_in_torch
+from thunder_lossfuse._linear import in_torch, plan, products
 from thunder_lossfuse._linear.other import OtherScores
 from thunder_lossfuse._linear.rows import Rows, with_vectors
 from thunder_lossfuse._tasks import FIRST_VALUE_COLUMN, ChunkedTask, CrossEntropy, Projection, Readout, compute_dtype
 
 Gradients = tuple[Any, ...]  # of the hidden states, the weight and the bias; each a tensor or None
 _Head = tuple[Tensor, Tensor | None]  # a weight and a bias
-_IN_TORCH = {CrossEntropy: in_torch, Readout: readout_in_torch}
 
 
 class Sweeps:
@@ -34,7 +33,7 @@ class Sweeps:
         self._scores, self._rows, self._stats = scores, rows, stats
         self._bias_apart = plan.adds_bias_apart(self._head[0], scores.budget)
         kind: type = type(task)
-        self._steps: ModuleType = _kernels.for_task(kind) if scores.uses_kernels else _IN_TORCH[kind]
+        self._steps: ModuleType = _kernels.for_task(kind) if scores.uses_kernels else in_torch
         self._other = task.other if isinstance(task, Readout) else None
         if isinstance(task, CrossEntropy):
             task = replace(task, dims=(1,), dtype=compute_dtype(task.dtype), divisor=None)

@@ -14,7 +14,7 @@ from thunder_lossfuse import _internals
 from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs, tensor_outputs
 from thunder_lossfuse._rules import softmax
 from thunder_lossfuse._sites import walk
-from thunder_lossfuse._tasks import Scaling
+from thunder_lossfuse._tasks import Scaling, is_moderate
 
 
 class Kind(enum.Enum):
@@ -153,11 +153,6 @@ def _as_pointwise_step(bsym: BoundSymbol, result: TensorProxy) -> Step | None:
     if not isinstance(number, (int, float)) or not is_moderate(number):
         return Step(Kind.SCALE, source, result, bsym)
     return Step(Kind.SCALE, source, result, bsym, 1 / number if divides else float(number))
-
-
-def is_moderate(factor: float) -> bool:
-    """Whether it and its inverse are far from the limits of fp32."""
-    return 2**-60 < abs(factor) < 2**60
 
 
 def _is_tensor(value: object) -> bool:

@@ -11,6 +11,7 @@ import torch
 from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 
+from thunder_lossfuse import _formulas
 from thunder_lossfuse._backends.primitives import (
     can_gather,
     cast,
@@ -35,20 +36,10 @@ class Logits:
     scaling: Scaling = UNSCALED
 
     def values(self) -> TensorProxy:
-        values = self._scaled() if self.scaling.cap is None else prims.tanh(self._scaled()) * self.scaling.cap
-        # Adding 0 rounds the product. Contracted with the next subtraction, it could differ from its own max.
-        return values if self.scaling == UNSCALED else values + 0.0
+        return _formulas.scaled(cast(self.tensor, self.dtype), self.scaling, prims.tanh)
 
     def through_scaling(self, gradient: TensorProxy) -> TensorProxy:
-        """From the gradient of the values to that of the tensor."""
-        if self.scaling.cap is not None:
-            tanh = prims.tanh(self._scaled())
-            gradient = gradient * ((1 - tanh * tanh) * self.scaling.cap)
-        return gradient if self.scaling.scale == 1 else gradient * self.scaling.scale
-
-    def _scaled(self) -> TensorProxy:
-        wide = cast(self.tensor, self.dtype)
-        return wide if self.scaling.scale == 1 else wide * self.scaling.scale
+        return _formulas.through_scaling(gradient, self.values(), self.scaling)
 
     def spread(self, values: TensorProxy) -> TensorProxy:
         return per_row(values, self.tensor.shape, self.dims)
