@@ -25,6 +25,7 @@ lint: $(call installed,lint)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: $(call installed,bench)
 	$(BIN)/python -c "import thunder, torch; assert torch.cuda.is_available() and thunder.get_executor('nvfuser'), 'The benchmarks need a GPU and nvFuser: see docs/install.md'"

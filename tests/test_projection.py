@@ -14,7 +14,7 @@ from thunder.extend import OperatorExecutor
 from tests.heads import FUSED, flat_loss, head_inputs, head_loss
 from tests.helpers import assert_matches_eager, check, compiled_with_lossfuse, executors, extended, operators
 from thunder_lossfuse import LossFuseExecutor, explain, lossfuse_ex
-from thunder_lossfuse._patterns.transform import with_operations
+from thunder_lossfuse._patterns.edits import with_operations
 
 ROWS, WIDTH, CLASSES = (4, 6), 8, 12
 

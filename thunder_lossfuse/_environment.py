@@ -16,6 +16,10 @@ def active_executors() -> tuple[Executor, ...]:
     return () if compile_data is None else tuple(compile_data.executors_list)
 
 
+def names_among(executors: Iterable[Executor | str]) -> list[str]:
+    return [getattr(executor, "name", executor) for executor in executors]
+
+
 def backend_among(executors: Iterable[Executor | str]) -> str:
     """The `backend` that the user gave the executor."""
     return next((getattr(executor, "backend", "auto") for executor in executors if executor == registry), "auto")

@@ -8,10 +8,10 @@ from thunder.extend import FusionExecutor, OperatorExecutor, register_executor
 
 from thunder_lossfuse import _internals, _kernels
 from thunder_lossfuse._capture import dispatch, fx
-from thunder_lossfuse._linear.plan import check_budget
+from thunder_lossfuse._library.arguments import check_budget
+from thunder_lossfuse._patterns.edits import with_operations
 from thunder_lossfuse._patterns.gradient_sum import sink_to_gradient_sums
 from thunder_lossfuse._patterns.kernel_gradients import settle_kernel_gradients
-from thunder_lossfuse._patterns.transform import with_operations
 from thunder_lossfuse._patterns.wanted_gradients import settle_chunked_gradients, settle_eager_calls
 from thunder_lossfuse._patterns.writes import count_fused_writes
 from thunder_lossfuse._registry import registry

@@ -1,4 +1,7 @@
-"""Every private Thunder or torch name that the package uses. tests/test_internals.py fails when one moves."""
+"""Every private name of Thunder or torch that the package uses. tests/test_internals.py fails when one moves.
+
+Beside those with an underscore, that is all of Thunder's interpreter, splitter and experimental modules.
+"""
 
 import traceback
 from collections.abc import Callable, Iterator
@@ -12,22 +15,45 @@ import thunder.torch as ltorch
 import torch
 from thunder.core import prims
 from thunder.core.compile_data import get_compile_data
-from thunder.core.interpreter import get_interpreterruntimectx, unwrap
-from thunder.core.jit_ext import get_jit_ctx, recursively_proxy, should_register_for_prologue
+from thunder.core.interpreter import get_interpreterruntimectx, interpreter_needs_wrap, unwrap
+from thunder.core.jit_ext import (
+    get_jit_ctx,
+    recursively_proxy,
+    register_general_jit_lookaside,
+    should_register_for_prologue,
+)
 from thunder.core.proxies import AnyProxy, TensorProxy, proxy
 from thunder.core.symbol import Symbol
+from thunder.core.trace import TraceCtx
 from thunder.core.transform_common import Transform
 from thunder.extend import Executor
-from thunder.torch.experimental.dtensor_proxy import proxify_dtensor
+from thunder.torch.experimental.dtensor_proxy import DTensorProxy, proxify_dtensor
+from thunder.torch.experimental.dtensor_torch_and_prims import dtensor_linear, dtensor_reshape
 from thunder.torch.experimental.dtensor_utils import run_with_fake_tensor
 
 stock_softmax: Symbol = ltorch._softmax
 view_symbols: frozenset[Symbol] = frozenset(ltorch._syms_returning_views | ltorch._syms_that_may_return_views)
 torch_to_thunder: dict[Callable[..., Any], Callable[..., Any]] = ltorch._torch_to_thunder_function_map
+linear_of_dtensors: Symbol = dtensor_linear
+reshape_of_dtensors: Symbol = dtensor_reshape
 
 
 def lookasides(executor: Executor) -> dict[Callable[..., Any], Callable[..., Any]]:
     return executor._lookasides
+
+
+def add_global_lookaside(function: Callable[..., Any], lookaside: Callable[..., Any]) -> None:
+    """Whatever the executors. It gets unwrapped arguments, as an executor's does."""
+    register_general_jit_lookaside(function)(interpreter_needs_wrap(lookaside))
+
+
+def add_guard(check: Callable[..., Any], value: Any, expected: Any) -> None:
+    """Lets the trace in progress serve only calls that pass this check of an input."""
+    get_jit_ctx().add_constraint((check, value, expected))
+
+
+def pass_that_made(trace: TraceCtx) -> str:
+    return getattr(trace.get_provenance(), "pss", "")
 
 
 def thunderfx_backend(compiled: Any) -> Any:
@@ -88,7 +114,7 @@ def guarded_lookaside_arguments() -> tuple[tuple[Any, ...], dict[str, Any]]:
     for wrapped in (*args, *kwargs.values()):
         if isinstance(wrapped.value, (tuple, list)) and should_register_for_prologue(wrapped.provenance):
             sequence = AnyProxy(wrapped.value, history=wrapped.provenance)
-            get_jit_ctx().add_constraint((prims.check_len, sequence, len(wrapped.value)))
+            add_guard(prims.check_len, sequence, len(wrapped.value))
     return tuple(map(unwrap, args)), {unwrap(name): unwrap(value) for name, value in kwargs.items()}
 
 
@@ -105,6 +131,30 @@ def wrap_splitter_check(wrap: Callable[[Callable[..., Any], bool], Callable[...,
 def wrap_splitter(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Replaces `split(graph_module, jit, thunder_options, **options) -> (parts, info)` with `wrap(split)`."""
     thunder.dynamo.compiler._splitter = wrap(thunder.dynamo.compiler._splitter)
+
+
+def options_for_torch_compile(options: dict[str, Any]) -> dict[str, Any]:
+    """Of those that `thunderfx` takes."""
+    return thunder.dynamo.utils.get_torch_compile_kwargs(**options)
+
+
+def parts_for_inductor(split: torch.nn.Module) -> list[Any]:
+    """Of a graph that `thunderfx` has split. Each is a module with a `graph`, and is compiled at its first call."""
+    return [part for part in split.children() if isinstance(part, thunder.dynamo.utils.LazyInductorModule)]
+
+
+def leave_uncompiled(part: Any) -> None:
+    part.compiled_fn = part.graph_module
+
+
+def jitted_parts(subgraph_info: Any) -> Iterator[tuple[Any, Any]]:
+    """Each part of a split graph, and its result of `thunder.jit`, or None if Inductor has it."""
+    for part, compiled in subgraph_info.submodule_to_compiled_functions.items():
+        yield part, compiled.compiled_fn if compiled.compiler is thunder.dynamo.utils.CompilerType.THUNDER else None
+
+
+def is_dtensor_proxy(value: Any) -> bool:
+    return isinstance(value, DTensorProxy)
 
 
 def on_fake_tensors(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

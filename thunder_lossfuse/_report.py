@@ -10,14 +10,14 @@ from tabulate import tabulate
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 from thunder.dynamo import ThunderCompiler
-from thunder.dynamo.utils import CompilerType
 from thunder.extend import Executor
 
 from thunder_lossfuse import _internals
 from thunder_lossfuse._backends import eager_call, linear
 from thunder_lossfuse._backends.kernels import FORWARDS
-from thunder_lossfuse._capture import fx, source
-from thunder_lossfuse._capture.fx_dtensors import trains_dtensors
+from thunder_lossfuse._capture import source
+from thunder_lossfuse._capture.fx.dtensors import trains_dtensors
+from thunder_lossfuse._capture.fx.nodes import caught_function, example_of
 from thunder_lossfuse._capture.signatures import FUNCTIONS
 from thunder_lossfuse._environment import NVFUSER
 from thunder_lossfuse._library.sharded import has_dtensor
@@ -75,17 +75,17 @@ def explain(fn: Callable[..., Any]) -> str:
 
 def _rows_of_graphs(backend: ThunderCompiler) -> Iterator[_Row]:
     for info in backend.subgraph_infos:
-        for graph_module, compiled in info.submodule_to_compiled_functions.items():
-            if compiled.compiler is CompilerType.THUNDER:
-                yield from _rows_of_jit(compiled.compiled_fn)
+        for graph_module, jitted in _internals.jitted_parts(info):
+            if jitted is not None:
+                yield from _rows_of_jit(jitted)
                 continue
             runs_on, note = "Inductor", "thunderfx sent this part of the graph to Inductor"
             if trains_dtensors(graph_module.graph):
                 runs_on, note = "torch", "this part of the graph runs uncompiled"
             for module in graph_module.modules():
                 for node in module.graph.nodes if hasattr(module, "graph") else ():
-                    if function := fx.caught_function(node):
-                        is_spread = has_dtensor([each.meta.get("example_value") for each in node.all_input_nodes])
+                    if function := caught_function(node):
+                        is_spread = has_dtensor([example_of(each) for each in node.all_input_nodes])
                         reason = f"{_ON_DTENSORS}; {note}" if is_spread else note
                         yield _row(Site(function.loss, source.of_node(node), fallback=reason), runs_on)
 

@@ -14,9 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from thunder_lossfuse import _kernels
-from thunder_lossfuse._capture import projected
+from thunder_lossfuse._capture import translations
 from thunder_lossfuse._capture.dispatch import always_capture
-from thunder_lossfuse._library import distillation, from_hidden, from_logits, sharded
+from thunder_lossfuse._library import arguments, distillation, from_hidden, from_logits, sharded
+from thunder_lossfuse._library.definitions import classes_second
 from thunder_lossfuse._library.eligibility import (
     FLOATS,
     REDUCTIONS,
@@ -28,7 +29,6 @@ from thunder_lossfuse._library.eligibility import (
     suit_kernels,
     uses_kernels,
 )
-from thunder_lossfuse._linear.plan import check_budget
 from thunder_lossfuse._tasks import compute_dtype
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def _require_tensors(name: str, *tensors: Any) -> None:
 def _operand_dtype(operands: list[Tensor]) -> torch.dtype:
     device = operands[0].device.type
     autocasts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return projected.operand_dtype(operands, torch.get_autocast_dtype(device) if autocasts else None)
+    return arguments.operand_dtype(operands, torch.get_autocast_dtype(device) if autocasts else None)
 
 
 @_twin_of(F.cross_entropy, takes_shards=True)
@@ -111,7 +111,7 @@ def cross_entropy(
     return F.cross_entropy(input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing)
 
 
-@_twin_of(F.cross_entropy, projected.as_cross_entropy, takes_shards=True)
+@_twin_of(F.cross_entropy, translations.as_cross_entropy, takes_shards=True)
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
@@ -139,7 +139,7 @@ def linear_cross_entropy(
         memory_budget: bytes of scratch memory. Less is slower; None takes what full speed needs.
         process_group: its ranks hold consecutive shards of the weight and the bias, and all else alike.
     """
-    projected.check_settings(scale, softcap, memory_budget)
+    arguments.check_settings(scale, softcap, memory_budget)
     operands = [each for each in (input, linear_weight, linear_bias) if each is not None]
     tensors = [*operands, target, *(() if weight is None else (weight,))]
     _require_tensors("linear_cross_entropy", *tensors)
@@ -153,7 +153,7 @@ def linear_cross_entropy(
     return from_hidden.with_whole_logits(*args)
 
 
-@_twin_of(F.cross_entropy, projected.log_probs_as_cross_entropy)
+@_twin_of(F.cross_entropy, translations.log_probs_as_cross_entropy)
 def log_probs(input: Tensor, target: Tensor, *, temperature: float = 1.0, ignore_index: int = -100) -> Tensor:
     """`log_softmax(input / temperature, -1)` at each label, and 0 at `ignore_index`. The result is at least fp32.
 
@@ -162,14 +162,14 @@ def log_probs(input: Tensor, target: Tensor, *, temperature: float = 1.0, ignore
         target: int64 labels of shape (...).
     """
     _require_tensors("log_probs", input, target)
-    projected.check_temperature(temperature)
-    projected.check_labels(target)
-    logits = input.movedim(-1, 1) if input.ndim > 2 else input
+    arguments.check_temperature(temperature)
+    arguments.check_labels(target)
+    logits = classes_second(input)
     dtype = compute_dtype(input.dtype) if input.is_floating_point() else input.dtype
-    arguments = logits, target, None, ignore_index, "none", 0.0, dtype, 1 / temperature
+    args = logits, target, None, ignore_index, "none", 0.0, dtype, 1 / temperature
     if type(ignore_index) is int and cross_entropy_dtype(logits, target, None, ignore_index):
-        return 0.0 - from_logits.cross_entropy(*arguments)
-    return 0.0 - from_logits.cross_entropy_in_torch(*arguments)
+        return 0.0 - from_logits.cross_entropy(*args)
+    return 0.0 - from_logits.cross_entropy_in_torch(*args)
 
 
 def linear_log_probs(
@@ -185,8 +185,8 @@ def linear_log_probs(
     process_group: "ProcessGroup | None" = None,
 ) -> Tensor:
     """`log_probs` of a linear layer, in chunks. The arguments are `linear_cross_entropy`'s; the cap comes first."""
-    projected.check_temperature(temperature)
-    projected.check_settings(1.0, softcap, memory_budget)
+    arguments.check_temperature(temperature)
+    arguments.check_settings(1.0, softcap, memory_budget)
     return 0.0 - linear_cross_entropy(
         input,
         linear_weight,
@@ -201,7 +201,7 @@ def linear_log_probs(
     )
 
 
-@_twin_of(F.kl_div, projected.as_kl_div)
+@_twin_of(F.kl_div, translations.as_kl_div)
 def linear_kl_div(
     input: Tensor,
     linear_weight: Tensor,
@@ -231,9 +231,9 @@ def linear_kl_div(
     teacher = [teacher_input, teacher_weight, *(() if teacher_bias is None else (teacher_bias,))]
     tensors = [*student, *teacher, *(() if mask is None else (mask,))]
     _require_tensors("linear_kl_div", *tensors)
-    projected.check_temperature(temperature)
-    check_budget(memory_budget)
-    projected.check_distillation(student, teacher, mask, reduction)
+    arguments.check_temperature(temperature)
+    arguments.check_budget(memory_budget)
+    arguments.check_distillation(student, teacher, mask, reduction)
     frozen = [None if each is None else each.detach() for each in (teacher_input, teacher_weight, teacher_bias)]
     dtypes = _operand_dtype(student), _operand_dtype(teacher)
     settings = float(temperature), bool(reverse), reduction, *dtypes, memory_budget, uses_kernels(input)

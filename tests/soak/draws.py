@@ -34,7 +34,8 @@ class Draws(random.Random):
         most = self.most_elements // least**row_dims
         classes = self.choice(VOCABULARIES) if self.random() < 0.25 else self.size(min(most, 70000), least)
         classes = classes if classes <= most else self.size(most, least)
-        per_dim = max(least, int(min(self.most_elements // classes, 2048) ** (1 / max(row_dims, 1))))
+        most_rows = min(self.most_elements // classes, math.isqrt(self.most_elements))
+        per_dim = max(least, int(most_rows ** (1 / max(row_dims, 1))))
         return self.pick("rows, classes", (tuple(self.size(per_dim, least) for _ in range(row_dims)), classes))
 
     def layout(self, name, kinds=("contiguous", "padded", "offset", "permuted", "stepped", "expanded")):

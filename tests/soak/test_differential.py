@@ -40,7 +40,8 @@ def test_a_random_program(device, seed, monkeypatch):
     with torch.device(device):
         program = draws.pick("family", *FAMILIES[backend])(draws, in_eager=backend == "functional")
         rows, classes = draws.log["rows, classes"]
-        budget = draws.pick("budget", None, None, *(max(1, 4 * math.prod(rows) * classes // part) for part in (2, 16)))
+        whole_bytes = 4 * math.prod(rows) * (classes + 256)
+        budget = draws.pick("budget", None, None, whole_bytes // 2, whole_bytes // 16)
         ours = program.in_functional
         if backend != "functional":
             monkeypatch.setattr(helpers, "BACKEND", backend)

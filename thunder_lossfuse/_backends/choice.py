@@ -6,6 +6,7 @@ from thunder.core.devices import Device, to_torch_device
 
 from thunder_lossfuse import _kernels
 from thunder_lossfuse._backends import decomposition, kernels
+from thunder_lossfuse._backends.kernel_calls import leading_operand
 from thunder_lossfuse._backends.primitives import Backward, are_static, broadcast_shape, is_empty
 from thunder_lossfuse._environment import is_gpu, nvfuser_runs_on, requested_backend
 from thunder_lossfuse._tasks import Divergence, Task
@@ -30,7 +31,7 @@ def _has_few_long_rows(task: Task) -> bool:
 
 
 def takes_kernels(task: Task, stands_alone: bool) -> bool:
-    device = kernels.leading_operand(task).device
+    device = leading_operand(task).device
     if requested_backend() == "auto" and not is_gpu(device):
         return False
     if why_no_kernels(device) or not _fits_kernels(task):

@@ -7,8 +7,6 @@ from typing import Any
 
 from thunder.core import dtypes, prims
 from thunder.core.compile_data import get_compile_data
-from thunder.core.interpreter import interpreter_needs_wrap
-from thunder.core.jit_ext import register_general_jit_lookaside
 from thunder.core.proxies import TensorProxy
 from thunder.core.trace import get_tracectx
 from thunder.extend import get_executor
@@ -45,7 +43,7 @@ def always_capture(
     TWINS[function] = twin
     if translate:
         TRANSLATIONS[function] = translate
-    register_general_jit_lookaside(function)(interpreter_needs_wrap(partial(_lookaside, function)))
+    _internals.add_global_lookaside(function, partial(_lookaside, function))
 
 
 def capture(callee: Callable[..., Any], called_at: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -8,8 +8,6 @@ from typing import Any
 import torch.nn.functional as F
 from thunder.core.proxies import TensorProxy
 from thunder.core.trace import get_tracectx
-from thunder.torch.experimental.dtensor_proxy import DTensorProxy
-from thunder.torch.experimental.dtensor_torch_and_prims import dtensor_linear, dtensor_reshape
 from torch import Tensor
 
 from thunder_lossfuse import _internals, _kernels
@@ -21,12 +19,12 @@ from thunder_lossfuse._library import sharded
 from thunder_lossfuse._patterns.steps import is_detached
 from thunder_lossfuse._sites import Site
 
-FALLBACK = "an operand is a DTensor, and it is no cross-entropy with labels over sharded classes"
+_FALLBACK = "an operand is a DTensor, and it is no cross-entropy with labels over sharded classes"
 _OPTIONS = ("weight", "ignore_index", "reduction", "label_smoothing")
 
 
 def are_among(values: Sequence[Any]) -> bool:
-    return any(isinstance(each, DTensorProxy) for each in values)
+    return any(map(_internals.is_dtensor_proxy, values))
 
 
 def _in_functional(name: str) -> Callable[..., Tensor]:
@@ -49,10 +47,10 @@ def sharded_call(callee: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
 def trace(callee: Callable[..., Any], site: Site, args: Sequence[Any], kwargs: dict[str, Any]) -> TensorProxy:
     args, kwargs = pinned(args), {name: pinned(value) for name, value in kwargs.items()}
     function = callee if callee in TWINS else FUNCTIONS[callee].eager
-    device = next(each.device for each in (*args, *kwargs.values()) if isinstance(each, DTensorProxy))
+    device = next(each.device for each in (*args, *kwargs.values()) if _internals.is_dtensor_proxy(each))
     autocast = _internals.autocast_dtype(device.type)
     if not _internals.on_fake_tensors(lambda *fakes, **named: sharded_call(function, fakes, named), *args, **kwargs):
-        site.fallback = FALLBACK
+        site.fallback = _FALLBACK
     else:
         args, kwargs = (), inspect.signature(function).bind(*args, **kwargs).arguments
         function = _in_functional(function.__name__)
@@ -87,9 +85,9 @@ def _head_of(logits: TensorProxy) -> tuple[Any, ...] | None:
         if is_detached(logits) or not bsym.subsymbols:
             return None
         operands = bsym.subsymbols[0].args
-        if bsym.sym is dtensor_linear:
+        if bsym.sym is _internals.linear_of_dtensors:
             return operands if _internals.on_fake_tensors(sharded.splits_head, operands[1]) else None
-        if bsym.sym is not dtensor_reshape or operands[0].shape[-1:] != logits.shape[-1:]:
+        if bsym.sym is not _internals.reshape_of_dtensors or operands[0].shape[-1:] != logits.shape[-1:]:
             return None
         logits = operands[0]
     return None

@@ -3,9 +3,10 @@
 from typing import Any
 
 from thunder import clang
-from thunder.core.jit_ext import get_jit_ctx
 from thunder.core.proxies import NumberProxy, StringProxy, pyval
 from thunder.core.trace import get_tracectx
+
+from thunder_lossfuse import _internals
 
 
 def pinned(value: Any) -> Any:
@@ -16,7 +17,7 @@ def pinned(value: Any) -> Any:
         return value
     if value.history is not None:  # an input, or the size of one
         check = clang.check_string_value if isinstance(value, StringProxy) else clang.check_number_type_and_value
-        get_jit_ctx().add_constraint((check, value, pyval(value)))
+        _internals.add_guard(check, value, pyval(value))
     else:
         for scope in get_tracectx().scopes:
             for bsym in scope:

@@ -10,7 +10,6 @@ from thunder.core import prims
 from thunder.core.trace import TraceCtx
 from thunder.core.transform_common import Transform
 from thunder.dynamo.compiler import ThunderCompiler, ThunderFXCompiledObject
-from thunder.dynamo.utils import LazyInductorModule, get_torch_compile_kwargs
 
 from thunder_lossfuse import _internals
 from thunder_lossfuse._backends.primitives import torch_dtype
@@ -18,7 +17,7 @@ from thunder_lossfuse._sites import walk
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> ThunderFXCompiledObject:
-    for_torch = get_torch_compile_kwargs(**options)
+    for_torch = _internals.options_for_torch_compile(options)
     backend = _Compiler(**{name: value for name, value in options.items() if name not in for_torch})
     return ThunderFXCompiledObject(backend, torch.compile(function, backend=backend, **for_torch))
 
@@ -47,11 +46,10 @@ class _Compiler(ThunderCompiler):
         # A new list, since thunderfx appends a transform that is right for this graph only.
         self.thunder_options["transforms"] = list(self._transforms)
         split = super().__call__(gm, sample_args, **compile_options)
-        for module in split.children():
-            if isinstance(module, LazyInductorModule):
-                inputs = module.graph.find_nodes(op="placeholder")
-                if any(chosen := [_is_contiguous_input_of_a_checkpoint(node) for node in inputs]):
-                    module.register_forward_pre_hook(partial(_made_contiguous, chosen))
+        for part in _internals.parts_for_inductor(split):
+            inputs = part.graph.find_nodes(op="placeholder")
+            if any(chosen := [_is_contiguous_input_of_a_checkpoint(node) for node in inputs]):
+                part.register_forward_pre_hook(partial(_made_contiguous, chosen))
         return split
 
 

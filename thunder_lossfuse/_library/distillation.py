@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from thunder_lossfuse._library import chunked
+from thunder_lossfuse._library.definitions import over_tokens
 from thunder_lossfuse._rules.options import ReadoutOptions
 from thunder_lossfuse._rules.readout import projections, readout_task
 from thunder_lossfuse._tasks import FIRST_VIEW, OTHER_VIEW, Reader, Readout, Scaling, compute_dtype
@@ -50,11 +51,7 @@ def with_whole_logits(*arguments: Any) -> Tensor:
         for head, dtype in ((args[:3], args.operand_dtype), (args[3:6], args.teacher_dtype))
     )
     log_q, log_p = (log_p, log_q) if args.reverse else (log_q, log_p)
-    losses = F.kl_div(log_q, log_p, reduction="none", log_target=True).sum(-1)
-    losses = losses if args.mask is None else losses.where(args.mask != 0, 0.0)
-    if args.reduction == "mean":
-        return losses.sum() / (losses.numel() if args.mask is None else args.mask.count_nonzero())
-    return losses.sum() if args.reduction == "sum" else losses
+    return over_tokens(F.kl_div(log_q, log_p, reduction="none", log_target=True), args.mask, args.reduction)
 
 
 def _task(*arguments: Any) -> Readout:

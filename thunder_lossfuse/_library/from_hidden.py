@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from thunder_lossfuse._library import chunked
+from thunder_lossfuse._library.definitions import classes_second, like_logits, widened
 from thunder_lossfuse._rules.cross_entropy import label_task
 from thunder_lossfuse._rules.options import ClassOptions
 from thunder_lossfuse._rules.projection import projection
@@ -45,13 +46,8 @@ def with_whole_logits(*arguments: Any) -> Tensor:
     """The definition, in torch's operations."""
     args = Arguments(*arguments)
     logits = F.linear(*(each.to(args.operand_dtype) for each in args[:3] if each is not None))
-    logits = logits.to(compute_dtype(logits.dtype)) * args.scale
-    if args.softcap is not None:
-        logits = args.softcap * torch.tanh(logits / args.softcap)
-    weight = (
-        args.weight.to(logits.dtype) if args.weight is not None and args.weight.is_floating_point() else args.weight
-    )
-    logits = logits.movedim(-1, min(1, logits.ndim - 1))
+    logits = classes_second(widened(logits, args.scale, args.softcap))
+    weight = like_logits(args.weight, logits)
     return F.cross_entropy(logits, args.target, weight, None, args.ignore_index, None, args.reduction, args.smoothing)
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.library import custom_op
 
-from thunder_lossfuse._backends import kernels
+from thunder_lossfuse._backends import kernel_calls
 from thunder_lossfuse._library import modes
 from thunder_lossfuse._rules.cross_entropy import label_task, soft_task
 from thunder_lossfuse._rules.kl_div import divergence_task
@@ -28,12 +28,12 @@ class _Loss:
 
 
 def _forward(loss: _Loss, *args: Any) -> tuple[Tensor, Tensor]:
-    result, stats, *_ = kernels.forward(loss.task(*args))
+    result, stats, *_ = kernel_calls.forward(loss.task(*args))
     return result, result.new_empty(0) if stats is None else stats
 
 
 def _fake_forward(loss: _Loss, *args: Any) -> tuple[Tensor, Tensor]:
-    result, stats, *_ = kernels.empty_outputs(
+    result, stats, *_ = kernel_calls.empty_outputs(
         loss.task(*args), lambda shape, dtype: args[0].new_empty(shape, dtype=dtype)
     )
     return result, result.new_empty(0) if stats is None else stats
@@ -43,7 +43,7 @@ def _backward(loss: _Loss, upstream: Tensor, stats: Tensor, operand: int, *args:
     task = loss.task(*args)
     if isinstance(task, Divergence):
         options["for_input"] = operand == 0
-    return kernels.backward(task, stats=stats if stats.numel() else None, upstream=upstream, **options)
+    return kernel_calls.backward(task, stats=stats if stats.numel() else None, upstream=upstream, **options)
 
 
 def _save(loss: _Loss, ctx: Any, args: Sequence[Any], result: Tensor, *for_kernel: Tensor | None) -> None:
@@ -77,7 +77,7 @@ class _Eager(torch.autograd.Function):
     def forward(ctx: Any, loss: _Loss, trains: bool, *args: Any) -> Tensor:
         task = loss.task(*args)
         options = {"prepare": True} if trains and can_prepare(task) else {}
-        result, stats, prepared, _ = kernels.forward(task, **options)
+        result, stats, prepared, _ = kernel_calls.forward(task, **options)
         ctx.loss = loss
         _save(loss, ctx, args, result, result.new_empty(0) if stats is None else stats, prepared)
         return result

@@ -34,11 +34,6 @@ class Blocks:
     sum_dtype: torch.dtype
 
 
-def check_budget(budget: object) -> None:
-    if budget is not None and (type(budget) is not int or budget <= 0):
-        raise ValueError(f"memory_budget must be a positive integer number of bytes, or None, not {budget!r}")
-
-
 def padded(classes: int) -> int:
     return -(-classes // _LINE) * _LINE
 

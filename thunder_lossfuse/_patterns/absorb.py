@@ -12,7 +12,8 @@ from thunder.core.proxies import ProxyTag, TensorProxy, pyval
 from thunder.core.symbol import BoundSymbol
 from thunder.core.utils import same_shape
 
-from thunder_lossfuse._backends.primitives import are_static, broadcast_shape, cast
+from thunder_lossfuse._backends.primitives import are_static, broadcast_shape, cast, padded, untransposed
+from thunder_lossfuse._patterns import refusals
 from thunder_lossfuse._patterns.dataflow import Dataflow
 from thunder_lossfuse._patterns.steps import Kind, Step, is_computed, is_detached, step_before, with_step
 from thunder_lossfuse._rules import cross_entropy, kl_div
@@ -124,8 +125,7 @@ class Absorber:
         to_source = sorted(range(len(origins)), key=origins.__getitem__)
         if to_source != sorted(to_source):
             self.operands[1] = prims.transpose(self.operands[1], tuple(to_source))
-            back = tuple(map(to_source.index, range(len(origins))))
-            self._restore.append(partial(prims.transpose, permutation=back))
+            self._restore.append(partial(untransposed, permutation=to_source))
         self.options = replace(self.options, dim=permutation[self.options.dim])
         return True
 
@@ -138,11 +138,8 @@ class Absorber:
         keeps_classes = shape[self.options.dim] == step.result.shape[self.options.dim]
         if not keeps_classes or len(shape) == 1 or math.prod(step.result.shape) <= self._least_kept * math.prod(shape):
             return False
-        starts, ends = row_shape(starts, dims), row_shape(ends, dims)
-        padding = [
-            (start, size - end, 0) for start, end, size in zip(starts, ends, row_shape(shape, dims), strict=True)
-        ]
-        self.operands[1] = prims.pad(cast(self.operands[1], dtypes.int64), self.options.ignore_index, padding)
+        starts, ends, labels = row_shape(starts, dims), row_shape(ends, dims), cast(self.operands[1], dtypes.int64)
+        self.operands[1] = padded(labels, starts, ends, row_shape(shape, dims), self.options.ignore_index)
         self._restore.append(
             partial(prims.slice_prim, start_indices=starts, end_indices=ends, strides=(1,) * len(ends))
         )
@@ -163,7 +160,7 @@ class Absorber:
         if rewritten is None:
             return False
         if not exclusive:
-            self._site.notes.append(f"{step.kind.value} stays separate, as its result is also used elsewhere")
+            self._site.notes.append(refusals.of_shared_softmax(step))
             return False
         self.operator, self.options = rewritten
         return True

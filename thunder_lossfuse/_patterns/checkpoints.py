@@ -10,7 +10,7 @@ from thunder.core.proxies import ProxyTag
 from thunder.core.symbol import BoundSymbol
 
 from thunder_lossfuse._patterns.absorb import LABEL_LOSSES
-from thunder_lossfuse._patterns.dataflow import tensor_inputs, tensor_outputs, written_by
+from thunder_lossfuse._patterns.dataflow import tensor_inputs, tensor_outputs, writes
 from thunder_lossfuse._patterns.heads import as_head
 from thunder_lossfuse._rules import kl_div, softmax
 from thunder_lossfuse._sites import walk
@@ -27,7 +27,7 @@ def with_checkpoints_opened(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbo
     for bsym in bsyms:
         makes_logits = any(each.name in logits for each in tensor_outputs(bsym))
         is_wanted = bsym.sym is ltorch.checkpoint and (makes_logits or any(b.sym in _LOSSES for b in walk(bsym)))
-        if not is_wanted or any(True for _ in written_by(bsym)):
+        if not is_wanted or writes(bsym):
             yield bsym
             continue
         kept = {value.name for value in (*bsym.flat_proxy_args, *bsym.flat_proxy_outs)}

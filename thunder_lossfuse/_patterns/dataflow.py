@@ -100,16 +100,16 @@ def written_by(bsym: BoundSymbol) -> Iterator[TensorProxy]:
             yield from tensor_inputs(inner)[:1]
 
 
+def writes(bsym: BoundSymbol) -> bool:
+    return any(True for _ in written_by(bsym))
+
+
 def _sharing_memory(bsym: BoundSymbol) -> list[TensorProxy]:
     # Thunder runs an auto-registered operation without knowing it, and many return an operand or a view of one.
     if bsym.sym is prims.update_aliases or _has_tag(bsym, prims.OpTags.AUTO_REGISTERED):
         return tensor_inputs(bsym) + tensor_outputs(bsym)
     if bsym.sym is prims.copy_:
         return [bsym.args[1], *tensor_outputs(bsym)]
-    if (
-        bsym.sym in _internals.view_symbols
-        or _has_tag(bsym, prims.OpTags.SHAPE_OP)
-        or any(True for _ in written_by(bsym))
-    ):
+    if bsym.sym in _internals.view_symbols or _has_tag(bsym, prims.OpTags.SHAPE_OP) or writes(bsym):
         return tensor_inputs(bsym)[:1] + tensor_outputs(bsym)
     return []

@@ -8,8 +8,9 @@ from thunder.core import prims
 from thunder.core.compile_data import get_compile_data
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx, TraceProvenance, from_trace
 
-from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs, tensor_outputs, written_by
+from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs, tensor_outputs, writes
 from thunder_lossfuse._rules.operators import is_operator
 from thunder_lossfuse._sites import walk
 
@@ -23,6 +24,13 @@ def grad_enabled() -> Iterator[None]:
         yield
     finally:
         compile_data.is_grad_enabled = before
+
+
+def with_operations(trace: TraceCtx, bsyms: Sequence[BoundSymbol], provenance: str) -> TraceCtx:
+    result = from_trace(trace)
+    result.bound_symbols = list(bsyms)
+    result.set_provenance(TraceProvenance(provenance))
+    return result
 
 
 def in_place_of(bsym: BoundSymbol, traced: Sequence[BoundSymbol], renamed: dict[Any, TensorProxy]) -> list[BoundSymbol]:
@@ -61,6 +69,6 @@ def _made_by(bsym: BoundSymbol) -> set[str]:
 
 
 def _may_move(bsym: BoundSymbol, position: int, flow: Dataflow) -> bool:
-    if any(True for _ in written_by(bsym)) or any(prims.OpTags.RANDOM_OP in (b.sym.tags or ()) for b in walk(bsym)):
+    if writes(bsym) or any(prims.OpTags.RANDOM_OP in (b.sym.tags or ()) for b in walk(bsym)):
         return False
     return not any(flow.is_overwritten_after(each, position) for each in (*tensor_inputs(bsym), *tensor_outputs(bsym)))

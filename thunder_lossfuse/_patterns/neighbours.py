@@ -1,23 +1,63 @@
 """Finds the work beside a loss that nvFuser would do in the loss's own kernels, and a Triton kernel would not."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from thunder.core import dtypes, prims
-from thunder.core.proxies import TensorProxy
+from thunder.core.langctxs import Languages, langctx
+from thunder.core.proxies import TensorProxy, variableify
 from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx, from_trace, tracectx
 
 from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_outputs
+from thunder_lossfuse._patterns.edits import grad_enabled, in_place_of
+from thunder_lossfuse._patterns.products import WeightedSum, find_weighted_sum
 from thunder_lossfuse._patterns.steps import ARITHMETIC, DETACH, VIEWS, is_detached, step_before
 from thunder_lossfuse._rules import kl_div, softmax
+from thunder_lossfuse._rules.cross_entropy import cross_entropy, takes_kernels
 from thunder_lossfuse._rules.operators import is_operator
-from thunder_lossfuse._sites import walk
+from thunder_lossfuse._sites import own_site, walk
 
 _FUSIBLE = ARITHMETIC | {
     getattr(prims, name) for name in ("convert_element_type", "exp", "log", "pow", "sum", "gather", "take_along_axis")
 }
 
 
-def fusible_neighbours(loss: BoundSymbol, flow: Dataflow) -> list[BoundSymbol]:
+def with_neighbours_considered(trace: TraceCtx) -> list[BoundSymbol]:
+    """Marks the operators that nvFuser has nothing to fuse with, or merges a neighbour into their kernels."""
+    flow = Dataflow(trace.bound_symbols)
+    for position, bsym in enumerate(trace.bound_symbols):
+        if not is_operator(bsym.sym):
+            continue
+        neighbours = _fusible_neighbours(bsym, flow)
+        *operands, options = bsym.args
+        options = replace(options, stands_alone=not neighbours)
+        if bsym.sym is cross_entropy:
+            options = replace(options, labels_are_inputs=_is_input(operands[1], flow))
+        marked = bsym.from_bsym(args=(*operands, options))
+        flow.replace(position, [marked])
+        if match := find_weighted_sum(marked, flow):
+            _merge(match, all(neighbour is match.product for neighbour in neighbours), flow, from_trace(trace))
+    return flow.operations()
+
+
+def _merge(match: WeightedSum, stands_alone: bool, flow: Dataflow, scratch: TraceCtx) -> None:
+    """Only where the kernels would take the merged operation."""
+    scores, *_, options = match.loss.args
+    if not takes_kernels(scores, replace(options, stands_alone=stands_alone)):
+        return
+    originals = match.loss.output, match.total.output
+    with tracectx(scratch), grad_enabled(), langctx(Languages.CLANG):
+        results = match.trace()
+    for original in (*originals, match.product.output):
+        flow.replace(flow.position(original), [])
+    renamed = {variableify(result): original for result, original in zip(results, originals, strict=True)}
+    flow.replace(match.position, in_place_of(match.loss, scratch.bound_symbols, renamed))
+    if site := own_site(match.loss):
+        site.fused.append("weighted sum")
+
+
+def _fusible_neighbours(loss: BoundSymbol, flow: Dataflow) -> list[BoundSymbol]:
     """The operations that make or also read the loss's N×V operands, and those that read an N×V result."""
     *operands, options = loss.args
     found = []
@@ -33,7 +73,7 @@ def fusible_neighbours(loss: BoundSymbol, flow: Dataflow) -> list[BoundSymbol]:
     return [bsym for bsym in found if bsym is not None and bsym is not loss and _is_fusible(bsym)]
 
 
-def is_input(tensor: TensorProxy, flow: Dataflow) -> bool:
+def _is_input(tensor: TensorProxy, flow: Dataflow) -> bool:
     """Whether it is an input of the trace, or a view of one."""
     producer = flow.producer(_behind_views(tensor, flow))
     return producer is None or producer.sym is prims.unpack_trivial

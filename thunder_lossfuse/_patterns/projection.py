@@ -1,23 +1,43 @@
 """Merges the linear layer that makes the logits into a cross-entropy, or says why not."""
 
 import torch
-from thunder.core.proxies import TensorProxy
+from thunder.core.proxies import TensorProxy, variableify
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx, from_trace, tracectx
 
 from thunder_lossfuse._backends.primitives import torch_dtype
 from thunder_lossfuse._environment import requested_budget
 from thunder_lossfuse._patterns import refusals
 from thunder_lossfuse._patterns.absorb import Absorber, names_of
+from thunder_lossfuse._patterns.dataflow import Dataflow
+from thunder_lossfuse._patterns.edits import grad_enabled, in_place_of
 from thunder_lossfuse._patterns.heads import as_head, with_added_bias
 from thunder_lossfuse._patterns.steps import Kind, Step, is_detached, steps_before
+from thunder_lossfuse._rules.cross_entropy import cross_entropy
 from thunder_lossfuse._rules.options import ProjectionOptions
 from thunder_lossfuse._rules.projection import linear_cross_entropy
+
+
+def with_heads_merged(trace: TraceCtx) -> list[BoundSymbol] | None:
+    """None if no layer is merged."""
+    flow, changed = Dataflow(trace.bound_symbols), False
+    for position, bsym in enumerate(trace.bound_symbols):
+        if bsym.sym is not cross_entropy:
+            continue
+        with tracectx(scratch := from_trace(trace)), grad_enabled():
+            absorber = _ProjectionAbsorber(bsym, flow)
+            absorber.absorb()
+            if absorber.changed:
+                changed, renamed = True, {variableify(absorber.trace()): bsym.output}
+                flow.replace(position, in_place_of(bsym, scratch.bound_symbols, renamed))
+    return flow.operations() if changed else None
 
 
 class _RefusalError(Exception):
     """The reason, and what the user can do."""
 
 
-class ProjectionAbsorber(Absorber):
+class _ProjectionAbsorber(Absorber):
     """Continues where an `Absorber` stopped. Here ignored rows cost nothing, and no tensor may have another reader."""
 
     _least_kept = 0.0

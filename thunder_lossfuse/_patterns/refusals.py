@@ -1,4 +1,4 @@
-"""Why a linear layer stays separate from its loss, and what the user can do about it."""
+"""Why a linear layer or a softmax stays separate from its loss, and what the user can do about it."""
 
 from collections.abc import Collection, Iterator
 
@@ -33,6 +33,10 @@ def notes(reason: str, logits: TensorProxy, flow: Dataflow) -> list[str]:
     if _follows_a_head(logits, flow, _SEARCH_DEPTH):
         return [f"linear stays separate: {reason}"]
     return [_OUTSIDE] if is_from_another_graph(logits.name) else []
+
+
+def of_shared_softmax(step: Step) -> str:
+    return f"{step.kind.value} stays separate, as its result is also used elsewhere"
 
 
 def of_step(step: Step) -> str:

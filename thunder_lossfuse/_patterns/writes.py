@@ -14,7 +14,7 @@ from thunder.core.transform_common import Transform
 from thunder_lossfuse import _internals
 from thunder_lossfuse._environment import nvfuser_runs_on
 from thunder_lossfuse._patterns.dataflow import tensor_inputs, written_by
-from thunder_lossfuse._patterns.transform import with_operations
+from thunder_lossfuse._patterns.edits import with_operations
 from thunder_lossfuse._registry import opaque
 
 _count_write = opaque("lossfuse_count_write", lambda tensor: None, torch.autograd.graph.increment_version)

@@ -6,13 +6,13 @@ from thunder.core import dtypes, prims
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 
-from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs, tensor_outputs, written_by
+from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs, tensor_outputs, writes
 from thunder_lossfuse._patterns.steps import DETACH, is_detached
 
 
 def has_effects(bsym: BoundSymbol) -> bool:
     """Beside its results."""
-    return prims.OpTags.DONT_DCE in (bsym.sym.tags or ()) or any(True for _ in written_by(bsym))
+    return prims.OpTags.DONT_DCE in (bsym.sym.tags or ()) or writes(bsym)
 
 
 def _differentiable_outputs(bsym: BoundSymbol) -> list[TensorProxy]:

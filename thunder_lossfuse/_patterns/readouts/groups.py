@@ -83,7 +83,7 @@ def _needed(bsyms: Sequence[BoundSymbol], uses: list[Use]) -> tuple[set[str], se
 def _note_shared_softmaxes(exposed: list[TensorProxy], flow: Dataflow) -> None:
     for step in filter(None, (step_before(tensor, flow) for tensor in exposed)):
         if step.kind in (Kind.SOFTMAX, Kind.LOG_SOFTMAX) and (site := own_site(step.bsym)):
-            site.notes.append(f"{step.kind.value} stays separate, as its result is also used elsewhere")
+            site.notes.append(refusals.of_shared_softmax(step))
 
 
 def _sharing_roots(uses: list[Use]) -> Iterator[list[Use]]:

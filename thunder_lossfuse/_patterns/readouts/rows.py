@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import torch
 from thunder import clang
-from thunder.core import dtypes, prims
+from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 
-from thunder_lossfuse._backends.primitives import are_static
+from thunder_lossfuse._backends.primitives import are_static, padded, untransposed
 from thunder_lossfuse._patterns.steps import Kind, Step
 
 ROW_VIEWS = (Kind.RESHAPE, Kind.PERMUTE, Kind.SLICE)
@@ -59,16 +59,6 @@ def backwards(values: TensorProxy, steps: Sequence[Step]) -> TensorProxy:
         else:
             values = clang.reshape(values, rows)
     return values
-
-
-def padded(values: TensorProxy, starts: Sequence[int], ends: Sequence[int], shape: Sequence[int]) -> TensorProxy:
-    """Undoes a slice of `shape`, with zeros."""
-    padding = [(start, size - end, 0) for start, end, size in zip(starts, ends, shape, strict=True)]
-    return prims.pad(values, dtypes.dtype_to_numbertype(values.dtype)(0), padding)
-
-
-def untransposed(values: TensorProxy, permutation: Sequence[int]) -> TensorProxy:
-    return prims.transpose(values, tuple(map([dim % values.ndim for dim in permutation].index, range(values.ndim))))
 
 
 def origins(source: TensorProxy, steps: Sequence[Step]) -> torch.Tensor:

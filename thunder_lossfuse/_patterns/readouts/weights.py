@@ -18,10 +18,9 @@ from thunder.core.pytree import tree_map
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, from_trace, tracectx
 
-from thunder_lossfuse._backends.primitives import are_static, cast, filled, per_row, sum_over
+from thunder_lossfuse._backends.primitives import are_static, cast, filled, padded, per_row, sum_over, untransposed
 from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs, tensor_outputs
 from thunder_lossfuse._patterns.edits import grad_enabled, in_order, in_place_of
-from thunder_lossfuse._patterns.readouts import rows
 from thunder_lossfuse._patterns.readouts.gradients import Gradients
 from thunder_lossfuse._patterns.steps import TRANSPARENT
 from thunder_lossfuse._rules.readout import linear_readout, readout, tie
@@ -161,9 +160,9 @@ class _Transposer:
             kept = [dim for dim, size in zip(settings[1], shape, strict=True) if size == gradient.shape[dim]]
             gradient = sum_over(gradient, tuple(dim for dim in range(gradient.ndim) if dim not in kept))
         if symbol is prims.transpose:
-            return rows.untransposed(gradient, settings[0])
+            return untransposed(gradient, settings[0])
         if symbol is prims.slice_prim:
-            return rows.padded(gradient, settings[0], settings[1], shape)
+            return padded(gradient, settings[0], settings[1], shape)
         return clang.reshape(gradient, shape)
 
     def _constant(self, value: Any) -> Any:

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.fx
-from thunder.dynamo.utils import LazyInductorModule
 
+from thunder_lossfuse import _internals
+from thunder_lossfuse._capture.fx.nodes import example_of
+from thunder_lossfuse._environment import names_among
 from thunder_lossfuse._library.sharded import has_dtensor
 from thunder_lossfuse._registry import registry
 
@@ -14,7 +16,7 @@ _CONVERSIONS = ("from_local", "to_local", "redistribute")
 
 def aware_of_dtensors(stock_split: Callable[..., Any]) -> Callable[..., Any]:
     def split(graph_module: torch.fx.GraphModule, jit: Any, options: dict[str, Any], **rest: Any) -> Any:
-        names = [getattr(executor, "name", executor) for executor in options.get("executors") or ()]
+        names = names_among(options.get("executors") or ())
         if registry.name not in names or not trains_dtensors(graph_module.graph):
             return stock_split(graph_module, jit, options, **rest)
         # The splitter would give these to Thunder by their names, and Thunder has no gradient for them.
@@ -25,16 +27,16 @@ def aware_of_dtensors(stock_split: Callable[..., Any]) -> Callable[..., Any]:
                 node.target = _renamed(node.target)
         parts, info = stock_split(graph_module, jit, options, **rest)
         # Inductor would get symbolic sizes, at which it cannot differentiate a DTensor's view.
-        for part in parts.children():
-            if isinstance(part, LazyInductorModule) and trains_dtensors(part.graph):
-                part.compiled_fn = part.graph_module
+        for part in _internals.parts_for_inductor(parts):
+            if trains_dtensors(part.graph):
+                _internals.leave_uncompiled(part)
         return parts, info
 
     return split
 
 
 def trains_dtensors(graph: torch.fx.Graph) -> bool:
-    examples: list[Any] = [node.meta.get("example_value") for node in graph.nodes]
+    examples = [example_of(node) for node in graph.nodes]
     return any(has_dtensor([each]) and each.requires_grad for each in examples)
 
 

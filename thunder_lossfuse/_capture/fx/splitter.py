@@ -1,55 +1,35 @@
-"""Keeps losses inside Thunder under `thunderfx`.
+"""Answers for the splitter of `thunderfx`.
 
-Its splitter judges each node by Thunder's own symbols, without asking any executor, and sends `kl_div` and every
-signature that they refuse to Inductor. The wrapper below changes its answer only when `lossfuse_ex` is in use,
-and for `thunder_lossfuse.functional`.
+It judges each node by Thunder's own symbols, without asking any executor, and sends `kl_div` and every signature that
+they refuse to Inductor. The answer changes only when `lossfuse_ex` is in use, and for `thunder_lossfuse.functional`.
 """
 
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.fx
 import torch.nn.functional as F
-from thunder.core.trace import get_tracectx
 
 from thunder_lossfuse import _internals, _kernels
-from thunder_lossfuse._capture import dtensors, fx_dtensors, source
-from thunder_lossfuse._capture.dispatch import capture
-from thunder_lossfuse._capture.signatures import FUNCTIONS, TWINS, Function
-from thunder_lossfuse._environment import NVFUSER, backend_among
+from thunder_lossfuse._capture import dtensors
+from thunder_lossfuse._capture.fx.checkpoints import redirect_losses
+from thunder_lossfuse._capture.fx.nodes import Nodes, callee_of, caught_function, example_of, reachable, writes
+from thunder_lossfuse._capture.signatures import TWINS
+from thunder_lossfuse._environment import NVFUSER, backend_among, names_among
 from thunder_lossfuse._library.sharded import has_dtensor
 from thunder_lossfuse._registry import registry
 
 _Check = Callable[[torch.fx.Node, dict[str, Any]], tuple[bool, Any]]
-Nodes = set[torch.fx.Node]
 _LOSSES = ("cross_entropy", "log_softmax", "logsumexp", "kl_div")  # a softmax alone is mostly attention
 _CASTS = (torch.Tensor.half, torch.Tensor.bfloat16, torch.Tensor.double)
 _PRODUCTS = (torch.mm, torch.addmm, torch.Tensor.mm, torch.Tensor.addmm)
 
 
-def install() -> None:
-    _internals.wrap_splitter(fx_dtensors.aware_of_dtensors)
-    _internals.wrap_splitter_check(_aware_of_losses)
-    _internals.torch_to_thunder[_call_in_checkpoint] = _call_in_checkpoint
-
-
-def _callee(node: torch.fx.Node) -> Any:
-    if node.op == "call_method":
-        return getattr(torch.Tensor, str(node.target), None)
-    return node.target if callable(node.target) else None
-
-
-def caught_function(node: torch.fx.Node) -> Function | None:
-    callee = _callee(node)
-    return FUNCTIONS.get(TWINS.get(callee, callee))
-
-
-def _aware_of_losses(stock_check: _Check, top_level: bool) -> _Check:
+def aware_of_losses(stock_check: _Check, top_level: bool) -> _Check:
     def check(node: torch.fx.Node, thunder_options: dict[str, Any]) -> tuple[bool, Any]:
         executors = thunder_options.get("executors") or ()
-        names = [getattr(executor, "name", executor) for executor in executors]
+        names = names_among(executors)
 
         def is_caught(node: torch.fx.Node) -> bool:
             return node.target in TWINS or (registry.name in names and caught_function(node) is not None)
@@ -68,7 +48,7 @@ def _aware_of_losses(stock_check: _Check, top_level: bool) -> _Check:
             return True, None
         supported, reason = stock_check(node, thunder_options)
         if supported and top_level and node.target is torch.ops.higher_order.tag_activation_checkpoint:
-            _redirect_losses(node, is_caught)
+            redirect_losses(node, is_caught)
         return supported, reason
 
     return check
@@ -78,7 +58,7 @@ def _is_ordinary_loss(node: torch.fx.Node, suits_us: Callable[[torch.device], bo
     """Whether the call is one that the checkers accept. The others are left to the splitter."""
     if caught_function(node) is None or node.kwargs.get("out") is not None:
         return False
-    values = [operand.meta.get("example_value") for operand in node.all_input_nodes]
+    values = [example_of(operand) for operand in node.all_input_nodes]
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     return (
         len(tensors) == len(values)
@@ -91,27 +71,18 @@ def _is_ordinary_loss(node: torch.fx.Node, suits_us: Callable[[torch.device], bo
 
 def _is_sharded_loss(node: torch.fx.Node) -> bool:
     """Not for each row: Thunder refuses an upstream DTensor whose strides differ from the result's, as a sum's do."""
-    examples: Any = torch.fx.map_arg((node.args, node.kwargs), lambda each: each.meta.get("example_value"))
-    named = dtensors.sharded_call(_callee(node), *examples)
+    examples: Any = torch.fx.map_arg((node.args, node.kwargs), example_of)
+    named = dtensors.sharded_call(callee_of(node), *examples)
     return named is not None and named["reduction"] != "none"
 
 
 def _spreads_beyond_thunder(node: torch.fx.Node) -> bool:
     """Whether it trains through a DTensor or prepares one for a loss. The splitter accepts casts that then raise."""
-    examples: list[Any] = [each.meta.get("example_value") for each in node.all_input_nodes]
+    examples = [example_of(each) for each in node.all_input_nodes]
     spread = [each for each in examples if has_dtensor([each])]
     if any(each.requires_grad for each in spread):
         return True
-    return bool(spread) and any(map(caught_function, _reachable([node], _users_before_a_layer)))
-
-
-def _reachable(nodes: Iterable[torch.fx.Node], ahead: Callable[[torch.fx.Node], Iterable[torch.fx.Node]]) -> Nodes:
-    pending, seen = list(nodes), set(nodes)
-    while pending:
-        found = set(ahead(pending.pop())) - seen
-        pending += found
-        seen |= found
-    return seen
+    return bool(spread) and any(map(caught_function, reachable([node], _users_before_a_layer)))
 
 
 def _users_before_a_layer(node: torch.fx.Node) -> list[torch.fx.Node]:
@@ -125,49 +96,27 @@ def _has_a_loss(nodes: Nodes, suits_us: Callable[[torch.device], bool], losses: 
 
 def _detaches_near_a_loss(node: torch.fx.Node, suits_us: Callable[[torch.device], bool]) -> bool:
     """It would go to Inductor, and cut a teacher or a logged statistic off from the loss."""
-    if _callee(node) not in (torch.detach, torch.Tensor.detach):
+    if callee_of(node) not in (torch.detach, torch.Tensor.detach):
         return False
-    if not _internals.stands_for_plain_tensor(node.meta.get("example_value")):
+    if not _internals.stands_for_plain_tensor(example_of(node)):
         return False
-    later = _reachable([node], lambda each: each.users)
+    later = reachable([node], lambda each: each.users)
     if _has_a_loss(later, suits_us, ["kl_div"]):
         return True
-    if any(map(_writes, later)):  # Thunder does not know that a detached tensor shares its memory
+    if any(map(writes, later)):  # Thunder does not know that a detached tensor shares its memory
         return False
-    sources = _reachable([node], lambda each: () if each.target is F.linear else each.all_input_nodes)
-    return _has_a_loss(later | _reachable(sources, _users_before_a_layer), suits_us)
-
-
-def _writes(node: torch.fx.Node) -> bool:
-    name = str(getattr(node.target, "__name__", node.target))
-    is_in_place = name.endswith("_") or name == "setitem" or (name[0] == "i" and hasattr(operator, f"__{name}__"))
-    return is_in_place or bool(node.kwargs.get("inplace")) or "out" in node.kwargs
+    sources = reachable([node], lambda each: () if each.target is F.linear else each.all_input_nodes)
+    return _has_a_loss(later | reachable(sources, _users_before_a_layer), suits_us)
 
 
 def _makes_logits(node: torch.fx.Node, suits_us: Callable[[torch.device], bool]) -> bool:
     """Whether it is a part of a head that the splitter would refuse, cutting the linear layer off from its loss."""
-    values: list[Any] = [each.meta.get("example_value") for each in (node, *node.all_input_nodes)]
+    values = [example_of(each) for each in (node, *node.all_input_nodes)]
     if node.kwargs or not all(_internals.stands_for_plain_tensor(each) and each.is_floating_point() for each in values):
         return False
     device, dtypes = values[0].device.type, [each.dtype for each in values]
     if node.target is F.linear:  # the splitter tries it without autocast, which fails for operands of two dtypes
         is_part = torch.is_autocast_enabled(device) and dtypes[0] is torch.get_autocast_dtype(device)
     else:  # Thunder runs these without knowing them, and so without autocast
-        is_part = _callee(node) in _CASTS or (_callee(node) in _PRODUCTS and len(set(dtypes)) == 1)
-    return is_part and _has_a_loss(_reachable([node], _users_before_a_layer), suits_us)
-
-
-def _redirect_losses(checkpoint: torch.fx.Node, is_caught: Callable[[torch.fx.Node], bool]) -> None:
-    """Thunder calls a checkpointed graph without its interpreter, so no lookaside would see these calls."""
-    body = getattr(checkpoint.graph.owning_module, str(checkpoint.all_input_nodes[0].target))
-    for node in body.graph.nodes:
-        if is_caught(node):
-            node.args = ([*FUNCTIONS, *TWINS].index(_callee(node)), source.of_node(node), *node.args)
-            node.op, node.target = "call_function", _call_in_checkpoint
-    body.recompile()
-
-
-def _call_in_checkpoint(callee_index: int, called_at: str, /, *args: Any, **kwargs: Any) -> Any:
-    callee = [*FUNCTIONS, *TWINS][callee_index]
-    # The splitter also keeps a copy of the graph, which its reports run on real tensors.
-    return capture(callee, called_at, args, kwargs) if get_tracectx() else callee(*args, **kwargs)
+        is_part = callee_of(node) in _CASTS or (callee_of(node) in _PRODUCTS and len(set(dtypes)) == 1)
+    return is_part and _has_a_loss(reachable([node], _users_before_a_layer), suits_us)
