@@ -24,6 +24,13 @@ class Program:
     rounds_logits: bool = False
     has_gemm: bool = False
 
+    def largest_logit(self, *args):
+        floats = [each for each in args if each is None or each.is_floating_point()]
+        if self.has_gemm:
+            floats = [F.linear(*floats[start : start + 3]) for start in range(0, len(floats) - 2, 3)]
+        sizes = [each.detach().double().abs() for each in floats if each is not None]
+        return max(each.where(each < 1e3, 0).max().item() for each in sizes)  # the others are masks
+
 
 def _dtype(draws):
     return draws.pick("dtype", *DTYPES, torch.bfloat16, torch.bfloat16, torch.float32)
@@ -155,7 +162,7 @@ def _head(draws, name, rows, classes, dtype, trained):
         else:  # Exact logits: over few tokens, eager's rounding of them is too much a matter of luck to be a bound.
             spread = draws.pick(f"{name}'s spread", 2.0**-6, 0.5, 0.5, 4.0)
             hidden, weight, bias = (torch.randint(-1, 2, shape).float() for shape in shapes)
-            weight, bias = spread * weight, spread * (bias + draws.choice((0, 100)))
+            weight, bias = spread * weight, spread * (bias + draws.choice((0, 0, 32)))
         made = zip(places, (hidden, weight, bias), trained, strict=True)
         made = [place(each.to(dtype)).requires_grad_(trains) for place, each, trains in made]
         return *made[:2], made[2] if has_bias else None

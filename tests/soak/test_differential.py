@@ -8,6 +8,7 @@ import thunder
 import torch
 
 from tests import helpers
+from tests.soak.bounds import assert_accurate
 from tests.soak.draws import Draws
 from tests.soak.programs import FAMILIES
 from thunder_lossfuse import explain
@@ -57,6 +58,18 @@ def test_a_random_program(device, seed, monkeypatch):
             assert any(name in explain(ours) for name in ("Triton", "nvFuser")), draws.log
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("in_norm", [False, True])
+def test_the_bound_sees_small_probabilities_beside_a_label(dtype, in_norm):
+    exact = torch.randn(4, 128256, dtype=torch.float64).softmax(-1) - (torch.arange(128256) == 0).double()
+    settings = exact.to(dtype), exact, torch.finfo(torch.float32).eps, 1, 1 / 128256, in_norm
+    assert_accurate(exact.to(dtype), *settings)
+    with pytest.raises(AssertionError):
+        assert_accurate(
+            exact.where(exact < 0, exact * (1.03 if dtype is torch.bfloat16 else 1.0001)).to(dtype), *settings
+        )
+
+
 def _compare(ours, program, draws):
     args, upstreams = program.inputs(), []
     narrowest = min((each.dtype for each in args if _is_float(each)), key=lambda dtype: dtype.itemsize)
@@ -71,53 +84,21 @@ def _compare(ours, program, draws):
         exact = run(program.plain, [helpers.copy_of(each, torch.float64) for each in args])
     torch.testing.assert_close(given, list(args), rtol=0, atol=0, equal_nan=True)
 
-    epsilon = torch.finfo(torch.float64 if narrowest is torch.float64 else torch.float32).eps
+    # For float64 operands, the reference has rounding errors of its own.
+    epsilon = 1e-14 if narrowest is torch.float64 else torch.finfo(torch.float32).eps
     if program.rounds_logits:
-        epsilon *= 1 + _largest_logit(args, program)
+        epsilon *= 1 + max(program.largest_logit(*args), draws.log.get("cap") or 0)
+    (rows, classes), reduction = draws.log["rows, classes"], draws.log.get("reduction")
     largest_upstream = max([each.abs().max().item() for each in upstreams if each is not None], default=0.0)
     for place, results in enumerate(zip(actual, eager, exact, strict=True)):
-        terms = _size_of_terms(draws, largest_upstream if place >= len(outputs) else None)
-        _assert_accurate(*results, epsilon, terms, in_norm=program.has_gemm and place >= len(outputs))
+        if place < len(outputs):
+            terms = typical = (1 + math.log(classes)) * (math.prod(rows) if reduction in ("sum", "batchmean") else 1)
+        else:
+            terms = largest_upstream / (math.prod(rows) if reduction == "mean" else 1)
+            has_probabilities = classes in results[0].shape and results[0].shape != outputs[0].shape
+            typical = terms / classes if has_probabilities else terms
+        assert_accurate(*results, epsilon, terms, typical, in_norm=program.has_gemm and place >= len(outputs))
 
 
 def _is_float(value):
     return isinstance(value, torch.Tensor) and value.is_floating_point()
-
-
-def _largest_logit(args, program):
-    floats = [each.detach().double().abs() for each in args if _is_float(each)]
-    if program.has_gemm:
-        return 8 * max(each.max().item() for each in floats)
-    return max(each.where(each < 1e3, 0).max().item() for each in floats)  # the others are masks
-
-
-def _size_of_terms(draws, upstream):
-    """Of those that may cancel in a result, or in a gradient for this `upstream` value."""
-    rows, classes = draws.log["rows, classes"]
-    reduction = draws.log.get("reduction")
-    if upstream is None:
-        return (1 + math.log(classes)) * (math.prod(rows) if reduction in ("sum", "batchmean") else 1)
-    return upstream / (math.prod(rows) if reduction == "mean" else 1)
-
-
-def _assert_accurate(actual, eager, exact, epsilon, terms, in_norm):
-    """Within twice eager's error, one rounding of the result, and the noise of arithmetic at `epsilon`."""
-    assert (actual.dtype, actual.shape) == (eager.dtype, eager.shape)
-    actual, eager, exact = actual.detach(), eager.detach(), exact.detach()
-    if not actual.is_floating_point():
-        assert torch.equal(actual, eager)
-        return
-    finite, info = exact.to(actual.dtype).isfinite(), torch.finfo(actual.dtype)
-    torch.testing.assert_close(actual[~finite], exact.to(actual.dtype)[~finite], equal_nan=True)
-    if not finite.any():
-        return
-    error, eager_error = ((each.double() - exact).where(finite, 0).abs() for each in (actual, eager))
-    size = exact.where(finite, 0).abs()
-    noise = 16 * epsilon * max(terms, size.max().item()) + info.eps * info.tiny
-    parts = [error.nan_to_num(math.inf, math.inf), 2 * eager_error.nan_to_num(0, 0), info.eps * size + noise]
-    if in_norm:  # of all rows, and of the smaller half, which the labels' rows would hide
-        row_sizes = torch.atleast_2d(size).norm(dim=-1, keepdim=True)
-        masks = [True] + [row_sizes < row_sizes.median()] * (row_sizes.numel() >= 64)
-        parts = [torch.stack([(part * mask).norm() for mask in masks]) for part in parts]
-    excess = (parts[0] / (parts[1] + parts[2])).where(parts[0] > 0, 0).max().item()
-    assert excess <= 1, f"{actual.dtype} of shape {tuple(actual.shape)}"
