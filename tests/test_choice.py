@@ -1,8 +1,6 @@
 """Which back end runs a loss."""
 
 import re
-import subprocess
-import sys
 
 import pytest
 import thunder
@@ -112,20 +110,3 @@ def test_triton_forced_where_it_cannot_run_warns(monkeypatch):
     with pytest.warns(UserWarning, match='backend="triton" has no effect on cpu tensors'):
         torch.testing.assert_close(compiled(*args), ALONE["plain"](*args))
     assert re.search("torch +the Triton kernels need an NVIDIA GPU", explain(compiled))
-
-
-def test_without_triton():
-    script = """
-import sys
-sys.modules["triton.compiler"] = sys.modules["triton"] = None
-import pytest, thunder, torch, torch.nn.functional as F
-from thunder_lossfuse import LossFuseExecutor, functional, lossfuse_ex
-
-x, y = torch.randn(2, 3), torch.tensor([1, -100])
-for fn in (thunder.jit(F.cross_entropy, executors=[lossfuse_ex]), functional.cross_entropy):
-    torch.testing.assert_close(fn(x, y, label_smoothing=0.3), F.cross_entropy(x, y, label_smoothing=0.3))
-with pytest.raises(ImportError, match="Triton is not installed"):
-    LossFuseExecutor("triton")
-"""
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr

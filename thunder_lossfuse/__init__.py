@@ -1,5 +1,8 @@
 """Fused cross-entropy, softmax and KL divergence for the Lightning Thunder compiler."""
 
+from thunder_lossfuse import _versions  # noqa: F401  # before anything imports Thunder
+
+# isort: split
 from thunder_lossfuse import functional
 from thunder_lossfuse._executor import LossFuseExecutor, lossfuse_ex
 from thunder_lossfuse._huggingface.twin import loss_only

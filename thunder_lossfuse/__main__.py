@@ -16,8 +16,7 @@ import torch.nn.functional as F
 from tabulate import tabulate
 from torch import nn
 
-from thunder_lossfuse import explain, lossfuse_ex
-from thunder_lossfuse._environment import NVFUSER
+from thunder_lossfuse import _nvfuser, explain, lossfuse_ex
 from thunder_lossfuse._kernels import why_unavailable
 
 __all__: list[str] = []
@@ -64,14 +63,13 @@ def _train(model: nn.Module, forward: Callable[..., torch.Tensor], tokens: torch
 
 
 def _installed(device: torch.device) -> list[tuple[str, str]]:
-    nvfuser = thunder.get_executor(NVFUSER)
     return [
         ("Python", platform.python_version()),
         ("torch", torch.__version__),
         ("Thunder", metadata.version("lightning-thunder")),
         ("GPU", torch.cuda.get_device_name() if torch.cuda.is_available() else "none"),
         ("Triton", why_unavailable(device) or metadata.version("triton")),
-        ("nvFuser", str(nvfuser.version) if nvfuser else "not available"),
+        ("nvFuser", _nvfuser.why_unavailable() or str(thunder.get_executor(_nvfuser.NVFUSER).version)),
     ]
 
 

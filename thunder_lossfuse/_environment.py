@@ -4,11 +4,10 @@ from collections.abc import Iterable
 
 from thunder.core.compile_data import get_compile_data
 from thunder.core.devices import Device, DeviceType
-from thunder.extend import Executor, get_executor
+from thunder.extend import Executor
 
+from thunder_lossfuse._nvfuser import NVFUSER
 from thunder_lossfuse._registry import registry
-
-NVFUSER = "nvfuser"
 
 
 def active_executors() -> tuple[Executor, ...]:
@@ -53,9 +52,3 @@ def is_gpu(device: Device) -> bool:
 
 def nvfuser_runs_on(device: Device) -> bool:
     return is_gpu(device) and any(executor.name == NVFUSER for executor in active_executors())
-
-
-def why_no_nvfuser() -> str:
-    if get_executor(NVFUSER) is None:
-        return "nvFuser is not installed or does not import"
-    return "nvFuser is not in the executor list; use executors=[lossfuse_ex, *thunder.get_default_executors()]"

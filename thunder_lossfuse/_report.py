@@ -19,8 +19,8 @@ from thunder_lossfuse._capture import source
 from thunder_lossfuse._capture.fx.dtensors import trains_dtensors
 from thunder_lossfuse._capture.fx.nodes import caught_function, example_of
 from thunder_lossfuse._capture.signatures import FUNCTIONS
-from thunder_lossfuse._environment import NVFUSER
 from thunder_lossfuse._library.sharded import has_dtensor
+from thunder_lossfuse._nvfuser import NVFUSER
 from thunder_lossfuse._patterns.transform import rewritten_trace
 from thunder_lossfuse._rules.operators import is_operator
 from thunder_lossfuse._sites import Site, own_site, sites_within, walk

@@ -10,8 +10,11 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import get_tracectx
 from thunder.extend import Executor
 
+from thunder_lossfuse import _nvfuser
 from thunder_lossfuse._backends.choice import why_no_kernels
-from thunder_lossfuse._environment import earlier_executors, is_gpu, nvfuser_runs_on, why_no_nvfuser
+from thunder_lossfuse._environment import earlier_executors, is_gpu, nvfuser_runs_on, requested_backend
+
+_NVFUSER_LEFT_OUT = "nvFuser is not in the executor list. Use executors=[lossfuse_ex, *thunder.get_default_executors()]"
 
 
 def unsupported_operands(loss: str, tensors: Sequence[TensorProxy]) -> str | None:
@@ -32,7 +35,21 @@ def unsupported_operands(loss: str, tensors: Sequence[TensorProxy]) -> str | Non
 def why_unfused(device: Device) -> str | None:
     """Why neither back end can fuse anything on this GPU."""
     if is_gpu(device) and not nvfuser_runs_on(device) and (no_kernels := why_no_kernels(device)):
-        return f"{no_kernels}, and {why_no_nvfuser()}"
+        return f"{no_kernels}; and {_nvfuser.why_unavailable() or _NVFUSER_LEFT_OUT}"
+    return None
+
+
+def missing_backend(device: Device) -> tuple[str, str] | None:
+    """The effect and the reason, where a back end that the user counts on cannot run."""
+    backend = requested_backend()
+    if reason := why_unfused(device):
+        return "losses on the GPU run unfused, slowly and in much memory", reason
+    if backend == "triton" and (reason := why_no_kernels(device)):
+        return f'backend="triton" has no effect on {device.type} tensors', reason
+    if is_gpu(device) and backend == "auto" and (reason := why_no_kernels(device)):
+        return "nvFuser takes all losses, and no linear layer is fused", reason
+    if is_gpu(device) and backend == "auto" and (reason := _nvfuser.why_broken()):
+        return "the losses run in Triton, and the rest of the model without nvFuser", reason
     return None
 
 

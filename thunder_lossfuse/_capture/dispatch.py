@@ -12,11 +12,10 @@ from thunder.core.trace import get_tracectx
 from thunder.extend import get_executor
 
 from thunder_lossfuse import _internals
-from thunder_lossfuse._backends.choice import why_no_kernels
 from thunder_lossfuse._capture import checkers, dtensors, eager, source
 from thunder_lossfuse._capture.guards import pinned
 from thunder_lossfuse._capture.signatures import FUNCTIONS, TRANSLATIONS, TWINS, parse
-from thunder_lossfuse._environment import active_executors, earlier_executors, is_gpu, requested_backend
+from thunder_lossfuse._environment import active_executors, earlier_executors, is_gpu
 from thunder_lossfuse._patterns.transform import LossFuseTransform, ProjectionTransform
 from thunder_lossfuse._registry import registry
 from thunder_lossfuse._rules.operators import is_operator
@@ -97,12 +96,10 @@ def _trace(callee: Callable[..., Any], site: Site, args: Sequence[Any], kwargs: 
         return call.stock()
 
     device = tensors[0].device
-    if reason := checkers.why_unfused(device):
+    if missing := checkers.missing_backend(device):
+        effect, reason = missing
         site.notes.append(reason)
-        _warn(f"losses on the GPU run unfused, slowly and in much memory: {reason}")
-    elif requested_backend() == "triton" and (reason := why_no_kernels(device)):
-        site.notes.append(reason)
-        _warn(f'backend="triton" has no effect on {device.type} tensors: {reason}')
+        _warn(f"{effect}: {reason}")
     site.fallback = checkers.slower_than_stock(site.loss, device)
     return call.stock() if site.fallback else call.ours(dtype)
 

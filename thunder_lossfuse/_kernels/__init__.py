@@ -8,6 +8,7 @@ from types import ModuleType
 import torch
 
 from thunder_lossfuse._tasks import CrossEntropy, Divergence, Readout, Shape, Softmax
+from thunder_lossfuse._versions import INSTALL_TRITON
 
 # The numbers that a row keeps for the backward pass.
 STATISTICS = {CrossEntropy: 4, Softmax: 2, Divergence: 4}
@@ -40,7 +41,7 @@ def why_no_triton() -> str | None:
     try:
         for_task(CrossEntropy)
     except Exception as error:  # a broken or older Triton fails in many ways
-        return f"Triton is not installed or does not import ({error})"
+        return f"Triton is not installed or does not import ({error}). Run: {INSTALL_TRITON}"
     return None
 
 
@@ -60,5 +61,5 @@ def why_unavailable(device: torch.device) -> str | None:
     try:
         triton.runtime.driver.active.get_current_target()
     except Exception as error:  # it builds its driver with a C compiler on first use
-        return f"Triton cannot start ({error})"
+        return f"Triton cannot start ({error}). It needs Python's headers, and a C compiler on PATH or in CC"
     return None

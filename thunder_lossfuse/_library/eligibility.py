@@ -1,5 +1,6 @@
 """Whether a call of `functional` is plainly valid, so that the kernels or the chunks may take it."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -20,8 +21,15 @@ def are_plain(input: Any, *others: Any) -> bool:
     return alike and input.ndim > 0 and input.dtype in FLOATS
 
 
+def have_kernels(device: torch.device) -> bool:
+    reason = _kernels.why_unavailable(device)
+    if reason and device.type == "cuda":
+        warnings.warn(f"thunder_lossfuse: functional runs torch's own operations: {reason}", stacklevel=1)
+    return not reason
+
+
 def suit_kernels(input: Any, *others: Any) -> bool:
-    return are_plain(input, *others) and not _kernels.why_unavailable(input.device)
+    return are_plain(input, *others) and have_kernels(input.device)
 
 
 def are_ordinary(ignore_index: Any, reduction: Any, label_smoothing: Any) -> bool:
@@ -65,7 +73,7 @@ def suit_chunks(args: from_hidden.Arguments) -> bool:
 
 def uses_kernels(tensor: Tensor) -> bool:
     """Whether chunks on its device do."""
-    return tensor.is_cuda and not _kernels.why_unavailable(tensor.device)
+    return tensor.is_cuda and have_kernels(tensor.device)
 
 
 def runs_in_chunks(*tensors: Tensor) -> bool:

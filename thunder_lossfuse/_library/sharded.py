@@ -9,7 +9,7 @@ import torch.distributed as dist
 from thunder.core.trace import get_tracectx
 from torch import Tensor
 
-from thunder_lossfuse import _internals, _kernels
+from thunder_lossfuse import _internals
 from thunder_lossfuse._library import eligibility, from_hidden
 from thunder_lossfuse._library.shard_statistics import Shard, gathered, log_probabilities
 from thunder_lossfuse._rules.cross_entropy import from_log_probabilities, label_task
@@ -88,7 +88,7 @@ def cross_entropy(
     if logits.dtype not in eligibility.FLOATS or not logits.ndim:
         raise TypeError(f"input must be floating-point logits, not {logits.dtype} of shape {tuple(logits.shape)}")
     options = ClassOptions(logits.ndim - 1, eligibility.cast_dtype(logits), reduction, ignore_index, smoothing)
-    shard = Shard(group, None, None, uses_kernels=not _kernels.why_unavailable(logits.device))
+    shard = Shard(group, None, None, uses_kernels=eligibility.have_kernels(logits.device))
     return _like(input, _loss([logits.movedim(dim, -1)], shard, _whole(target), _whole(weight), options))
 
 

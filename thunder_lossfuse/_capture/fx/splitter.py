@@ -16,8 +16,9 @@ from thunder_lossfuse._capture import dtensors
 from thunder_lossfuse._capture.fx.checkpoints import redirect_losses
 from thunder_lossfuse._capture.fx.nodes import Nodes, callee_of, caught_function, example_of, reachable, writes
 from thunder_lossfuse._capture.signatures import TWINS
-from thunder_lossfuse._environment import NVFUSER, backend_among, names_among
+from thunder_lossfuse._environment import backend_among, names_among
 from thunder_lossfuse._library.sharded import has_dtensor
+from thunder_lossfuse._nvfuser import NVFUSER
 from thunder_lossfuse._registry import registry
 
 _Check = Callable[[torch.fx.Node, dict[str, Any]], tuple[bool, Any]]

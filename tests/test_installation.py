@@ -1,0 +1,145 @@
+"""What the wheel holds, and what a user is told when a dependency is missing, broken or of another version."""
+
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import thunder
+import torch
+import torch.nn.functional as F
+from packaging.metadata import Metadata
+
+from thunder_lossfuse import _kernels, _nvfuser, _versions, explain, functional, lossfuse_ex
+
+ROOT = Path(__file__).parent.parent
+DEFAULTS = thunder.get_default_executors()
+
+
+def test_the_wheel(tmp_path):
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path)
+    shutil.copytree(ROOT / "thunder_lossfuse", tmp_path / "thunder_lossfuse")
+    build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
+    subprocess.run([sys.executable, "-c", build], cwd=tmp_path, check=True, capture_output=True)
+    wheel = zipfile.ZipFile(*tmp_path.glob("dist/*.whl"))
+    sources = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("thunder_lossfuse/**/*.py")}
+    assert {name for name in wheel.namelist() if "dist-info" not in name} == {*sources, "thunder_lossfuse/py.typed"}
+    assert any(name.endswith("licenses/LICENSE") for name in wheel.namelist())
+
+    (text,) = (wheel.read(name) for name in wheel.namelist() if name.endswith("METADATA"))
+    needs = {each.name: each.specifier for each in Metadata.from_email(text).requires_dist if not each.marker}
+    assert tuple(needs["torch"].filter(f"2.{minor}" for minor in range(20))) == _versions.TORCH
+    assert str(needs["lightning-thunder"]) == f"=={_versions.THUNDER}"
+
+
+def import_again(monkeypatch, torch_version="2.11.0+cu130", **versions):
+    versions = {"lightning-thunder": _versions.THUNDER, "triton": "3.6.0"} | versions
+    monkeypatch.setattr(torch, "__version__", torch_version)
+    monkeypatch.setattr("importlib.metadata.version", versions.get)
+    runpy.run_path(_versions.__file__)
+
+
+@pytest.mark.parametrize(
+    ("versions", "message"),
+    [
+        ({"torch_version": "2.12.1"}, r"torch 2.12.1 is not supported.*pip install 'torch==2.11.\*'"),
+        ({"torch_version": "2.1.0"}, "torch 2.1.0 is not supported"),
+        ({"lightning-thunder": "0.2.6"}, "0.2.6 is not supported.*pip install lightning-thunder==0.2.7"),
+        ({"triton": "3.5.1"}, r"Triton 3.5.1 is not supported.*pip install 'triton==3.6.\*'"),
+    ],
+)
+def test_another_version_warns_or_explains_the_failed_import(monkeypatch, versions, message):
+    with pytest.warns(UserWarning, match=f"thunder_lossfuse: .*{message}"):
+        import_again(monkeypatch, **versions)
+    monkeypatch.setitem(sys.modules, "thunder_lossfuse._internals", None)
+    with pytest.raises(ImportError, match=f"(?s)cannot load Thunder.*{message}"):
+        import_again(monkeypatch, **versions)
+
+
+@pytest.mark.filterwarnings("error")
+def test_supported_versions_say_nothing(monkeypatch):
+    import_again(monkeypatch)
+    import_again(monkeypatch, "2.10.0", triton=None)
+    monkeypatch.setitem(sys.modules, "thunder_lossfuse._internals", None)
+    with pytest.raises(ModuleNotFoundError):
+        import_again(monkeypatch)
+
+
+def test_an_nvfuser_that_takes_thunder_down(monkeypatch):
+    failing = compile("raise OSError('libnvrtc.so.13')", "site-packages/nvfuser_direct/__init__.py", "exec")
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(ImportError, match=r"(?s)libnvrtc.*nvFuser is broken. Uninstall"),
+    ):
+        patch.setattr("importlib.import_module", lambda name: exec(failing))
+        _versions._check()
+
+
+@pytest.fixture
+def broken_nvfuser(monkeypatch, tmp_path):
+    """As pip leaves it when torch is upgraded."""
+    (tmp_path / "nvfuser_direct.py").write_text("raise ImportError('undefined symbol: _ZN3c10')")
+    (folder := tmp_path / "nvfuser_cu128_torch210-1.dist-info").mkdir()
+    (folder / "METADATA").write_text("Name: nvfuser-cu128-torch210\nVersion: 1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "nvfuser_direct", raising=False)
+    monkeypatch.setattr(_nvfuser, "get_executor", lambda name: None)
+    monkeypatch.setattr(_nvfuser, "why_broken", _nvfuser.why_broken.__wrapped__)
+
+
+BROKEN = "undefined symbol.*built for torch 2.10 with CUDA 12.8, and this is.*pip uninstall nvfuser-cu128-torch210"
+
+
+def test_the_reason_for_no_nvfuser(broken_nvfuser, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: False)
+        assert _nvfuser.why_unavailable() == "nvFuser needs a GPU"
+        patch.setattr(torch.cuda, "is_available", lambda: True)
+        assert re.search(BROKEN, _nvfuser.why_unavailable())
+        patch.setattr(_nvfuser, "_installed_build", lambda: None)
+        assert re.search(r"not installed.*\[nvfuser-cu128\]", _nvfuser.why_unavailable())
+
+
+def _assert_warns_and_is_right(fn, message):
+    x, y = torch.randn(4, 5, device="cuda"), torch.tensor([1, -100, 0, 4], device="cuda")
+    with pytest.warns(UserWarning, match=f"thunder_lossfuse: .*{message}"):
+        torch.testing.assert_close(fn(x, y, label_smoothing=0.2), F.cross_entropy(x, y, label_smoothing=0.2))
+
+
+@pytest.mark.gpu
+def test_a_broken_nvfuser_warns(broken_nvfuser):
+    compiled = thunder.jit(F.cross_entropy, executors=[lossfuse_ex])
+    _assert_warns_and_is_right(compiled, BROKEN)
+    assert re.search(f"Triton +nvFuser does not import.*{BROKEN}", explain(compiled))
+
+
+@pytest.mark.gpu
+@pytest.mark.nvfuser
+def test_a_gpu_without_triton_warns(monkeypatch):
+    monkeypatch.setattr(_kernels, "why_unavailable", lambda device: "Triton is not installed")
+    compiled = thunder.jit(F.cross_entropy, executors=[lossfuse_ex, *DEFAULTS])
+    for fn in (compiled, functional.cross_entropy):
+        _assert_warns_and_is_right(fn, "Triton is not installed")
+    assert re.search("nvFuser +Triton is not installed", explain(compiled))
+
+
+def test_without_triton():
+    script = """
+import sys
+sys.modules["triton.compiler"] = sys.modules["triton"] = None
+import pytest, thunder, torch, torch.nn.functional as F
+from thunder_lossfuse import LossFuseExecutor, functional, lossfuse_ex
+
+x, y = torch.randn(2, 3), torch.tensor([1, -100])
+for fn in (thunder.jit(F.cross_entropy, executors=[lossfuse_ex]), functional.cross_entropy):
+    torch.testing.assert_close(fn(x, y, label_smoothing=0.3), F.cross_entropy(x, y, label_smoothing=0.3))
+with pytest.raises(ImportError, match="Triton is not installed.*pip install 'triton==3.6"):
+    LossFuseExecutor("triton")
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
