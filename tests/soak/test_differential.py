@@ -97,7 +97,10 @@ def _compare(ours, program, draws):
             terms = largest_upstream / (math.prod(rows) if reduction == "mean" else 1)
             has_probabilities = classes in results[0].shape and results[0].shape != outputs[0].shape
             typical = terms / classes if has_probabilities else terms
-        assert_accurate(*results, epsilon, terms, typical, in_norm=program.has_gemm and place >= len(outputs))
+        is_product = program.has_gemm and place >= len(outputs)
+        if is_product and narrowest.itemsize > 2:  # a GEMM may add up the classes one by one
+            terms, typical = (each * (1 + math.sqrt(classes) / 32) for each in (terms, typical))
+        assert_accurate(*results, epsilon, terms, typical, in_norm=is_product)
 
 
 def _is_float(value):
