@@ -256,3 +256,34 @@ def test_fine_tuning_distilgpt2_follows_eagers_loss_curve():
     expected, twin = train(copy.deepcopy(model)), loss_only(model)
     assert expected[0] < 5 and expected[-1] < expected[0] - 1
     assert train(twin) == pytest.approx(expected, rel=1e-3) and is_fused(twin)
+
+
+class Attention(torch.nn.Linear):
+    """Its loss is linear in `value`, for any dropout mask."""
+
+    def forward(self, value, mask, labels):
+        scores = torch.nn.functional.linear(labels, self.weight)
+        attended = torch.nn.functional.scaled_dot_product_attention(scores, scores, value, mask, dropout_p=0.5)
+        return Output(loss=(attended * labels).float().sum())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("again", ["second backward", "offloaded"])
+def test_attention_runs_in_torch_and_keeps_its_dropout_mask(device, again):
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    model = Attention(64, 64, device=device, dtype=dtype)
+    value, labels = torch.randn(2, 2, 3, 32, 64, device=device, dtype=dtype)
+    mask = torch.ones(2, 1, 32, 32, dtype=torch.bool, device=device).tril()
+    mask[0, :, :, :5] = False  # left padding: the first tokens attend to nothing
+    twin, results = loss_only(model), []
+    twin(value.requires_grad_(), mask, labels)
+    for each in (twin, model):
+        torch.manual_seed(1)
+        with torch.autograd.graph.saved_tensors_hooks(
+            torch.clone if again == "offloaded" else torch.detach, torch.detach
+        ):
+            loss = each(value, mask, labels).loss
+        gradients = [torch.autograd.grad(loss, (value, model.weight), retain_graph=True) for _ in range(2)]
+        results.append((*gradients, torch.rand(4, device=device)))
+    torch.testing.assert_close(*results, rtol=0.05, atol=0.05 if device == "cuda" else 1e-5)
+    assert "lossfuse_eager_call(" in str(getattr(twin, COMPILED_ATTRIBUTE).last_traces[-1])

@@ -1,6 +1,6 @@
 """A call of an eager function as one opaque operation, which torch's autograd differentiates.
 
-It serves DTensors, for which Thunder has no loss and few gradients.
+It serves DTensors, for which Thunder has no loss and few gradients, and the attention of Hugging Face models.
 """
 
 import weakref
@@ -14,6 +14,7 @@ from thunder.core.proxies import TensorProxy
 from torch import Tensor
 
 from thunder_lossfuse import _internals
+from thunder_lossfuse._kernels import is_captured
 from thunder_lossfuse._registry import opaque
 
 # By the storage of a token, which Thunder saves for the backward pass, and then frees.
@@ -23,11 +24,21 @@ _graphs: weakref.WeakKeyDictionary[torch.UntypedStorage, Any] = weakref.WeakKeyD
 class EagerCall:
     """No dataclass, whose fields Thunder would write into the trace's source."""
 
-    def __init__(self, function: Callable[..., Tensor], autocast: torch.dtype | None, uses_kernels: bool) -> None:
-        self.function, self.autocast, self.uses_kernels = function, autocast, uses_kernels
+    def __init__(
+        self,
+        function: Callable[..., Tensor],
+        autocast: torch.dtype | None,
+        uses_kernels: bool = False,
+        is_random: bool = False,
+        like: TensorProxy | None = None,  # the result, if that is known without a run on fake tensors
+    ) -> None:
+        self.function, self.autocast, self.like = function, autocast, like
+        self.uses_kernels, self.is_random = uses_kernels, is_random
 
     def __call__(self, *tensors: Tensor) -> Tensor:
-        with torch.autocast(tensors[0].device.type, self.autocast) if self.autocast else nullcontext():
+        device = tensors[0].device.type
+        is_as_wanted = self.autocast is None and not torch.is_autocast_enabled(device)
+        with nullcontext() if is_as_wanted else torch.autocast(device, self.autocast, self.autocast is not None):
             return self.function(*tensors)
 
 
@@ -37,15 +48,39 @@ def _recorded(call: EagerCall, tensors: Sequence[Tensor], trained: Sequence[bool
         return call(*leaves), leaves
 
 
+def _generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
+def _new_token(call: EagerCall, device: torch.device) -> Tensor:
+    """Of a random call, the generator's state before it. That cannot be read while a CUDA graph is captured."""
+    if call.is_random and not (device.type == "cuda" and is_captured(device.index)):
+        return _generator(device).get_state()
+    return torch.zeros(1, dtype=torch.uint8, device="cpu")
+
+
+def _recorded_again(call: EagerCall, tensors: Sequence[Tensor], trained: Sequence[bool], token: Tensor) -> Any:
+    """With the random numbers of the first time."""
+    if not call.is_random:
+        return _recorded(call, tensors, trained)
+    generator = _generator(tensors[0].device)
+    current = generator.get_state()
+    try:
+        generator.set_state(token)
+        return _recorded(call, tensors, trained)
+    finally:
+        generator.set_state(current)
+
+
 def _forward(*tensors: Tensor, call: EagerCall, trained: tuple[bool, ...]) -> tuple[Tensor, Tensor]:
-    token = torch.empty(1, dtype=torch.int8, device="cpu")
+    token = _new_token(call, tensors[0].device)
     result, _ = _graphs[token.untyped_storage()] = _recorded(call, tensors, trained)
     return result.detach(), token
 
 
 def _backward(upstream: Tensor, token: Tensor, *tensors: Tensor, call: EagerCall, trained: tuple[bool, ...]) -> Any:
-    """A second backward pass records the call again."""
-    result, leaves = _graphs.pop(token.untyped_storage(), None) or _recorded(call, tensors, trained)
+    """A second backward pass records the call again, and so does one whose token a saved-tensor hook has copied."""
+    result, leaves = _graphs.pop(token.untyped_storage(), None) or _recorded_again(call, tensors, trained, token)
     wanted = [each for each in leaves if each.requires_grad]
     found = iter(torch.autograd.grad(result, wanted, upstream, materialize_grads=True))
     return tuple(_placed_like(each, next(found)) if each.requires_grad else None for each in leaves)
@@ -60,8 +95,12 @@ def _placed_like(operand: Any, gradient: Any) -> Tensor:
 
 
 def _forward_meta(*tensors: TensorProxy, call: EagerCall, trained: tuple[bool, ...]) -> tuple[TensorProxy, TensorProxy]:
-    result = _internals.proxy_of(_internals.on_fake_tensors(call, *tensors))
-    return result, TensorProxy(shape=(1,), device=devices.cpu, dtype=dtypes.int8)
+    if call.like is None:
+        result = _internals.proxy_of(_internals.on_fake_tensors(call, *tensors))
+    else:
+        result = TensorProxy(like=call.like)
+    token = _new_token(call, devices.to_torch_device(tensors[0].device))
+    return result, TensorProxy(shape=token.shape, device=devices.cpu, dtype=dtypes.uint8)
 
 
 def _backward_meta(_: Any, token: Any, *tensors: TensorProxy, call: EagerCall, trained: tuple[bool, ...]) -> Any:

@@ -13,6 +13,7 @@ from thunder.dynamo.compiler import ThunderCompiler, ThunderFXCompiledObject
 
 from thunder_lossfuse import _internals
 from thunder_lossfuse._backends.primitives import torch_dtype
+from thunder_lossfuse._huggingface.attention import AttentionInTorch
 from thunder_lossfuse._sites import walk
 
 
@@ -40,7 +41,7 @@ class _Compiler(ThunderCompiler):
 
     def __init__(self, transforms: Sequence[Transform] | None = None, **options: Any) -> None:
         super().__init__(**options)
-        self._transforms = (*(transforms or ()), _KeepFullPrecision())
+        self._transforms = (*(transforms or ()), AttentionInTorch(), _KeepFullPrecision())
 
     def __call__(self, gm: torch.fx.GraphModule, sample_args: list[Any], **compile_options: Any) -> Any:
         # A new list, since thunderfx appends a transform that is right for this graph only.
