@@ -200,7 +200,10 @@ def _readers(draws):
     programs = readers.WITH_A_TEACHER if has_teacher else readers.WITH_LABELS
     name = draws.pick("program", *programs)
     (batch, length), classes = draws.rows_and_classes(2, least=2)
-    rows, place = (batch - batch % 2, length), draws.layout("target", ("offset",))
+    rows, place = (
+        (batch - batch % 2, length),
+        draws.layout("target", ("offset",) if name == "an index" else ("offset", "padded", "stepped")),
+    )
     labels = lambda: place(draws.labels(rows, classes, shares=(0.0, 0.3)).index_fill(1, torch.tensor(1), 0))  # noqa: E731
     return programs[name], has_teacher, rows, classes, labels
 

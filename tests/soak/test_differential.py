@@ -98,7 +98,8 @@ def _compare(ours, program, draws):
             has_probabilities = classes in results[0].shape and results[0].shape != outputs[0].shape
             typical = terms / classes if has_probabilities else terms
         is_product = program.has_gemm and place >= len(outputs)
-        if is_product and narrowest.itemsize > 2:  # a GEMM may add up the classes one by one
+        # A GEMM may add up the classes one by one, as a kernel does along another dimension than the last.
+        if (is_product and narrowest.itemsize > 2) or draws.log.get("dim", len(rows)) != len(rows):
             terms, typical = (each * (1 + math.sqrt(classes) / 32) for each in (terms, typical))
         assert_accurate(*results, epsilon, terms, typical, in_norm=is_product)
 

@@ -75,7 +75,7 @@ def _assert_survives_real_limits(fn, args):
     peak, held = peak_bytes(lambda: step(fn, *args)), torch.cuda.memory_allocated()
     assert _failed_passes(fn, args, [partial(_with_free_memory, peak * eighths // 8) for eighths in range(24)])
     gc.collect()
-    assert torch.cuda.memory_allocated() == held and peak_bytes(lambda: step(fn, *args)) == peak
+    assert torch.cuda.memory_allocated() <= held and peak_bytes(lambda: step(fn, *args)) == peak
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

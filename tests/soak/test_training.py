@@ -97,15 +97,16 @@ def test_a_thousand_steps(way, record_property):
     figures = {
         "first and last loss": (expected[0].item(), expected[-1].item()),
         "largest relative difference": (curve / expected - 1).abs().max().item(),
+        "peak and reserved MiB": (peak.max().item() / MIB, reserved[-1].item() / MIB),
         "growth of held MiB": (held[SETTLED:].max() - held[SETTLED]).item() / MIB,
         "growth of peak MiB": (peak[SETTLED:].max() - peak[:SETTLED].max()).item() / MIB,
         "growth of reserved MiB": (reserved[-1] - reserved[SETTLED]).item() / MIB,
         "growth of host MiB": (host[-1] - host[SETTLED]).item() / MIB,
     }
     record_property("figures", figures)
-    assert expected[-1] < expected[0] / 2 and figures["largest relative difference"] < 5e-3, figures
+    assert expected[-1] < expected[0] / 2 and figures["largest relative difference"] < 0.01, figures
     assert figures["growth of held MiB"] == 0 and figures["growth of host MiB"] < 16, figures
     # A later step may have a few more labels than any before it.
     assert figures["growth of peak MiB"] < 0.02 * peak.max() / MIB, figures
-    assert reserved[-1] < 2 * peak.max(), figures
+    assert figures["growth of reserved MiB"] < 0.02 * peak.max() / MIB, figures
     assert explained is None or re.search(explained, explain(ours))

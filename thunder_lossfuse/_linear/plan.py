@@ -18,6 +18,7 @@ _FEWEST_ROWS = {"cuda": 512, "cpu": 1}
 # Each chunk rounds a half-precision sum, and so does the upstream value. Four roundings err twice as much as one.
 _MOST_NARROW_CHUNKS = 3
 _STRETCH = 1.5  # of the default chunk, where that spares the fp32 sum
+_BUFFER_STEP = 512  # rows
 _OTHER_PARTS = 4  # without a budget, a teacher's logits are made for a part of a chunk at a time
 
 
@@ -59,6 +60,13 @@ def adds_bias_apart(weight: Tensor, budget: int | None) -> bool:
 def part_of(buffer: Tensor, rows: int, classes: int) -> Tensor:
     """A matrix with padded rows, which is contiguous if they need no padding."""
     return buffer.as_strided((rows, classes), (padded(classes), 1))
+
+
+def buffer_rows(scores: Projection, size: int) -> int:
+    """For chunks of `size` rows. torch's allocator keeps a new block for each larger size, so there must be few."""
+    if scores.budget is not None or scores.device.type == "cpu":
+        return size
+    return min(-(-size // _BUFFER_STEP) * _BUFFER_STEP, math.prod(scores.shape[:-1]))
 
 
 def other_rows(scores: Projection, size: int) -> int:

@@ -7,6 +7,7 @@ from thunder_lossfuse._linear.pieces import pieces
 
 # cuBLAS is several times slower unless a matrix's width and row stride are multiples of this.
 ALIGNMENT = 8
+_FEWEST_TO_SPLIT = 32  # classes; of fewer, the odd ones are so large a part of a sum that rounding it apart shows
 
 
 def logits(
@@ -52,7 +53,7 @@ def _class_parts(chunk: Tensor, width: int) -> list[slice]:
     if _is_widened(chunk):
         return pieces(classes, max(rows, width), chunk.numel())
     split = classes - classes % ALIGNMENT
-    return [slice(split, None), slice(split)] if 0 < split < classes else [slice(None)]
+    return [slice(split, None), slice(split)] if _FEWEST_TO_SPLIT <= split < classes else [slice(None)]
 
 
 def _multiply(first: Tensor, second: Tensor, out: Tensor, adds: bool) -> None:
