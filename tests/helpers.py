@@ -134,7 +134,7 @@ def _is_gpu_float(value):
 
 
 def _is_not_matrix_work(bsym):
-    if bsym.sym.name in ("lossfuse_view_as_blocks", "lossfuse_split_weight", "lossfuse_is_live", "lossfuse_total"):
+    if bsym.sym.name.removeprefix("lossfuse_") in ("view_as_blocks", "split_weight", "is_live", "total", "pad"):
         return True
     return bsym.sym is prims.shape or prims.OpTags.SHAPE_OP in (bsym.sym.tags or ())
 

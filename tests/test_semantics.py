@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.helpers import check, compiled_with_lossfuse, distribution, leaf, operators
+from thunder_lossfuse import functional
 
 
 def scores():
@@ -280,3 +281,14 @@ def test_second_derivatives_raise():
     (gradient,) = torch.autograd.grad(compiled(x, torch.tensor([1, 0])), x, create_graph=True)
     with pytest.raises(RuntimeError, match=r"differentiate twice|does not require grad"):
         gradient.square().sum().backward()
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_the_mean_of_one_ignored_label_without_a_batch(device, smoothing):
+    """Eager's is NaN, but 0 on a GPU without smoothing."""
+    x, y = torch.randn(5, requires_grad=True), torch.tensor(-100)
+    expected = torch.tensor(0.0 if device == "cuda" and not smoothing else torch.nan)
+    for fn in (compiled_with_lossfuse(F.cross_entropy), functional.cross_entropy, F.cross_entropy):
+        loss = fn(x, y, label_smoothing=smoothing)
+        torch.testing.assert_close(loss, expected, equal_nan=True)
+        assert not torch.autograd.grad(loss, x)[0].any()

@@ -14,6 +14,7 @@ import thunder.dynamo.utils
 import thunder.torch as ltorch
 import torch
 from thunder.core import prims
+from thunder.core.codeutils import SigInfo
 from thunder.core.compile_data import get_compile_data
 from thunder.core.interpreter import get_interpreterruntimectx, interpreter_needs_wrap, unwrap
 from thunder.core.jit_ext import (
@@ -23,13 +24,16 @@ from thunder.core.jit_ext import (
     should_register_for_prologue,
 )
 from thunder.core.proxies import AnyProxy, TensorProxy, proxy
-from thunder.core.symbol import Symbol
+from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.core.trace import TraceCtx
 from thunder.core.transform_common import Transform
-from thunder.extend import Executor
+from thunder.executors.passes import del_last_used, transform_for_execution
+from thunder.extend import Executor, get_always_executors
 from thunder.torch.experimental.dtensor_proxy import DTensorProxy, proxify_dtensor
 from thunder.torch.experimental.dtensor_torch_and_prims import dtensor_linear, dtensor_reshape
 from thunder.torch.experimental.dtensor_utils import run_with_fake_tensor
+
+from thunder_lossfuse._sites import walk
 
 stock_softmax: Symbol = ltorch._softmax
 view_symbols: frozenset[Symbol] = frozenset(ltorch._syms_returning_views | ltorch._syms_that_may_return_views)
@@ -54,6 +58,21 @@ def add_guard(check: Callable[..., Any], value: Any, expected: Any) -> None:
 
 def pass_that_made(trace: TraceCtx) -> str:
     return getattr(trace.get_provenance(), "pss", "")
+
+
+def with_wrapped_call(region: BoundSymbol, wrap: Callable[[Any], Any]) -> BoundSymbol:
+    """The fusion, but that it runs `wrap(its own function)`."""
+    return region.from_bsym(_call_ctx={name: wrap(function) for name, function in region._call_ctx.items()})
+
+
+def region_in_torch(region: BoundSymbol) -> Callable[..., Any]:
+    """A function of the fusion's arguments that runs its operations one by one."""
+    trace = TraceCtx()
+    trace.args, trace.kwargs = region.flat_args, {}
+    trace._siginfo = SigInfo.from_name_and_args("region", region.flat_args)
+    trace.bound_symbols = [*region.subsymbols, prims.python_return.bind(tuple(region.flat_outs), output=None)]
+    trace.names.update(each.name for bsym in walk(region) for each in (*bsym.flat_proxy_args, *bsym.flat_proxy_outs))
+    return del_last_used(transform_for_execution(trace, get_always_executors())).python_callable()
 
 
 def thunderfx_backend(compiled: Any) -> Any:

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import torch
 from thunder.core.devices import Device, to_torch_device
 
 from thunder_lossfuse import _kernels
 from thunder_lossfuse._backends import decomposition, kernels
 from thunder_lossfuse._backends.kernel_calls import leading_operand
 from thunder_lossfuse._backends.primitives import Backward, are_static, broadcast_shape, is_empty
+from thunder_lossfuse._backends.rescue import WIDE_ROW
 from thunder_lossfuse._environment import is_gpu, nvfuser_runs_on, requested_backend
 from thunder_lossfuse._tasks import Divergence, Task
 
@@ -30,6 +32,12 @@ def _has_few_long_rows(task: Task) -> bool:
     return are_static(*shape) and _kernels.has_few_long_rows(shape, task.dims[0] if task.dims else len(shape) - 1)
 
 
+def _troubles_nvfuser(task: Task) -> bool:
+    """It cannot read wide rows of an odd length in vectors, and may fail on those and on wide rows in fp64."""
+    classes = leading_operand(task).shape[task.dims[0]] if task.dims else 0
+    return are_static(classes) and classes > WIDE_ROW and (classes % 2 == 1 or task.dtype is torch.float64)
+
+
 def takes_kernels(task: Task, stands_alone: bool) -> bool:
     device = leading_operand(task).device
     if requested_backend() == "auto" and not is_gpu(device):
@@ -41,7 +49,7 @@ def takes_kernels(task: Task, stands_alone: bool) -> bool:
     if not nvfuser_runs_on(device):
         # torch too gives a softmax's row to one multiprocessor, but it spreads pointwise work.
         return bool(task.dims) or not _has_few_long_rows(task)
-    return stands_alone and not _has_few_long_rows(task)
+    return _troubles_nvfuser(task) or (stands_alone and not _has_few_long_rows(task))
 
 
 def chunks_take_kernels(device: Device) -> bool:

@@ -80,12 +80,6 @@ def sum_to_shape(tensor: TensorProxy, shape: Shape) -> TensorProxy:
     return clang.unsqueeze(summed, stretched)
 
 
-def padded(values: TensorProxy, starts: Shape, ends: Shape, shape: Shape, filler: int = 0) -> TensorProxy:
-    """Undoes a slice of `shape`."""
-    padding = [(start, size - end, 0) for start, end, size in zip(starts, ends, shape, strict=True)]
-    return prims.pad(values, dtypes.dtype_to_numbertype(values.dtype)(filler), padding)
-
-
 def untransposed(values: TensorProxy, permutation: Shape) -> TensorProxy:
     return prims.transpose(values, tuple(map([dim % values.ndim for dim in permutation].index, range(values.ndim))))
 

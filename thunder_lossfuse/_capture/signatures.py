@@ -15,7 +15,8 @@ from thunder.core import dtypes
 from thunder.core.proxies import TensorProxy
 
 from thunder_lossfuse import _internals
-from thunder_lossfuse._backends.primitives import torch_dtype
+from thunder_lossfuse._backends.primitives import cast, torch_dtype
+from thunder_lossfuse._environment import is_gpu
 from thunder_lossfuse._rules import cross_entropy, kl_div, softmax
 from thunder_lossfuse._rules.options import ClassOptions, DivergenceOptions, SoftmaxOptions
 
@@ -47,7 +48,12 @@ def _class_loss(
         labels = ltorch.reshape(target, ()) if is_boxed else target
         # Some ranks of input accept class weights of any shape.
         flat_weight = weight if weight is None or weight.ndim == 1 else ltorch.reshape(weight, (-1,))
-        return operator(input, labels, flat_weight, ClassOptions(min(1, input.ndim - 1), dtype, *settings))
+        options = ClassOptions(min(1, input.ndim - 1), dtype, *settings)
+        loss = operator(input, labels, flat_weight, options)
+        # On a GPU, eager's mean of one ignored label is 0 unless it is smoothed. Any other mean of none is NaN.
+        if is_gpu(input.device) and not labels.ndim and options.reduction == "mean" and not options.smoothing:
+            return ltorch.where(ltorch.eq(cast(labels, torch.int64), options.ignore_index), 0.0, loss)
+        return loss
 
     return trace
 

@@ -43,6 +43,11 @@ def cast_dtype(tensor: Tensor) -> torch.dtype:
     return torch.float32 if is_half and torch.is_autocast_enabled(tensor.device.type) else tensor.dtype
 
 
+def _is_one_row_on_a_gpu(input: Tensor) -> bool:
+    """There eager's mean of an ignored label is 0, not NaN, and the kernels have nothing to gain."""
+    return input.ndim == 1 and input.is_cuda
+
+
 def cross_entropy_dtype(input: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> torch.dtype | None:
     """The result's dtype, or None if the call is left to torch."""
     if not suit_kernels(input, target, *(() if weight is None else (weight,))):
@@ -53,7 +58,7 @@ def cross_entropy_dtype(input: Tensor, target: Tensor, weight: Tensor | None, ig
     ):
         return None
     if target.dtype is torch.int64 and target.shape == row_shape(input.shape, (dim,)):
-        return dtype
+        return None if _is_one_row_on_a_gpu(input) else dtype
     if target.dtype in FLOATS and target.shape == input.shape and ignore_index < 0 and not target.requires_grad:
         return torch.promote_types(dtype, cast_dtype(target))
     return None
@@ -64,6 +69,8 @@ def suit_chunks(args: from_hidden.Arguments) -> bool:
     if args.linear_weight.shape != (*classes, args.hidden.shape[-1]) or args.target.shape != args.hidden.shape[:-1]:
         return False
     if any(each is not None and each.shape != classes for each in (args.bias, args.weight)):
+        return False
+    if _is_one_row_on_a_gpu(args.hidden):
         return False
     if args.weight is not None and (args.weight.requires_grad or args.weight.dtype not in FLOATS):
         return False

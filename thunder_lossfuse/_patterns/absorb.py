@@ -12,7 +12,8 @@ from thunder.core.proxies import ProxyTag, TensorProxy, pyval
 from thunder.core.symbol import BoundSymbol
 from thunder.core.utils import same_shape
 
-from thunder_lossfuse._backends.primitives import are_static, broadcast_shape, cast, padded, untransposed
+from thunder_lossfuse._backends.padding import Bounds, padded
+from thunder_lossfuse._backends.primitives import are_static, broadcast_shape, cast, untransposed
 from thunder_lossfuse._patterns import refusals
 from thunder_lossfuse._patterns.dataflow import Dataflow
 from thunder_lossfuse._patterns.steps import Kind, Step, is_computed, is_detached, step_before, with_step
@@ -132,18 +133,25 @@ class Absorber:
     def _cross_slice(self, step: Step) -> bool:
         """Ignores the rows that were cut off, as by the causal shift: nvFuser would copy the slice and its gradient."""
         shape, dims = step.source.shape, (self.options.dim,)
-        _, starts, ends, strides = step.bsym.args
-        if not are_static(*shape, *starts, *ends) or any(stride != 1 for stride in strides or ()):
+        if step.bounds is None:
             return False
         keeps_classes = shape[self.options.dim] == step.result.shape[self.options.dim]
         if not keeps_classes or len(shape) == 1 or math.prod(step.result.shape) <= self._least_kept * math.prod(shape):
             return False
-        starts, ends, labels = row_shape(starts, dims), row_shape(ends, dims), cast(self.operands[1], dtypes.int64)
-        self.operands[1] = padded(labels, starts, ends, row_shape(shape, dims), self.options.ignore_index)
+        starts, ends = (row_shape(each, dims) for each in step.bounds)
+        labels, taken = self._labels_before_their_slice()
+        self.operands[1] = padded(labels, row_shape(shape, dims), (starts, ends), self.options.ignore_index, taken)
         self._restore.append(
             partial(prims.slice_prim, start_indices=starts, end_indices=ends, strides=(1,) * len(ends))
         )
         return True
+
+    def _labels_before_their_slice(self) -> tuple[TensorProxy, Bounds | None]:
+        """In int64, which holds any `ignore_index`. The causal shift then needs no other operation on them."""
+        labels = cast(self.operands[1], dtypes.int64)
+        while (step := step_before(labels, self._flow)) and step.kind is Kind.SAME:
+            labels = step.source
+        return (step.source, step.bounds) if step and step.kind is Kind.SLICE and step.bounds else (labels, None)
 
     def _cross_scaling(self, step: Step, index: int) -> bool:
         name = ("input_scaling", "target_scaling")[index] if self.operator is kl_div.kl_div else "scaling"

@@ -1,12 +1,12 @@
 """Names our operations in the final traces."""
 
+from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, TraceTag
 
-from thunder_lossfuse._patterns.edits import with_operations
 from thunder_lossfuse._sites import sites_within
 
 
-def with_comments(trace: TraceCtx) -> TraceCtx:
+def with_comments(trace: TraceCtx) -> list[BoundSymbol]:
     direction = " backward" if TraceTag.BACKWARD in trace.tags else ""
     named, bsyms = set(), []
     for bsym in trace.bound_symbols:
@@ -14,4 +14,4 @@ def with_comments(trace: TraceCtx) -> TraceCtx:
         lines = [f"lossfuse: {s.loss}{direction}, {s.source}" for s in sites if bsym.sym.is_fusion or s not in named]
         named.update(sites)
         bsyms.append(bsym.from_bsym(header=lines) if lines else bsym)
-    return with_operations(trace, bsyms, "lossfuse comments") if named else trace
+    return bsyms

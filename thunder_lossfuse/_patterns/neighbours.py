@@ -9,6 +9,7 @@ from thunder.core.proxies import TensorProxy, variableify
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, from_trace, tracectx
 
+from thunder_lossfuse._backends.padding import PAD
 from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_outputs
 from thunder_lossfuse._patterns.edits import grad_enabled, in_place_of
 from thunder_lossfuse._patterns.products import WeightedSum, find_weighted_sum
@@ -33,7 +34,7 @@ def with_neighbours_considered(trace: TraceCtx) -> list[BoundSymbol]:
         *operands, options = bsym.args
         options = replace(options, stands_alone=not neighbours)
         if bsym.sym is cross_entropy:
-            options = replace(options, labels_are_inputs=_is_input(operands[1], flow))
+            options = replace(options, labels_stand_alone=_is_outside_regions(operands[1], flow))
         marked = bsym.from_bsym(args=(*operands, options))
         flow.replace(position, [marked])
         if match := find_weighted_sum(marked, flow):
@@ -73,10 +74,10 @@ def _fusible_neighbours(loss: BoundSymbol, flow: Dataflow) -> list[BoundSymbol]:
     return [bsym for bsym in found if bsym is not None and bsym is not loss and _is_fusible(bsym)]
 
 
-def _is_input(tensor: TensorProxy, flow: Dataflow) -> bool:
-    """Whether it is an input of the trace, or a view of one."""
+def _is_outside_regions(tensor: TensorProxy, flow: Dataflow) -> bool:
+    """Whether it is an input of the trace, padded labels, or a view of either."""
     producer = flow.producer(_behind_views(tensor, flow))
-    return producer is None or producer.sym is prims.unpack_trivial
+    return producer is None or producer.sym in (prims.unpack_trivial, PAD)
 
 
 def _behind_views(tensor: TensorProxy, flow: Dataflow) -> TensorProxy:

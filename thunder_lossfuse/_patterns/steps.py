@@ -11,6 +11,8 @@ from thunder.core.proxies import NumberProxy, ProxyTag, TensorProxy, pyval
 from thunder.core.symbol import BoundSymbol
 
 from thunder_lossfuse import _internals
+from thunder_lossfuse._backends.padding import Bounds
+from thunder_lossfuse._backends.primitives import are_static
 from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs, tensor_outputs
 from thunder_lossfuse._rules import softmax
 from thunder_lossfuse._sites import walk
@@ -40,6 +42,13 @@ class Step:
     result: TensorProxy
     bsym: BoundSymbol  # the prim that does the work, where there is one
     factor: float | None = None  # of a scale, if it is a known, ordinary number
+
+    @property
+    def bounds(self) -> Bounds | None:
+        """Of a slice, unless it skips elements or has a symbolic size."""
+        _, starts, ends, strides = self.bsym.args
+        is_plain = are_static(*self.source.shape, *starts, *ends) and all(stride == 1 for stride in strides or ())
+        return (starts, ends) if is_plain else None
 
 
 DETACH = frozenset(_internals.torch_to_thunder[function] for function in (torch.detach, torch.Tensor.detach))

@@ -1,4 +1,4 @@
-"""The order of the rewrites before autodiff, as two of Thunder's transforms."""
+"""The order of the rewrites, as two of Thunder's transforms."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +8,7 @@ from thunder.core.trace import TraceCtx
 from thunder.core.transform_common import Transform, dce
 
 from thunder_lossfuse import _internals
+from thunder_lossfuse._backends.rescue import with_rescue
 from thunder_lossfuse._patterns.checkpoints import with_checkpoints_opened
 from thunder_lossfuse._patterns.comments import with_comments
 from thunder_lossfuse._patterns.detach import stop_gradients_at_detach
@@ -42,7 +43,8 @@ class LossFuseTransform(Transform):
         return prologue_trace, _pruned(trace, with_neighbours_considered(trace)), epilogue_trace
 
     def transform_trace_post_optimization(self, computation_trace: TraceCtx, **kwargs: Any) -> TraceCtx:
-        return with_comments(computation_trace)
+        bsyms = [with_rescue(bsym) for bsym in with_comments(computation_trace)]
+        return with_operations(computation_trace, bsyms, "lossfuse comments and rescues")
 
 
 class ProjectionTransform(Transform):

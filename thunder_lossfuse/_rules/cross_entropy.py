@@ -41,7 +41,7 @@ def label_task(
     scores: Tensor, target: Tensor, weight: Tensor | None, options: ClassOptions, for_kernels: bool = False
 ) -> CrossEntropy:
     # Where nvFuser has other work on the labels, that region does the rest too.
-    unfused = for_kernels and weight is None and (options.labels_are_inputs or not nvfuser_runs_on(scores.device))
+    unfused = for_kernels and weight is None and (options.labels_stand_alone or not nvfuser_runs_on(scores.device))
     labels = read_labels(target, scores.shape[options.dim], weight, options, unfused)
     return _task(scores, options, class_weights=weight if options.smoothing else None, **labels)
 

@@ -29,7 +29,7 @@ class ClassOptions(_Options):
     smoothing: float
     scaling: Scaling = UNSCALED
     in_memory: bool = True  # the scores are not computed by the operations that nvFuser fuses with the loss
-    labels_are_inputs: bool = False  # or views of one, so that nvFuser has no other work on them
+    labels_stand_alone: bool = False  # nvFuser has no other work on them
 
 
 @dataclass(frozen=True, kw_only=True)

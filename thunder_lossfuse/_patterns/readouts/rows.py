@@ -8,7 +8,8 @@ from thunder import clang
 from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 
-from thunder_lossfuse._backends.primitives import are_static, padded, untransposed
+from thunder_lossfuse._backends.padding import padded
+from thunder_lossfuse._backends.primitives import are_static, untransposed
 from thunder_lossfuse._patterns.steps import Kind, Step
 
 ROW_VIEWS = (Kind.RESHAPE, Kind.PERMUTE, Kind.SLICE)
@@ -21,10 +22,7 @@ def keeps_classes(step: Step) -> bool:
         return False
     if step.kind is Kind.PERMUTE:
         return are_static(*step.bsym.args[1]) and step.bsym.args[1][-1] % len(before) == len(before) - 1
-    if step.kind is Kind.SLICE:
-        _, starts, ends, strides = step.bsym.args
-        return are_static(*starts, *ends) and all(stride == 1 for stride in strides or ())
-    return True
+    return step.kind is not Kind.SLICE or step.bounds is not None
 
 
 def _permutation(step: Step) -> tuple[int, ...]:
@@ -53,7 +51,7 @@ def backwards(values: TensorProxy, steps: Sequence[Step]) -> TensorProxy:
     for step in reversed(steps):
         rows = step.source.shape[:-1]
         if step.kind is Kind.SLICE:
-            values = padded(values, *_bounds(step), rows)
+            values = padded(values, rows, _bounds(step))
         elif step.kind is Kind.PERMUTE:
             values = untransposed(values, _permutation(step))
         else:

@@ -18,7 +18,8 @@ from thunder.core.pytree import tree_map
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, from_trace, tracectx
 
-from thunder_lossfuse._backends.primitives import are_static, cast, filled, padded, per_row, sum_over, untransposed
+from thunder_lossfuse._backends.padding import padded
+from thunder_lossfuse._backends.primitives import are_static, cast, filled, per_row, sum_over, untransposed
 from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs, tensor_outputs
 from thunder_lossfuse._patterns.edits import grad_enabled, in_order, in_place_of
 from thunder_lossfuse._patterns.readouts.gradients import Gradients
@@ -162,7 +163,7 @@ class _Transposer:
         if symbol is prims.transpose:
             return untransposed(gradient, settings[0])
         if symbol is prims.slice_prim:
-            return padded(gradient, settings[0], settings[1], shape)
+            return padded(gradient, shape, (settings[0], settings[1]))
         return clang.reshape(gradient, shape)
 
     def _constant(self, value: Any) -> Any:

@@ -1,0 +1,85 @@
+"""Layouts and sizes on which nvFuser fails, or is wrong."""
+
+import pytest
+import thunder
+import torch
+import torch.nn.functional as F
+from thunder.executors.torch_compile import TorchCompileExecutor
+
+from tests import helpers, readers
+from tests.heads import flat_loss, step
+from tests.helpers import assert_matches_eager, check, compiled_with_lossfuse, distribution, leaf
+from thunder_lossfuse import _internals, explain, lossfuse_ex
+
+
+class FailingFuser(TorchCompileExecutor):
+    """Stands for nvFuser on the CPU: it makes regions, which raise when they run."""
+
+    def __init__(self, error):
+        super().__init__("nvfuser")
+        self._implmap, self._error = dict(thunder.pytorch_executor.implmap), error
+
+    def fuse(self, region, fusion_counter):
+        def fail(*args):
+            raise self._error
+
+        return _internals.with_wrapped_call(super().fuse(region, fusion_counter), lambda fused: fail)
+
+
+def smoothed(x, y):
+    return F.cross_entropy(x.float(), y, label_smoothing=0.1)
+
+
+def test_a_region_that_does_not_compile_runs_in_torch():
+    compiled = thunder.jit(
+        smoothed, executors=[lossfuse_ex, FailingFuser(RuntimeError("INTERNAL ASSERT FAILED: Fuser"))]
+    )
+    args = leaf(4, 7, dtype=torch.bfloat16), torch.tensor([1, -100, 6, 0])
+    with pytest.warns(UserWarning, match="cross_entropy at .*test_rescue.py.*nvFuser fails on these operands"):
+        assert_matches_eager(compiled, smoothed, *args)
+    assert_matches_eager(compiled, smoothed, *args)
+    assert "torch runs it" in explain(compiled)
+
+
+def test_wide_rows_in_fp64_are_never_given_to_it():
+    compiled = thunder.jit(F.cross_entropy, executors=[lossfuse_ex, FailingFuser(SystemError("a crash"))])
+    x, p = leaf(2, 20000, dtype=torch.float64).detach(), distribution(2, 20000, dtype=torch.float64)
+    with pytest.warns(UserWarning, match="nvFuser fails on these operands"):
+        assert_matches_eager(compiled, F.cross_entropy, x, p)
+
+
+@pytest.mark.parametrize("message", ["Fuser: CUDA out of memory", "Fuser: CUDA error: launch failure", "no such thing"])
+def test_other_errors_of_a_region_are_raised(message):
+    compiled = thunder.jit(smoothed, executors=[lossfuse_ex, FailingFuser(RuntimeError(message))])
+    with pytest.raises(RuntimeError, match=message):
+        step(compiled, leaf(4, 7), torch.tensor([1, -100, 6, 0]))
+
+
+WIDE = {
+    "softmax": lambda x, y: x.float().softmax(-1),
+    "masked cross-entropy": lambda x, y: flat_loss(x.float() + (y[..., None] % 2) * x.float().tanh(), y),
+    "mixup": lambda x, y: readers.mixup(readers.wide(x), y),
+}
+
+
+@pytest.mark.filterwarnings("ignore:thunder_lossfuse.*nvFuser fails")
+@pytest.mark.parametrize("name", WIDE)
+@pytest.mark.parametrize(
+    ("classes", "dtype", "step"), [(50257, torch.float32, 1), (151936, torch.bfloat16, 2), (128256, torch.float64, 1)]
+)
+def test_wide_rows_that_cannot_be_read_in_vectors(gpu, name, classes, dtype, step):
+    x, y = leaf(8, 8, step * classes, dtype=dtype).detach()[..., ::step], torch.randint(classes, (8, 8))
+    compiled = compiled_with_lossfuse(WIDE[name])
+    assert_matches_eager(compiled, WIDE[name], x.requires_grad_(), y)
+    assert helpers.operators(compiled)
+    assert helpers.BACKEND == "nvfuser" or step > 1 or "Triton" in explain(compiled)
+
+
+@pytest.mark.parametrize("labels", ["stepped", "expanded"])
+def test_the_causal_shift_of_strided_labels(device, labels):
+    def shifted(x, y, w):
+        return flat_loss(x[:, :-1], y[:, 1:], w, reduction="none")
+
+    y = torch.randint(7, (4, 8))[:, 1::2] if labels == "stepped" else torch.randint(7, (1, 4)).expand(4, 4)
+    compiled = check(shifted, leaf(4, 4, 7), y, torch.rand(7), uses="cross_entropy")
+    assert "slice" in explain(compiled)
