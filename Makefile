@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?=
 WORKERS ?= 2
-SUITES ?= from_logits functional from_hidden post_training models
+SUITES ?=
 
 comma := ,
 BIN := $(VENV)/bin
@@ -12,7 +12,7 @@ installed = $(VENV)/.installed-$(1)$(if $(EXTRAS),$(comma)$(EXTRAS))
 # pip compiles nothing here, so without a cache each test process would compile torch's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench tables
+.PHONY: demo test lint soak bench figures tables
 .PRECIOUS: $(VENV)/.installed-%
 
 demo: $(call installed,test)
@@ -27,17 +27,15 @@ lint: $(call installed,lint)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: $(call installed,bench)
-	$(BIN)/python -c "import thunder, torch; assert torch.cuda.is_available() and thunder.get_executor('nvfuser'), 'The benchmarks need a GPU and nvFuser: see docs/install.md'"
-	for suite in $(SUITES); do \
-		$(BIN)/python -m pytest benchmarks/test_$$suite.py -v -rs --benchmark-json $(VENV)/results.json || exit; \
-		mv $(VENV)/results.json benchmarks/results/$$suite.json; \
-	done
-	$(MAKE) tables
+soak: $(call installed,test)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/soak -m gpu -n $(WORKERS) --dist worksteal -rs $(ARGS)
 
-tables: $(call installed,test)
-	$(BIN)/python -m benchmarks.tables
-	$(BIN)/python -m benchmarks.plot
+bench: $(call installed,bench)
+	$(BIN)/python -m benchmarks $(SUITES)
+	$(MAKE) figures
+
+figures tables: $(call installed,test)
+	$(BIN)/python -m benchmarks.figures
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -6,6 +6,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
+import thunder
 import torch
 import transformers
 from thunder.dynamo import thunderfx
@@ -50,8 +51,13 @@ MODELS = [
 ]
 FOR_LENGTHS = Model("Qwen2.5-0.5B, 2 layers", partial(_qwen, 2), (2, 1024))
 
-COMPILERS = {"eager": lambda loss: loss, "torch.compile": partial(torch.compile, dynamic=False), "thunderfx": thunderfx}
-CONTENDERS = (*COMPILERS, "lossfuse")
+COMPILERS = {
+    "eager": lambda loss: loss,
+    "torch.compile": partial(torch.compile, dynamic=False),
+    "thunderfx": thunderfx,
+    "thunderfx, lossfuse_ex": partial(thunderfx, executors=[lossfuse_ex, *thunder.get_default_executors()]),
+}
+CONTENDERS = (*COMPILERS, "loss_only")
 LENGTH_OPTIONS: dict[str, dict[str, Any]] = {
     "default": {},
     "padded to a multiple of 256": {},
@@ -69,7 +75,7 @@ def _step(loss: Callable[[Batch], torch.Tensor], model: torch.nn.Module, batch: 
 def serve_steps(spec: Model, contender: str, parent: Connection) -> None:
     """Sends its first step's results, and then a measurement for each request."""
     model = spec.build()
-    called = loss_only(model) if contender == "lossfuse" else model
+    called = loss_only(model) if contender == "loss_only" else model
     loss = COMPILERS.get(contender, COMPILERS["eager"])(lambda batch: called(**batch).loss)
     step = partial(_step, loss, model, spec.batch(model))
     compile_s = measure.seconds(step)
@@ -77,7 +83,7 @@ def serve_steps(spec: Model, contender: str, parent: Connection) -> None:
     norm = torch.nn.utils.get_total_norm([each.float() for each in gradients]).item()
     del gradients
     torch.cuda.empty_cache()
-    is_fused = contender == "lossfuse" and "linear," in explain(called)
+    is_fused = "loss" in contender and "linear," in explain(loss if called is model else called)
     parent.send({"compile_s": compile_s, "loss": result.item(), "gradient_norm": norm, "is_fused": is_fused})
     while parent.recv():
         step()

@@ -1,6 +1,7 @@
 """Reads the suites' results in benchmarks/results, and formats them."""
 
 import json
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -23,11 +24,18 @@ def results(suite: str) -> Results:
     return found
 
 
+def _machines() -> list[dict[str, Any]]:
+    return [json.loads(path.read_text())["machine_info"] for path in FOLDER.glob("*.json")]
+
+
+def gpus() -> str:
+    return ", ".join(sorted({each["gpu"] for each in _machines()}))
+
+
 def machine() -> str:
     """Every GPU and version that a suite has used."""
-    machines = [json.loads(path.read_text())["machine_info"] for path in FOLDER.glob("*.json")]
-    versions = {f"{name} {version}" for each in machines for name, version in each["packages"].items()}
-    return f"{', '.join(sorted({each['gpu'] for each in machines}))}; {', '.join(sorted(versions))}."
+    versions = {f"{name} {version}" for each in _machines() for name, version in each["packages"].items()}
+    return textwrap.fill(f"{gpus()}; {', '.join(sorted(versions))}.", 120, break_on_hyphens=False)
 
 
 def table(rows: Sequence[Sequence[str]], headers: Sequence[str]) -> str:

@@ -1,4 +1,4 @@
-"""Rewrites the tables in README.md and docs from benchmarks/results."""
+"""The tables in README.md and docs, from benchmarks/results."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -10,11 +10,12 @@ from benchmarks.stored import Results, table, three_digits
 from benchmarks.workloads import SWEEP, UPSTREAMS, WITH_UPSTREAMS, WORKLOADS
 
 ROOT = Path(__file__).parent.parent
-PAGES = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "benchmarks-linear.md")
+PAGES = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md")
 OURS, TRITON = "lossfuse", "lossfuse, Triton"
 STOCK = ("Thunder", "Thunder, nvFuser only")
 FORCED = ("lossfuse, nvFuser", TRITON)
 CONTENDERS = ("eager", "torch.compile", *STOCK, "Liger", OURS, *FORCED)
+SWEPT = ("torch.compile", "Liger", *FORCED)
 HEADLINE = ("ce-llama3", "ce-gpt2", "ce-bert", "ce-options", "ce-z-loss", "logprobs", "distill")
 
 
@@ -46,13 +47,12 @@ def _bandwidth(results: Results) -> str:
 
 
 def _sweep(results: Results) -> str:
-    contenders = ("torch.compile", "Liger", *FORCED)
     rows = []
     for workload in SWEEP:
-        each = [results[workload.name, contender] for contender in contenders]
+        each = [results[workload.name, contender] for contender in SWEPT]
         times = [three_digits(result["gpu_ms"]) if result["correct"] else "wrong" for result in each]
         rows.append([str(workload.shape[1]), *times, *_against_a_copy(each[-1])])
-    return table(rows, ["V", *contenders, *_COPY_HEADERS])
+    return table(rows, ["V", *SWEPT, *_COPY_HEADERS])
 
 
 def _upstreams(results: Results) -> str:
@@ -118,8 +118,3 @@ def refreshed(page: str) -> str:
         page,
         flags=re.DOTALL,
     )
-
-
-if __name__ == "__main__":
-    for path in PAGES:
-        path.write_text(refreshed(path.read_text()))

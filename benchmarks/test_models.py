@@ -59,7 +59,7 @@ def _measured(benchmark, workers, group):
 @pytest.mark.parametrize("spec", models.MODELS, ids=lambda spec: spec.name)
 def test_step(benchmark, workers, spec):
     figures = _measured(benchmark, workers, spec.name)
-    assert figures["lossfuse"]["is_fused"]
+    assert figures["loss_only"]["is_fused"] and figures["thunderfx, lossfuse_ex"]["is_fused"]
     for each in figures.values():  # the dropout masks differ
         assert each["loss"] == pytest.approx(figures["eager"]["loss"], rel=0.02)
         assert each["gradient_norm"] == pytest.approx(figures["eager"]["gradient_norm"], rel=0.05)

@@ -36,7 +36,8 @@ class Draws(random.Random):
         classes = classes if classes <= most else self.size(most, least)
         most_rows = min(self.most_elements // classes, math.isqrt(self.most_elements))
         per_dim = max(least, int(most_rows ** (1 / max(row_dims, 1))))
-        return self.pick("rows, classes", (tuple(self.size(per_dim, least) for _ in range(row_dims)), classes))
+        fewest = max(least, per_dim // 2) if self.random() < 0.4 else least  # nvFuser treats many wide rows apart
+        return self.pick("rows, classes", (tuple(self.size(per_dim, fewest) for _ in range(row_dims)), classes))
 
     def layout(self, name, kinds=("contiguous", "padded", "offset", "permuted", "stepped", "expanded")):
         """A function that stores values in this way, with NaN or a bad label in the gaps."""

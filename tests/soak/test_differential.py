@@ -14,13 +14,13 @@ from tests.soak.programs import FAMILIES
 from thunder_lossfuse import explain
 
 CASES_A_PROGRAM = 3
-PROGRAMS = {"cuda": 1000, "cpu": 300}
+PROGRAMS = {"cuda": 800, "cpu": 300}
 IN_THE_DEFAULT_RUN = 8
-MOST_ELEMENTS = {"cuda": 2**22, "cpu": 2**13}
+MOST_ELEMENTS = {"cuda": 2**23, "cpu": 2**13}
 
 pytestmark = [
     pytest.mark.usefixtures("as_a_large_head"),
-    pytest.mark.filterwarnings("ignore:reduction. 'mean' divides"),
+    pytest.mark.filterwarnings("ignore:reduction. 'mean' divides", "ignore:thunder_lossfuse.*nvFuser fails"),
 ]
 
 
@@ -32,7 +32,7 @@ def _seeds():
 
 
 @pytest.mark.parametrize(("device", "seed"), list(_seeds()))
-def test_a_random_program(device, seed, monkeypatch):
+def test_a_random_program(device, seed, monkeypatch, record_property):
     torch.manual_seed(seed)
     draws = Draws(seed, MOST_ELEMENTS[device])
     backend = draws.pick("back end", "auto", "auto", "triton", "triton", "nvfuser", "nvfuser", "functional")
@@ -54,6 +54,7 @@ def test_a_random_program(device, seed, monkeypatch):
                 raise AssertionError(f"case {case} of {draws.log}") from error
     if backend != "functional":
         assert set(helpers.operators(ours)) & set(program.operators), draws.log
+        record_property("rescued", "nvFuser fails" in explain(ours))
         if device == "cuda":
             assert any(name in explain(ours) for name in ("Triton", "nvFuser")), draws.log
 
