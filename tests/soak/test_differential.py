@@ -89,20 +89,37 @@ def _compare(ours, program, draws):
     epsilon = 1e-14 if narrowest is torch.float64 else torch.finfo(torch.float32).eps
     if program.rounds_logits:
         epsilon *= 1 + max(program.largest_logit(*args), draws.log.get("cap") or 0)
-    (rows, classes), reduction = draws.log["rows, classes"], draws.log.get("reduction")
     largest_upstream = max([each.abs().max().item() for each in upstreams if each is not None], default=0.0)
     for place, results in enumerate(zip(actual, eager, exact, strict=True)):
-        if place < len(outputs):
-            terms = typical = (1 + math.log(classes)) * (math.prod(rows) if reduction in ("sum", "batchmean") else 1)
-        else:
-            terms = largest_upstream / (math.prod(rows) if reduction == "mean" else 1)
-            has_probabilities = classes in results[0].shape and results[0].shape != outputs[0].shape
-            typical = terms / classes if has_probabilities else terms
         is_product = program.has_gemm and place >= len(outputs)
+        if place < len(outputs):
+            terms = _terms_of_a_result(draws.log)
+        else:
+            terms = _terms_of_a_gradient(draws.log, results[0], outputs[0], largest_upstream)
+        rows, classes = draws.log["rows, classes"]
         # A GEMM may add up the classes one by one, as a kernel does along another dimension than the last.
         if (is_product and narrowest.itemsize > 2) or draws.log.get("dim", len(rows)) != len(rows):
-            terms, typical = (each * (1 + math.sqrt(classes) / 32) for each in (terms, typical))
-        assert_accurate(*results, epsilon, terms, typical, in_norm=is_product)
+            terms = [each * (1 + math.sqrt(classes) / 32) for each in terms]
+        assert_accurate(*results, epsilon, *terms, in_norm=is_product)
+
+
+def _terms_of_a_result(log):
+    """The size of the largest that may cancel, and of those in a typical element."""
+    rows, classes = log["rows, classes"]
+    if log.get("function") == "softmax":
+        return 0, 0
+    size = (1 + math.log(classes)) * (math.prod(rows) if log.get("reduction") in ("sum", "batchmean") else 1)
+    return size, size
+
+
+def _terms_of_a_gradient(log, gradient, result, upstream):
+    rows, classes = log["rows, classes"]
+    size = upstream / (math.prod(rows) if log.get("reduction") == "mean" else 1)
+    if log.get("function") == "softmax":  # as eager's, it comes from the rounded result
+        size *= max(1, torch.finfo(result.dtype).eps / torch.finfo(torch.float32).eps / 16)
+        return size, size / classes
+    has_probabilities = classes in gradient.shape and gradient.shape != result.shape
+    return size, size / classes if has_probabilities else size
 
 
 def _is_float(value):
