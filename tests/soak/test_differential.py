@@ -99,7 +99,7 @@ def _compare(ours, program, draws):
         rows, classes = draws.log["rows, classes"]
         # A GEMM may add up the classes one by one, as a kernel does along another dimension than the last.
         if (is_product and narrowest.itemsize > 2) or draws.log.get("dim", len(rows)) != len(rows):
-            terms = [each * (1 + math.sqrt(classes) / 32) for each in terms]
+            terms = [each * (1 + min(classes / 512, 16)) for each in terms]
         assert_accurate(*results, epsilon, *terms, in_norm=is_product)
 
 
