@@ -85,7 +85,7 @@ def test_labels_get_no_region_of_their_own_beside_a_kernel(device, computed, red
     assert ("lossfuse_is_live" in names) == (bool(kernel_calls(compiled)) and "nvFusion0" not in names)
     assert computed or not kernel_calls(compiled) or "nvFusion0" not in names
     (loss,) = (bsym for bsym in rewritten_operations(compiled) if is_operator(bsym.sym))
-    assert loss.args[-1].labels_are_inputs != computed
+    assert loss.args[-1].labels_stand_alone != computed
 
 
 def test_the_default_on_the_cpu_is_the_decomposition():

@@ -4,12 +4,13 @@ import pytest
 import thunder
 import torch
 import torch.nn.functional as F
+from thunder.core.proxies import unvariableify
 from thunder.executors.torch_compile import TorchCompileExecutor
 
 from tests import helpers, readers
 from tests.heads import flat_loss, step
 from tests.helpers import assert_matches_eager, check, compiled_with_lossfuse, distribution, leaf
-from thunder_lossfuse import _internals, explain, lossfuse_ex
+from thunder_lossfuse import explain, lossfuse_ex
 
 
 class FailingFuser(TorchCompileExecutor):
@@ -23,7 +24,11 @@ class FailingFuser(TorchCompileExecutor):
         def fail(*args):
             raise self._error
 
-        return _internals.with_wrapped_call(super().fuse(region, fusion_counter), lambda fused: fail)
+        inputs, outputs = (list(map(unvariableify, each)) for each in (region.inputs, region.outputs))
+        bsyms = [each for bsym in region.bound_symbols for each in (bsym.subsymbols or [bsym])]
+        return self.register_temporary_operation(
+            f"nvFusion{fusion_counter}", fail, inputs=inputs, outputs=outputs, bsyms=bsyms
+        )
 
 
 def smoothed(x, y):
@@ -41,11 +46,11 @@ def test_a_region_that_does_not_compile_runs_in_torch():
     assert "torch runs it" in explain(compiled)
 
 
-def test_wide_rows_in_fp64_are_never_given_to_it():
+@pytest.mark.parametrize(("classes", "is_tried"), [(2**16, True), (2**16 + 8, False)])
+def test_two_sums_over_very_long_rows_are_not_tried(classes, is_tried):
     compiled = thunder.jit(F.cross_entropy, executors=[lossfuse_ex, FailingFuser(SystemError("a crash"))])
-    x, p = leaf(2, 20000, dtype=torch.float64).detach(), distribution(2, 20000, dtype=torch.float64)
-    with pytest.warns(UserWarning, match="nvFuser fails on these operands"):
-        assert_matches_eager(compiled, F.cross_entropy, x, p)
+    with pytest.raises(SystemError) if is_tried else pytest.warns(UserWarning, match="nvFuser fails"):
+        assert_matches_eager(compiled, F.cross_entropy, leaf(2, classes).detach(), distribution(2, classes))
 
 
 @pytest.mark.parametrize("message", ["Fuser: CUDA out of memory", "Fuser: CUDA error: launch failure", "no such thing"])
@@ -56,8 +61,8 @@ def test_other_errors_of_a_region_are_raised(message):
 
 
 WIDE = {
-    "softmax": lambda x, y: x.float().softmax(-1),
-    "masked cross-entropy": lambda x, y: flat_loss(x.float() + (y[..., None] % 2) * x.float().tanh(), y),
+    "softmax": lambda x, y: readers.wide(x).softmax(-1),
+    "masked cross-entropy": lambda x, y: flat_loss(readers.wide(x) + y[..., None] / x.shape[-1], y),
     "mixup": lambda x, y: readers.mixup(readers.wide(x), y),
 }
 
@@ -65,9 +70,9 @@ WIDE = {
 @pytest.mark.filterwarnings("ignore:thunder_lossfuse.*nvFuser fails")
 @pytest.mark.parametrize("name", WIDE)
 @pytest.mark.parametrize(
-    ("classes", "dtype", "step"), [(50257, torch.float32, 1), (151936, torch.bfloat16, 2), (128256, torch.float64, 1)]
+    ("classes", "dtype", "step"), [(50257, torch.float32, 1), (151936, torch.bfloat16, 2), (151936, torch.float32, 1)]
 )
-def test_wide_rows_that_cannot_be_read_in_vectors(gpu, name, classes, dtype, step):
+def test_very_long_rows_and_those_that_cannot_be_read_in_vectors(gpu, name, classes, dtype, step):
     x, y = leaf(8, 8, step * classes, dtype=dtype).detach()[..., ::step], torch.randint(classes, (8, 8))
     compiled = compiled_with_lossfuse(WIDE[name])
     assert_matches_eager(compiled, WIDE[name], x.requires_grad_(), y)

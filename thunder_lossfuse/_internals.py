@@ -61,8 +61,10 @@ def pass_that_made(trace: TraceCtx) -> str:
 
 
 def with_wrapped_call(region: BoundSymbol, wrap: Callable[[Any], Any]) -> BoundSymbol:
-    """The fusion, but that it runs `wrap(its own function)`."""
-    return region.from_bsym(_call_ctx={name: wrap(function) for name, function in region._call_ctx.items()})
+    """The fusion, but that it runs `wrap(its own function)`. Its symbol sets that function at each binding."""
+    ((name, function),) = region._call_ctx.items()
+    parts = {"inputs": region.args, "outputs": region.output, "bsyms": region.subsymbols}
+    return region.from_bsym(sym=region.sym.executor.register_temporary_operation(name, wrap(function), **parts).sym)
 
 
 def region_in_torch(region: BoundSymbol) -> Callable[..., Any]:

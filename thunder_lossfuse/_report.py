@@ -6,6 +6,7 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 import thunder
+import thunder.torch as ltorch
 from tabulate import tabulate
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
@@ -102,7 +103,7 @@ def _rows_of_jit(fn: Callable[..., Any]) -> Iterator[_Row]:
 def _sites(bsym: BoundSymbol, compile_data: Any) -> Iterator[Site]:
     if site := own_site(bsym) or _missed(bsym, compile_data):
         yield site
-    else:
+    elif bsym.sym is not ltorch.scaled_dot_product_attention:  # its softmax never runs by itself
         for inner in bsym.subsymbols:
             yield from _sites(inner, compile_data)
 

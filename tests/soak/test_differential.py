@@ -97,10 +97,12 @@ def _compare(ours, program, draws):
         else:
             terms = _terms_of_a_gradient(draws.log, results[0], outputs[0], largest_upstream)
         rows, classes = draws.log["rows, classes"]
-        # A GEMM may add up the classes one by one, as a kernel does along another dimension than the last.
-        if (is_product and narrowest.itemsize > 2) or draws.log.get("dim", len(rows)) != len(rows):
+        # A GEMM may add up the classes one by one, and a kernel 64 at a time along another dimension than the last.
+        if is_product and narrowest.itemsize > 2:
             terms = [each * (1 + min(classes / 512, 16)) for each in terms]
-        assert_accurate(*results, epsilon, *terms, in_norm=is_product)
+        if draws.log.get("dim", len(rows)) != len(rows):
+            terms = [each * (1 + classes / 2048) for each in terms]
+        assert_accurate(*results, epsilon, *terms, in_norm=program.has_gemm)
 
 
 def _terms_of_a_result(log):

@@ -2,16 +2,17 @@
 
 from typing import Any
 
-import torch
 from thunder.core.devices import Device, to_torch_device
 
 from thunder_lossfuse import _kernels
 from thunder_lossfuse._backends import decomposition, kernels
 from thunder_lossfuse._backends.kernel_calls import leading_operand
 from thunder_lossfuse._backends.primitives import Backward, are_static, broadcast_shape, is_empty
-from thunder_lossfuse._backends.rescue import WIDE_ROW
+from thunder_lossfuse._backends.rescue import LONGEST_ROW_BYTES
 from thunder_lossfuse._environment import is_gpu, nvfuser_runs_on, requested_backend
 from thunder_lossfuse._tasks import Divergence, Task
+
+_WIDE_ROW = 16384  # classes
 
 
 def why_no_kernels(device: Device) -> str | None:
@@ -33,9 +34,13 @@ def _has_few_long_rows(task: Task) -> bool:
 
 
 def _troubles_nvfuser(task: Task) -> bool:
-    """It cannot read wide rows of an odd length in vectors, and may fail on those and on wide rows in fp64."""
+    """It may fail on wide rows of an odd length, which it cannot read in vectors, and on very long ones."""
     classes = leading_operand(task).shape[task.dims[0]] if task.dims else 0
-    return are_static(classes) and classes > WIDE_ROW and (classes % 2 == 1 or task.dtype is torch.float64)
+    if not are_static(classes):
+        return False
+    operands = [getattr(task, name, None) for name in ("scores", "soft", "other", "input", "target")]
+    row_bytes = classes * sum(each.dtype.bytes for each in operands if each is not None)
+    return row_bytes > LONGEST_ROW_BYTES or (classes > _WIDE_ROW and classes % 2 == 1)
 
 
 def takes_kernels(task: Task, stands_alone: bool) -> bool:

@@ -1,10 +1,11 @@
 """Runs a region in torch if nvFuser fails on it.
 
 On an H100, a softmax of wide rows that cannot be read in vectors hits an internal assertion. That depends on strides
-and alignment, which a trace does not know, so the region is tried first. Wide rows in fp64 are not tried, as their
-kernel can crash the process.
+and alignment, which a trace does not know, so the region is tried first. Several sums over very long rows are not
+tried, as their kernel crashes the process.
 """
 
+import math
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -12,15 +13,14 @@ from typing import Any
 
 import torch
 from thunder.core import prims
-from thunder.core.proxies import pyval
+from thunder.core.proxies import TensorProxy, pyval
 from thunder.core.symbol import BoundSymbol
 
 from thunder_lossfuse import _internals
-from thunder_lossfuse._backends.primitives import torch_dtype
 from thunder_lossfuse._nvfuser import NVFUSER
 from thunder_lossfuse._sites import sites_within, walk
 
-WIDE_ROW = 16384  # classes
+LONGEST_ROW_BYTES = 2**19
 # torch would draw other random numbers than the rest of the trace, and a write may have happened already.
 _NOT_REPEATABLE = (prims.copy_, prims.uniform, prims.uniform_philox)
 
@@ -38,7 +38,7 @@ class _Rescued:
     def __init__(self, region: BoundSymbol, fused: Callable[..., Any]) -> None:
         self._region, self._fused = region, fused
         self._in_torch: Callable[..., Any] | None = None
-        if any(map(_reduces_wide_rows_in_fp64, walk(region))):
+        if _would_crash(region):
             self._give_up_fusing()
 
     def __getattr__(self, name: str) -> Any:
@@ -50,7 +50,7 @@ class _Rescued:
             try:
                 return self._fused(*args)
             except RuntimeError as error:
-                if not _is_compile_failure(str(error)):
+                if not _is_nvfusers_own(str(error)):
                     raise
             self._give_up_fusing()
         assert self._in_torch is not None
@@ -64,11 +64,21 @@ class _Rescued:
         self._in_torch = _internals.region_in_torch(self._region)
 
 
-def _reduces_wide_rows_in_fp64(bsym: BoundSymbol) -> bool:
-    if bsym.sym not in (prims.amax, prims.sum) or torch_dtype(rows := bsym.args[0]) is not torch.float64:
-        return False
-    return bsym.output.ndim > 0 and any(pyval(rows.shape[dim]) > WIDE_ROW for dim in bsym.args[1])
+def _would_crash(region: BoundSymbol) -> bool:
+    """Whether it has two sums over rows that, with all operands, exceed a cluster of eight thread blocks."""
+    sums = [each for each in walk(region) if each.sym is prims.sum and each.output.ndim]
+    return sum(_row_bytes(each, region) > LONGEST_ROW_BYTES for each in sums) > 1
 
 
-def _is_compile_failure(message: str) -> bool:
-    return "Fuser" in message and "CUDA error" not in message and "out of memory" not in message
+def _row_bytes(total: BoundSymbol, region: BoundSymbol) -> int:
+    size, rows = _size(total.args[0]), _size(total.output)
+    operands = [each for each in region.flat_args if isinstance(each, TensorProxy) and _size(each) >= size]
+    return sum(each.dtype.bytes for each in operands) * size // max(rows, 1)
+
+
+def _size(tensor: TensorProxy) -> int:
+    return math.prod(map(pyval, tensor.shape))
+
+
+def _is_nvfusers_own(message: str) -> bool:
+    return "fuser" in message.lower() and "CUDA error" not in message and "out of memory" not in message
