@@ -77,6 +77,7 @@ CASES = {
     "log_softmax": lambda: run_softmax(half(400, 16).half(), "log_softmax"),
     "logsumexp": lambda: run_softmax(half(4, 4096).float(), "logsumexp"),
     "across rows": lambda: run_softmax(half(2, 100, 50), "softmax"),
+    "across long rows": lambda: run_cross_entropy(x := half(20000, 4).T, soft=x, share=0.1),
     "distillation": lambda: run_divergence(half(4, 50257), Scaling(0.5), sums=True),
     "per-token distillation": lambda: run_divergence(half(4, 32000), CAPPED, sums=False),
     "log-probabilities": lambda: run_divergence(half(4, 100).float(), None, sums=True),

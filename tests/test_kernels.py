@@ -258,3 +258,10 @@ def test_a_broadcast_operand_with_a_second_gradient(kernel_device, other):
 
     compiled = check(fn, leaf(1, 7), torch.rand(4, 7), torch.randn(7, 2), uses="kl_div", scale=1)
     assert "addend" in kernel_calls(compiled)[-1].kwargs
+
+
+def test_long_rows_that_are_stored_by_columns_keep_their_digits(kernel_device):
+    """Full smoothing adds the same term for each class, so the roundings do not cancel."""
+    x, y = torch.randn(128256, 2).T, torch.zeros(2, dtype=torch.int64)
+    loss = functional.cross_entropy(x, y, label_smoothing=1.0)
+    assert loss.item() == pytest.approx(F.cross_entropy(x.double(), y, label_smoothing=1.0).item(), rel=3e-6)

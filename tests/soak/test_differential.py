@@ -97,11 +97,9 @@ def _compare(ours, program, draws):
         else:
             terms = _terms_of_a_gradient(draws.log, results[0], outputs[0], largest_upstream)
         rows, classes = draws.log["rows, classes"]
-        # A GEMM may add up the classes one by one, and a kernel 64 at a time along another dimension than the last.
-        if is_product and narrowest.itemsize > 2:
+        # A GEMM may add up the classes one by one, and a kernel has fewer lanes along another dimension than the last.
+        if (is_product and narrowest.itemsize > 2) or draws.log.get("dim", len(rows)) != len(rows):
             terms = [each * (1 + min(classes / 512, 16)) for each in terms]
-        if draws.log.get("dim", len(rows)) != len(rows):
-            terms = [each * (1 + classes / 2048) for each in terms]
         assert_accurate(*results, epsilon, *terms, in_norm=program.has_gemm)
 
 

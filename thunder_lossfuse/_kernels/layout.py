@@ -17,7 +17,7 @@ _VECTOR_BYTES = 16
 _STORE_BYTES = 256  # stores that start at such a boundary fill whole cache lines
 REGISTERS = 64  # a thread, so that a multiprocessor holds 32 warps
 _WARP = 32
-_SHORT_ROW = 4096
+_SHORT_ROW, _LONG_ROW = 4096, 16384
 _WAVES = 16  # of programs that loop, so that none runs long after the others
 ALIGNED, SCATTERED = 0, -1  # phases; see `Matrix`
 
@@ -125,6 +125,13 @@ def _tile(passes: Passes, classes: int, read_bytes: int, is_capped: bool, device
     return warps, max(1, elements // width), min(width, elements)
 
 
+def _tile_across_rows(classes: int, width: int, read_bytes: int) -> tuple[int, int, int]:
+    """For rows whose neighbours, and not whose classes, are next to each other in memory."""
+    if classes > _LONG_ROW:  # a lane adds its tiles one by one, and thousands of equal terms would lose digits
+        return 32, 16, 512 if read_bytes >= 8 else 1024
+    return 8, max(32, 2048 // width), min(64, width)
+
+
 def _stride(value: int, constants: tuple[int, ...]) -> Any:
     return tl.constexpr(value) if value in constants else value
 
@@ -147,7 +154,7 @@ def tiling(
     runs_across_rows = class_strides[0] != 1 and inner_strides[0] == 1
     warps, rows, width = _tile(passes, classes, read_bytes, matrices[0].scaling.cap is not None, device)
     if runs_across_rows:
-        warps, rows, width = 8, max(32, 2048 // width), min(64, width)
+        warps, rows, width = _tile_across_rows(classes, width, read_bytes)
     vector = _VECTOR_BYTES // min(matrix.dtype.itemsize for matrix in matrices)
     group = min(width, vector)
 
