@@ -1,6 +1,7 @@
 """The fused linear layer's GEMMs and memory."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from tests.helpers import (
     operators,
 )
 from thunder_lossfuse._linear import plan
+from thunder_lossfuse._linear.rows import Rows
 
 pytestmark = pytest.mark.usefixtures("as_a_large_head")
 
@@ -89,3 +91,9 @@ def test_the_default_chunks_do_not_grow_with_the_tokens(default_device):
         scratch.append(peak_bytes(partial(step, compiled, *args)) - args[0].nbytes)
     assert 4096 * chunk * 4 < scratch[0] < 1.5 * 4096 * chunk * 4 and scratch[1] < 1.05 * scratch[0]
     assert operators(compiled) == [FUSED]
+
+
+def test_a_changing_number_of_labels_gives_few_buffer_sizes():
+    scores, index = SimpleNamespace(budget=None, device=torch.device("cuda"), shape=(2000, 7)), torch.arange(1)
+    sizes = {plan.buffer_rows(scores, Rows(count, index), count) for count in range(1, 2000)}
+    assert sizes == {512, 1024, 1536, 2000} and plan.buffer_rows(scores, Rows(2000, None), 700) == 700

@@ -62,9 +62,9 @@ def part_of(buffer: Tensor, rows: int, classes: int) -> Tensor:
     return buffer.as_strided((rows, classes), (padded(classes), 1))
 
 
-def buffer_rows(scores: Projection, size: int) -> int:
-    """For chunks of `size` rows. torch's allocator keeps a new block for each larger size, so there must be few."""
-    if scores.budget is not None or scores.device.type == "cpu":
+def buffer_rows(scores: Projection, rows: Rows, size: int) -> int:
+    """For chunks of `size` rows. Ignored labels vary that, and torch's allocator keeps a block for each larger size."""
+    if rows.index is None or scores.budget is not None or scores.device.type == "cpu":
         return size
     return min(-(-size // _BUFFER_STEP) * _BUFFER_STEP, math.prod(scores.shape[:-1]))
 

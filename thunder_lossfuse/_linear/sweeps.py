@@ -72,7 +72,7 @@ class Sweeps:
         scores, rows, classes = self._scores, self._rows, self._scores.shape[-1]
         for_hidden, for_weight, for_bias = gradients
         blocks_follow = upstream is not None and scores.gradient_dtypes[1] is not None and for_weight is None
-        buffer = self._new((plan.buffer_rows(scores, size), plan.padded(classes)), scores.hidden.dtype)
+        buffer = self._new((plan.buffer_rows(scores, rows, size), plan.padded(classes)), scores.hidden.dtype)
         step = size if self._other is None else plan.other_rows(scores, size)
         other, found = OtherScores(self._other, rows, (step, buffer.shape[1]), scores.budget), []
         for part in plan.parts(rows.count, size):
