@@ -19,8 +19,14 @@ def _by_head(results: Results, contenders: Sequence[str], cell: Cell) -> str:
     return table(rows, ["workload", *contenders])
 
 
-def time_and_memory(result: dict[str, Any]) -> str:
+def _time_and_memory(result: dict[str, Any]) -> str:
     return f"{three_digits(result['gpu_ms'])} / {result['peak_mib']:.0f}"
+
+
+def _headline(results: Results, contenders: Sequence[str]) -> str:
+    groups = [group for group, contender in results if contender == contenders[-1]]
+    rows = [[group, *(_time_and_memory(results[group, name]) for name in contenders)] for group in groups]
+    return table(rows, ["workload", *contenders])
 
 
 def _errors(result: dict[str, Any]) -> str:
@@ -81,8 +87,9 @@ def tables() -> dict[str, str]:
     sizes = [[each.name, *map(str, (each.tokens, each.width, each.classes)), f"{each.ignored:.0%}"] for each in HEADS]
     return {
         "heads": table(sizes, ["workload", "N", "H", "V", "ignored"]),
-        "head_headline": _by_head(heads, ("eager", "torch.compile", "Liger", OURS, LEAN), time_and_memory),
-        "head_gpu": _by_head(heads, _ALL, time_and_memory),
+        "head_headline": _headline(heads | stored.results("post_training"), ("eager", "torch.compile", "Liger", OURS)),
+        "model_headline": _headline(models, ("eager", "torch.compile", "thunderfx", "loss_only")),
+        "head_gpu": _by_head(heads, _ALL, _time_and_memory),
         "head_wall": _by_head(heads, _ALL, lambda result: three_digits(result["wall_ms"])),
         "head_ratios": _ratios(heads),
         "head_scratch": _scratch(heads),

@@ -3,11 +3,9 @@
 from typing import Any
 
 from benchmarks import stored
-from benchmarks.head_tables import OURS, time_and_memory
 from benchmarks.post_training import OBJECTIVES
 from benchmarks.stored import table, three_digits
 
-_HEADLINE = ("eager", "torch.compile", "Liger", OURS)
 _COLUMNS = ("GPU ms", "wall ms", "peak MiB", "speed-up", "memory", "errors: hidden / weight")
 
 
@@ -27,10 +25,8 @@ def tables() -> dict[str, str]:
         [head.name, *map(str, (head.tokens, head.width, head.classes)), objective.description]
         for head, objective in zip(heads, OBJECTIVES, strict=True)
     ]
-    headline = [[head.name, *(time_and_memory(results[head.name, name]) for name in _HEADLINE)] for head in heads]
     rows = [[*key, *_cells(result, results[key[0], "torch.compile"])] for key, result in results.items()]
     return {
         "post_workloads": table(workloads, ["workload", "N", "H", "V", "program"]),
-        "post_headline": table(headline, ["workload", *_HEADLINE]),
         "post_training": table(rows, ["workload", "contender", *_COLUMNS]),
     }

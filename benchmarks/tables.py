@@ -16,21 +16,19 @@ STOCK = ("Thunder", "Thunder, nvFuser only")
 FORCED = ("lossfuse, nvFuser", TRITON)
 CONTENDERS = ("eager", "torch.compile", *STOCK, "Liger", OURS, *FORCED)
 SWEPT = ("torch.compile", "Liger", *FORCED)
-HEADLINE = ("ce-llama3", "ce-gpt2", "ce-bert", "ce-options", "ce-z-loss", "logprobs", "distill")
 
 
 def _figures(
     results: Results,
     field: str,
     names: Sequence[str],
-    contenders: Sequence[str] = CONTENDERS,
     show: Callable[[float], str] = three_digits,
 ) -> str:
     def cell(result: dict[str, Any] | None) -> str:
         return "-" if result is None else show(result[field]) if result["correct"] else "wrong"
 
-    rows = [[name, *(cell(results.get((name, contender))) for contender in contenders)] for name in names]
-    return table(rows, ["workload", *contenders])
+    rows = [[name, *(cell(results.get((name, contender))) for contender in CONTENDERS)] for name in names]
+    return table(rows, ["workload", *CONTENDERS])
 
 
 def _against_a_copy(result: dict[str, Any]) -> list[str]:
@@ -94,7 +92,6 @@ def tables() -> dict[str, str]:
     return from_hidden | {
         "machine": stored.machine(),
         "workloads": table(workloads, ["workload", "shape", "program"]),
-        "headline": _figures(results, "gpu_ms", HEADLINE, CONTENDERS[: -len(FORCED)]),
         "gpu": _figures(results, "gpu_ms", names),
         "speedups": _speedups(results, names),
         "bandwidth": _bandwidth(results),
