@@ -12,8 +12,10 @@ installed = $(VENV)/.installed-$(1)$(if $(EXTRAS),$(comma)$(EXTRAS))
 # pip compiles nothing here, so without a cache each test process would compile torch's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint soak bench figures tables
+.PHONY: setup demo test lint soak bench figures tables
 .PRECIOUS: $(VENV)/.installed-%
+
+setup: $(call installed,test) $(call installed,lint)
 
 demo: $(call installed,test)
 	$(BIN)/python -m thunder_lossfuse

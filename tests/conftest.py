@@ -15,6 +15,7 @@ if INTERPRETS:
 pytest.register_assert_rewrite("tests.helpers")
 
 import thunder  # noqa: E402
+from thunder.dynamo.utils import LazyInductorModule  # noqa: E402
 
 from tests import helpers, interpreter  # noqa: E402
 from thunder_lossfuse._linear import plan, rows  # noqa: E402
@@ -50,6 +51,18 @@ def _thin_out_products(items):
         covered |= values
 
 
+def _alternate_cpu_back_ends(items):
+    """Of a test marked `alternates`, each case stays unmarked on one of the two back ends that the CPU has."""
+    cases = {}
+    for item in items:
+        if item.get_closest_marker("alternates") and not any(map(item.get_closest_marker, ("gpu", "extended"))):
+            given = [repr(value) for name, value in item.callspec.params.items() if not name.endswith("device")]
+            cases.setdefault((item.function, *given), []).append(item)
+    for number, twins in enumerate(cases.values()):
+        if len(twins) == 2:
+            twins[number % 2].add_marker(pytest.mark.extended)
+
+
 def _parametrizations(item):
     return [*item.iter_markers("parametrize"), *(["via"] if "via" in item.fixturenames else [])]
 
@@ -57,6 +70,7 @@ def _parametrizations(item):
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     _thin_out_products(items)
+    _alternate_cpu_back_ends(items)
     missing = {
         "gpu": INTERPRETS and "needs CUDA",
         "nvfuser": thunder.get_executor("nvfuser") is None and "needs nvFuser",
@@ -126,6 +140,13 @@ def as_a_large_head(monkeypatch):
 def separate_readers(monkeypatch):
     """Each loss keeps its own operator, as with symbolic shapes."""
     monkeypatch.setattr(transform, "with_readouts", lambda trace: None)
+
+
+@pytest.fixture
+def quick_inductor(request, monkeypatch):
+    """On the CPU, building the attention masks' C++ would take most of the time. The extended cases keep it."""
+    if not torch.cuda.is_available() and not request.node.get_closest_marker("extended"):
+        monkeypatch.setattr(LazyInductorModule, "forward", lambda self, *args: self.graph_module(*args))
 
 
 @pytest.fixture(params=["jit", "thunderfx"])

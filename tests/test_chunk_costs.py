@@ -74,7 +74,7 @@ def test_the_large_gemms_are_aligned_when_the_vocabulary_is_odd(default_device, 
 @pytest.mark.parametrize(("dtype", "budget"), [(each, budget) for each in DTYPES[:3] for budget in (2**20, 2**22)])
 def test_the_scratch_memory_keeps_the_budget_at_ten_times_the_tokens(default_device, dtype, budget, reduction):
     compiled = compiled_with_lossfuse(partial(head_loss, reduction=reduction), budget=budget)
-    for rows in (256, 2560):
+    for rows in (256, 2560) if default_device == "cuda" else (128, 1280):
         hidden, weight, _, labels = head_inputs((rows,), 32, 8191, dtype)
         run = partial(step, compiled, hidden, weight, None, labels)
         run()

@@ -36,6 +36,7 @@ REDUCTIONS = ["mean", "sum", "none"]
         for column, budget in enumerate(BUDGETS)
     ],
 )
+@pytest.mark.alternates
 def test_every_option_together(chunk_device, dtype, reduction, budget):
     def fn(hidden, weight, bias, labels, class_weights):
         logits = F.linear(hidden, weight, bias)
@@ -143,6 +144,7 @@ def test_the_bf16_error_at_any_chunk_count(default_device, monkeypatch, classes,
 
 @pytest.mark.parametrize("budget", [None, 100_000, 4_000])
 @pytest.mark.parametrize("autocasts", [False, True])
+@pytest.mark.alternates
 def test_fp16_loss_scaling(chunk_device, autocasts, budget):
     """Without the scale, these gradients are below fp16's range."""
 

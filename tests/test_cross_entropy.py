@@ -29,6 +29,7 @@ def test_options(device, reduction, weighted, smoothing):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("training", [True, False])
+@pytest.mark.alternates
 def test_dtypes(device, dtype, training):
     def loss(x, y, w):
         return F.cross_entropy(x, y, w, label_smoothing=0.1)

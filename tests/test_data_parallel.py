@@ -157,7 +157,7 @@ def fsdp2_then_loss_only(mesh):
         (a_weight_that_is_not_gathered, 3),
         extended(thunders_own_fsdp, 2),
         extended(loss_only_then_ddp, 2),
-        (loss_only_then_fsdp2, 2),
+        extended(loss_only_then_fsdp2, 2),
         extended(partial(loss_only_then_fsdp2, layers=1), 2),
         (fsdp2_then_loss_only, 2),
     ],

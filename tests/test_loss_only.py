@@ -7,7 +7,6 @@ import pytest
 import torch
 import transformers
 from accelerate.state import AcceleratorState
-from thunder.dynamo.utils import LazyInductorModule
 from transformers.modeling_outputs import MaskedLMOutput as Output
 
 from tests.heads import flat_loss
@@ -16,6 +15,8 @@ from tests.test_models import TEXTS
 from thunder_lossfuse import _internals, explain, loss_only, lossfuse_ex
 from thunder_lossfuse._huggingface.returns import returning_only_the_loss
 from thunder_lossfuse._report import COMPILED_ATTRIBUTE
+
+pytestmark = pytest.mark.usefixtures("quick_inductor")
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 CLASSES = 203
@@ -34,14 +35,8 @@ MODELS = {
         transformers.T5Config(vocab_size=CLASSES, **T5, d_model=64, num_layers=1, num_heads=2)
     ),
 }
-IN_OTHER_TESTS = ("GPT-2", "Llama", "Qwen2")
-
-
-@pytest.fixture(autouse=True)
-def _quick_inductor(request, monkeypatch):
-    """On the CPU, building the attention masks' C++ would take most of the time. The extended cases keep it."""
-    if not torch.cuda.is_available() and not request.node.get_closest_marker("extended"):
-        monkeypatch.setattr(LazyInductorModule, "forward", lambda self, *args: self.graph_module(*args))
+CASES = [(name, precision) for name in MODELS for precision in ("bf16", "autocast")]
+BY_DEFAULT = ("BERT", "autocast"), ("Gemma-2", "bf16"), ("T5", "autocast")  # other tests compile the rest
 
 
 def batch(rows=4, length=16):
@@ -66,12 +61,11 @@ def on(device, inputs):
     return {name: each.to(device) for name, each in inputs.items()}
 
 
-@pytest.mark.parametrize("precision", ["bf16", "autocast"])
 @pytest.mark.parametrize(
-    ("device", "name"),
+    ("device", "name", "precision"),
     [
-        *((extended if name in IN_OTHER_TESTS else pytest.param)("cpu", name) for name in MODELS),
-        *(pytest.param("cuda", name, marks=pytest.mark.gpu) for name in MODELS),
+        *((pytest.param if case in BY_DEFAULT else extended)("cpu", *case) for case in CASES),
+        *(pytest.param("cuda", *case, marks=pytest.mark.gpu) for case in CASES),
     ],
 )
 def test_each_family_is_fused_and_as_accurate_as_eager(device, name, precision):
@@ -202,7 +196,9 @@ class Tanh(torch.nn.Module):
         return labels.tanh()
 
 
-@pytest.mark.parametrize(("device", "bf16"), [("cpu", False), pytest.param("cuda", True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("device", "bf16"), [extended("cpu", False), pytest.param("cuda", True, marks=pytest.mark.gpu)]
+)
 def test_the_trainer(tmp_path, device, bf16):
     """The batches hold different numbers of labels, so only `num_items_in_batch` gives eager's curve."""
     rows = batch(rows=16)
@@ -236,6 +232,7 @@ def test_the_trainer(tmp_path, device, bf16):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_fine_tuning_distilgpt2_follows_eagers_loss_curve():
     name = "distilbert/distilgpt2"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>")

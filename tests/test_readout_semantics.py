@@ -74,6 +74,7 @@ def test_a_row_without_an_upstream_gradient_gets_exactly_none(device):
 
 
 @pytest.mark.parametrize("starts", ["logits", "hidden"])
+@pytest.mark.alternates
 def test_changing_upstream_gradients_and_a_second_backward_pass(chunk_device, starts):
     program = partial(readers.mixup, label_smoothing=0.1)
     fn, args = (program, logit_inputs()[:2]) if starts == "logits" else (from_hidden(program), inputs()[:4])

@@ -16,6 +16,7 @@ PROGRAMS = WITH_LABELS | WITH_A_TEACHER
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.alternates
 def test_from_logits(device, name):
     check(from_logits(PROGRAMS[name]), *logit_inputs()[: 2 if name in WITH_LABELS else 3], uses="readout", scale=1.0)
 
@@ -42,6 +43,7 @@ def test_under_thunderfx(default_device, name):
         ("reverse KL", torch.float32, 30_000),
     ],
 )
+@pytest.mark.alternates
 def test_chunks_and_blocks_of_classes(chunk_device, as_a_large_head, name, dtype, budget):
     rows = (32 if chunk_device == "cuda" else 4, 7)  # enough to average out the GPU's second rounding of the logits
     args = inputs(rows, 203, dtype)[: 4 if name in WITH_LABELS else 7]

@@ -271,7 +271,9 @@ UNDER_THUNDERFX = [a_colwise_parallel_head, a_colwise_parallel_head_under_autoca
 ON_THE_CPU = [*ARITHMETIC, *WITH_DTENSORS, without_the_kernels, bad_arguments, the_manual]
 
 
-@pytest.mark.parametrize(("scenario", "count"), [(each, count) for each in ON_THE_CPU for count in (2, 3)])
+@pytest.mark.parametrize(
+    ("scenario", "count"), [case for each in ON_THE_CPU for case in (extended(each, 2), (each, 3))]
+)
 def test_on_the_cpu(scenario, count):
     ranks.run([scenario], count)
 

@@ -30,6 +30,7 @@ def smoothed(x, y, w, reduction="mean"):
         (50257, torch.bfloat16, False),
     ],
 )
+@pytest.mark.alternates
 def test_smoothing_with_class_weights(device, classes, dtype, in_blocks):
     y = torch.randint(classes, (rows_on(device),))
     y[1] = -100
@@ -85,6 +86,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.alternates
 def test_programs(device, name):
     uses, fn = PROGRAMS[name]
     shape = (2, rows_on(device), CLASSES)
