@@ -31,7 +31,7 @@ def main() -> int:
     if unknown := [suite for suite in suites if suite not in SUITES]:
         parser.error(f"no suite {unknown[0]!r}: choose from {', '.join(SUITES)}")
     if reason := _nvfuser.why_unavailable():
-        parser.exit(1, f"The benchmarks need a GPU and nvFuser, and {reason}. See docs/install.md\n")
+        parser.exit(1, f"The benchmarks need a GPU and nvFuser (see docs/install.md): {reason}\n")
     failed = []
     for number, suite in enumerate(suites, 1):
         print(f"[{number}/{len(suites)}] {suite}: about {SUITES[suite]} min", flush=True)

@@ -87,8 +87,10 @@ def test_the_distributed_page(tmp_path):
     result = subprocess.run(command, capture_output=True, text=True, env=os.environ | settings)
     assert result.returncode == 0, result.stderr
     assert len(re.findall(r"cross_entropy +script.py:\d+ +1 +linear", result.stdout)) == 2
-    losses = re.findall(r"\d\.\d{4}", result.stdout)
-    assert len(losses) == 6 and len(set(losses)) == 1
+    torch.manual_seed(0)
+    hidden, labels, head = torch.randn(8, 64), torch.randint(1000, (8,)), torch.nn.Linear(64, 1000)
+    expected = torch.nn.functional.cross_entropy(head(hidden), labels).item()
+    assert [float(each) for each in re.findall(r"\d\.\d{4}", result.stdout)] == pytest.approx([expected] * 6, abs=1e-4)
 
 
 @pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)

@@ -8,7 +8,7 @@ import thunder.torch as ltorch
 import torch
 import torch.nn.functional as F
 from thunder.core.transform_common import Transform
-from thunder.dynamo import thunderfx
+from thunder.dynamo import ThunderCompiler, thunderfx
 from thunder.extend import OperatorExecutor
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -79,6 +79,23 @@ def test_thunderfx():
 
     torch.compile(lambda x: x.sin(), backend=backend)(torch.ones(1))
     assert _internals.stands_for_plain_tensor(examples[0]) and not _internals.stands_for_plain_tensor(1)
+
+
+def test_the_parts_of_a_split_graph():
+    options = {"dynamic": False, "executors": []}
+    assert _internals.options_for_torch_compile(options) == {"dynamic": False}
+    backend = ThunderCompiler()
+
+    def split_and_run_in_torch(graph, inputs):
+        split = backend(graph, inputs)
+        (part,) = _internals.parts_for_inductor(split)
+        _internals.leave_uncompiled(part)
+        return split
+
+    x = torch.ones(1)
+    assert torch.compile(lambda x: torch.sinc(x.sin()), backend=split_and_run_in_torch)(x) == torch.sinc(x.sin())
+    (_, jitted), (_, for_inductor) = _internals.jitted_parts(*backend.subgraph_infos)
+    assert for_inductor is None and "Dead Code" in " ".join(map(_internals.pass_that_made, thunder.last_traces(jitted)))
 
 
 def test_what_functional_asks_of_torch():

@@ -255,6 +255,16 @@ def test_fine_tuning_distilgpt2_follows_eagers_loss_curve():
     assert train(twin) == pytest.approx(expected, rel=1e-3) and is_fused(twin)
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_evaluation(mode):
+    model, inputs = MODELS["Llama"]().eval(), batch()
+    twin = loss_only(model)
+    with mode():
+        torch.testing.assert_close(twin(**inputs).loss, model(**inputs).loss)
+    assert is_fused(twin)
+
+
 class Attention(torch.nn.Linear):
     """Its loss is linear in `value`, for any dropout mask."""
 

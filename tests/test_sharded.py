@@ -6,7 +6,6 @@ import itertools
 import math
 import re
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -254,21 +253,10 @@ def a_process_group_under_thunderfx(mesh):
     close(actual, (*expected, _own(gradient, sizes, mesh)))
 
 
-def the_manual(mesh):
-    (example,) = re.findall(
-        r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/distributed.md").read_text(), re.S
-    )
-    head, (hidden, _, _, labels), sizes = nn.Linear(16, CLASSES), head_inputs(), SHARDS[mesh.size()][0]
-    expected = F.cross_entropy(head(hidden), labels)
-    names = {"own_weight": _own(head.weight, sizes, mesh), "own_bias": _own(head.bias, sizes, mesh)}
-    exec(example, names := names | {"head": head, "mesh": mesh, "hidden": hidden, "labels": labels})
-    close([ranks.whole(names[each]) for each in ("loss", "same", "also")], [expected] * 3)
-
-
 ARITHMETIC = [from_logits, extreme_logits, from_hidden_states, log_probs_in_bf16]
 WITH_DTENSORS = [dtensors_send_only_statistics_and_the_hidden_gradient, under_thunder_jit]
 UNDER_THUNDERFX = [a_colwise_parallel_head, a_colwise_parallel_head_under_autocast, a_process_group_under_thunderfx]
-ON_THE_CPU = [*ARITHMETIC, *WITH_DTENSORS, without_the_kernels, bad_arguments, the_manual]
+ON_THE_CPU = [*ARITHMETIC, *WITH_DTENSORS, without_the_kernels, bad_arguments]
 
 
 @pytest.mark.parametrize(
