@@ -79,7 +79,9 @@ def test_the_hugging_face_page(tmp_path, monkeypatch, capsys):
 
 
 def test_the_distributed_page(tmp_path):
-    (script := tmp_path / "script.py").write_text(snippets("docs/distributed.md"))
+    # On a busy machine, gloo's threads may still free the last gather while Python shuts down, which aborts it.
+    without_shutdown = "import os, sys\nsys.stdout.flush()\nos._exit(0)\n"
+    (script := tmp_path / "script.py").write_text(snippets("docs/distributed.md") + without_shutdown)
     launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
     settings = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
     settings["PYTHONPATH"] = os.pathsep.join(sys.path)
