@@ -13,7 +13,7 @@ from thunder.extend import OperatorExecutor
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from thunder_lossfuse import _internals
+from thunder_lossfuse import _internals, _torch_internals
 
 
 def while_tracing(observe):
@@ -28,7 +28,7 @@ def test_tables():
     assert _internals.torch_to_thunder[torch.softmax] is _internals.stock_softmax
     assert _internals.torch_to_thunder[F.cross_entropy] is ltorch.cross_entropy
     assert {ltorch.view, ltorch.reshape, ltorch.contiguous, ltorch.getitem} <= _internals.view_symbols
-    assert [_internals.legacy_reduction(*flags) for flags in [(None, False), (False, None)]] == ["none", "sum"]
+    assert [_torch_internals.legacy_reduction(*flags) for flags in [(None, False), (False, None)]] == ["none", "sum"]
 
 
 def test_a_transform_added_while_tracing_runs_once():
@@ -59,7 +59,7 @@ def test_autocast_can_be_ended():
 
 
 def test_dynamo_settings():
-    with _internals.dynamo_settings(300):
+    with _torch_internals.dynamo_settings(300):
         config = torch._dynamo.config
         assert config.recompile_limit == config.accumulated_recompile_limit == 300 and config.specialize_float
 
@@ -78,7 +78,7 @@ def test_thunderfx():
         return graph
 
     torch.compile(lambda x: x.sin(), backend=backend)(torch.ones(1))
-    assert _internals.stands_for_plain_tensor(examples[0]) and not _internals.stands_for_plain_tensor(1)
+    assert _torch_internals.stands_for_plain_tensor(examples[0]) and not _torch_internals.stands_for_plain_tensor(1)
 
 
 def test_the_parts_of_a_split_graph():
@@ -102,9 +102,9 @@ def test_what_functional_asks_of_torch():
     def observe(tensor):
         seen.append(
             (
-                _internals.is_traced(tensor),
-                _internals.operations_are_observed(),
-                _internals.derivatives_are_transformed(),
+                _torch_internals.is_traced(tensor),
+                _torch_internals.operations_are_observed(),
+                _torch_internals.derivatives_are_transformed(),
             )
         )
         return tensor + 1
@@ -116,10 +116,10 @@ def test_what_functional_asks_of_torch():
     with forward_ad.dual_level():
         observe(x)
     assert seen == [(False, False, False), (True, True, False), (False, False, True), (False, False, True)]
-    assert _internals.is_plain_or_traced(x) and not _internals.is_plain_or_traced(x.to_sparse())
+    assert _torch_internals.is_plain_or_traced(x) and not _torch_internals.is_plain_or_traced(x.to_sparse())
 
     result, batched = x + 1, []
-    result.register_hook(lambda gradient: batched.append(_internals.is_batched(gradient)))
+    result.register_hook(lambda gradient: batched.append(_torch_internals.is_batched(gradient)))
     torch.autograd.grad(result, x, torch.ones(1, 1), retain_graph=True)
     torch.autograd.grad(result, x, torch.ones(2, 1, 1), is_grads_batched=True)
     assert batched == [False, True]
@@ -127,7 +127,7 @@ def test_what_functional_asks_of_torch():
 
 def test_no_other_module_uses_a_private_name():
     for path in Path(_internals.__file__).parent.rglob("*.py"):
-        nodes = [] if path.name == "_internals.py" else list(ast.walk(ast.parse(path.read_text())))
+        nodes = [] if path.name.endswith("_internals.py") else list(ast.walk(ast.parse(path.read_text())))
         names = [n.attr for n in nodes if isinstance(n, ast.Attribute) and getattr(n.value, "id", "") != "self"]
         for node in nodes:
             if isinstance(node, ast.ImportFrom) and not node.module.startswith("thunder_lossfuse"):

@@ -1,12 +1,21 @@
 """Fused cross-entropy, softmax and KL divergence for the Lightning Thunder compiler."""
 
-from thunder_lossfuse import _versions  # noqa: F401  # before anything imports Thunder
+from typing import TYPE_CHECKING, Any
 
-# isort: split
-from thunder_lossfuse import functional
-from thunder_lossfuse._executor import LossFuseExecutor, lossfuse_ex
-from thunder_lossfuse._huggingface.twin import loss_only
-from thunder_lossfuse._plugin import LossFusePlugin
-from thunder_lossfuse._report import explain
+from thunder_lossfuse import _versions, functional
 
 __all__ = ["LossFuseExecutor", "LossFusePlugin", "explain", "functional", "loss_only", "lossfuse_ex"]
+
+_no_thunder = _versions.load_thunder()
+
+if TYPE_CHECKING or _no_thunder is None:
+    from thunder_lossfuse._executor import LossFuseExecutor, lossfuse_ex
+    from thunder_lossfuse._huggingface.twin import loss_only
+    from thunder_lossfuse._plugin import LossFusePlugin
+    from thunder_lossfuse._report import explain
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name in __all__:
+            raise ImportError(f"thunder_lossfuse.{name} needs Thunder. {_no_thunder}") from _no_thunder.__cause__
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

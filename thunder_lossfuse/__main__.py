@@ -10,13 +10,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import metadata
 
-import thunder
 import torch
 import torch.nn.functional as F
 from tabulate import tabulate
 from torch import nn
 
-from thunder_lossfuse import _nvfuser, explain, lossfuse_ex
+from thunder_lossfuse import explain, lossfuse_ex  # first, for its error if Thunder does not load
+
+# isort: split
+import thunder
+
+from thunder_lossfuse import _nvfuser
 from thunder_lossfuse._kernels import why_unavailable
 
 __all__: list[str] = []

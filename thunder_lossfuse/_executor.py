@@ -7,7 +7,7 @@ from thunder.core.trace import TraceCtx
 from thunder.extend import FusionExecutor, OperatorExecutor, register_executor
 
 from thunder_lossfuse import _internals, _kernels
-from thunder_lossfuse._capture import dispatch, fx
+from thunder_lossfuse._capture import dispatch, fx, own_functions
 from thunder_lossfuse._library.arguments import check_budget
 from thunder_lossfuse._patterns.edits import with_operations
 from thunder_lossfuse._patterns.gradient_sum import sink_to_gradient_sums
@@ -65,6 +65,7 @@ class LossFuseExecutor(OperatorExecutor, FusionExecutor):
 
 
 token_arithmetic.install()
+own_functions.install()
 lossfuse_ex = LossFuseExecutor()
 register_executor(lossfuse_ex)
 fx.install()

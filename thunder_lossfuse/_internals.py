@@ -1,11 +1,10 @@
-"""Every private name of Thunder or torch that the package uses. tests/test_internals.py fails when one moves.
+"""Every private name of Thunder that the package uses. tests/test_internals.py fails when one moves.
 
 Beside those with an underscore, that is all of Thunder's interpreter, splitter and experimental modules.
 """
 
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from typing import Any
 
 import thunder
@@ -33,6 +32,7 @@ from thunder.torch.experimental.dtensor_proxy import DTensorProxy, proxify_dtens
 from thunder.torch.experimental.dtensor_torch_and_prims import dtensor_linear, dtensor_reshape
 from thunder.torch.experimental.dtensor_utils import run_with_fake_tensor
 
+from thunder_lossfuse import _torch_internals
 from thunder_lossfuse._sites import walk
 
 stock_softmax: Symbol = ltorch._softmax
@@ -105,18 +105,6 @@ def end_autocast(device_type: str) -> None:
     get_compile_data().autocast_stack.push(device_type, None, False)
 
 
-def dynamo_settings(most_graphs: int) -> AbstractContextManager[None]:
-    """Lets Dynamo compile this many graphs of one function. Floats stay constants, which thunderfx's splitter needs."""
-    names = ("recompile_limit", "accumulated_recompile_limit")
-    limits = {name: max(most_graphs, getattr(torch._dynamo.config, name)) for name in names}
-    return torch._dynamo.config.patch(limits | {"specialize_float": True})
-
-
-def fsdp_members(model: torch.nn.Module) -> dict[str, Any]:
-    """For a class whose instance stands for `model`. FSDP2 finds its state by the module's identity."""
-    return {"_get_fsdp_state": lambda self: model._get_fsdp_state()} if hasattr(model, "_get_fsdp_state") else {}  # type: ignore[operator]
-
-
 def traced_frames() -> Iterator[tuple[str, str, int]]:
     """Module name, file and line of the frames that Thunder's interpreter is running, innermost first."""
     for frame in reversed(get_interpreterruntimectx().frame_stack):
@@ -137,10 +125,6 @@ def guarded_lookaside_arguments() -> tuple[tuple[Any, ...], dict[str, Any]]:
             sequence = AnyProxy(wrapped.value, history=wrapped.provenance)
             add_guard(prims.check_len, sequence, len(wrapped.value))
     return tuple(map(unwrap, args)), {unwrap(name): unwrap(value) for name, value in kwargs.items()}
-
-
-def legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
-    return torch.nn._reduction.legacy_get_string(size_average, reduce, emit_warning=False)
 
 
 def wrap_splitter_check(wrap: Callable[[Callable[..., Any], bool], Callable[..., Any]]) -> None:
@@ -184,34 +168,4 @@ def on_fake_tensors(function: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 
 
 def proxy_of(fake: torch.Tensor) -> TensorProxy:
-    return proxy(fake) if is_traced(fake) else proxify_dtensor(fake)
-
-
-def is_traced(tensor: Any) -> bool:
-    """Whether it is what torch.compile puts in the place of a plain tensor."""
-    return type(tensor) in (torch._subclasses.FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor)
-
-
-def is_plain_or_traced(tensor: Any) -> bool:
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) or is_traced(tensor)
-    return is_plain and tensor.layout is torch.strided and not tensor.is_nested
-
-
-def is_batched(tensor: torch.Tensor) -> bool:
-    """Whether it is a batch of upstream gradients, as from `is_grads_batched` or `vmap`."""
-    return torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._C._functorch.is_batchedtensor(tensor)
-
-
-def derivatives_are_transformed() -> bool:
-    """Whether `torch.func` or forward-mode autograd is at work."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-
-
-def operations_are_observed() -> bool:
-    """Whether a tracer or another dispatch mode expects to see every operation."""
-    return torch._C._len_torch_dispatch_stack() > 0 or torch.compiler.is_compiling() or torch.jit.is_tracing()
-
-
-def stands_for_plain_tensor(example_value: Any) -> bool:
-    """Whether Dynamo's example for a node is a dense tensor of no subclass."""
-    return type(example_value) is torch._subclasses.FakeTensor and example_value.layout is torch.strided
+    return proxy(fake) if _torch_internals.is_traced(fake) else proxify_dtensor(fake)

@@ -1,4 +1,4 @@
-"""On import, names a version of torch, Thunder or Triton that the package is not made for, and the cure."""
+"""Loads Thunder, and names a version of torch, Thunder or Triton that is not supported, with the cure."""
 
 import importlib
 import traceback
@@ -7,8 +7,12 @@ from importlib import metadata
 
 import torch
 
-TORCH, THUNDER, TRITON = ("2.10", "2.11"), "0.2.7.dev20260201", "3.6"
-INSTALL_TRITON = f"pip install 'triton=={TRITON}.*'"
+import _thunder_lossfuse_shim
+
+THUNDER = "0.2.7.dev20260201"
+# Each supported torch, and the Triton that it brings.
+TORCH = {"2.10": "3.6", "2.11": "3.6", "2.12": "3.7", "2.13": "3.7", "2.14": "3.8", "2.15": "3.9", "2.16": "3.9"}
+_OLDEST, *_, _NEWEST = TORCH
 
 
 def installed(distribution: str) -> str | None:
@@ -22,34 +26,39 @@ def series(version: str) -> str:
     return ".".join(version.split(".")[:2])
 
 
+def install_triton() -> str:
+    return f"pip install 'triton=={TORCH.get(series(torch.__version__), TORCH[_NEWEST])}.*'"
+
+
 def mismatches() -> list[str]:
     thunder, triton, found = installed("lightning-thunder"), installed("triton"), []
     if series(torch.__version__) not in TORCH:
         found.append(
-            f"torch {torch.__version__} is not supported, as Thunder {THUNDER} works only on {' and '.join(TORCH)}. "
-            f"Run: pip install 'torch=={TORCH[-1]}.*'"
+            f"torch {torch.__version__} is not supported, only {_OLDEST} to {_NEWEST}. "
+            f"Run: pip install 'torch=={_NEWEST}.*'"
         )
     if thunder != THUNDER:
         problem = "is not installed" if thunder is None else f"{thunder} is not supported, as its private names differ"
         found.append(f"lightning-thunder {problem}. Run: pip install lightning-thunder=={THUNDER}")
-    if triton is not None and series(triton) != TRITON:
-        found.append(f"Triton {triton} is not supported, as its launcher may differ. Run: {INSTALL_TRITON}")
+    if triton is not None and series(triton) not in TORCH.values():
+        supported = f"{TORCH[_OLDEST]} to {TORCH[_NEWEST]}"
+        found.append(f"Triton {triton} is not supported, only {supported}. Run: {install_triton()}")
     return found
 
 
-def _check() -> None:
-    """A mismatch is an error only if the import fails, since a part of the package may work."""
+def load_thunder() -> ImportError | None:
+    """Returns why it does not load, if so. Otherwise a mismatch only warns, since the package may still work."""
     problems = mismatches()
     try:
+        _thunder_lossfuse_shim.import_thunder()
         importlib.import_module("thunder_lossfuse._internals")
     except Exception as error:  # another version fails in many ways
         if any("nvfuser" in frame.filename for frame in traceback.extract_tb(error.__traceback__)):
             problems.append("nvFuser is broken. Uninstall it, or install the build for this torch and its CUDA")
-        if not problems:
-            raise
-        raise ImportError(f"thunder_lossfuse cannot load Thunder ({error}).\n" + "\n".join(problems)) from error
+        lines = f"Thunder does not load ({error!r}).", *problems, "thunder_lossfuse.functional works without it."
+        failure = ImportError("\n".join(lines))
+        failure.__cause__ = error
+        return failure
     for problem in problems:
         warnings.warn(f"thunder_lossfuse: {problem}", stacklevel=1)
-
-
-_check()
+    return None

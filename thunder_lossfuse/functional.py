@@ -14,8 +14,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from thunder_lossfuse import _kernels
-from thunder_lossfuse._capture import translations
-from thunder_lossfuse._capture.dispatch import always_capture
 from thunder_lossfuse._library import arguments, distillation, from_hidden, from_logits, sharded
 from thunder_lossfuse._library.definitions import classes_second
 from thunder_lossfuse._library.eligibility import (
@@ -48,26 +46,22 @@ __all__ = [
 _Function = TypeVar("_Function", bound=Callable[..., Tensor])
 
 
-def _twin_of(
-    twin: Callable[..., Tensor], translate: Callable[..., dict[str, Any]] | None = None, takes_shards: bool = False
-) -> Callable[[_Function], _Function]:
-    def register(function: _Function) -> _Function:
-        always_capture(function, twin, translate)
-        in_graph = torch.compiler.allow_in_graph(function)  # one node, which thunderfx can hand to Thunder
-        if not takes_shards:
-            return in_graph
-        outside_graph = torch.compiler.disable(function, reason="the ranks exchange the sizes of their shards")
+def _in_graph(function: _Function) -> _Function:
+    """Makes it one node for Dynamo, which thunderfx can hand to Thunder."""
+    return torch.compiler.allow_in_graph(function)
 
-        @wraps(function)
-        def call(*args: Any, process_group: Any = None, **kwargs: Any) -> Tensor:
-            if process_group is not None or sharded.has_dtensor((*args, *kwargs.values())):
-                return outside_graph(*args, process_group=process_group, **kwargs)
-            return in_graph(*args, **kwargs)
 
-        always_capture(call, twin, translate)
-        return cast(_Function, call)
+def _in_graph_unless_sharded(function: _Function) -> _Function:
+    in_graph = _in_graph(function)
+    outside_graph = torch.compiler.disable(function, reason="the ranks exchange the sizes of their shards")
 
-    return register
+    @wraps(function)
+    def call(*args: Any, process_group: Any = None, **kwargs: Any) -> Tensor:
+        if process_group is not None or sharded.has_dtensor((*args, *kwargs.values())):
+            return outside_graph(*args, process_group=process_group, **kwargs)
+        return in_graph(*args, **kwargs)
+
+    return cast(_Function, call)
 
 
 def _require_tensors(name: str, *tensors: Any) -> None:
@@ -81,7 +75,7 @@ def _operand_dtype(operands: list[Tensor]) -> torch.dtype:
     return arguments.operand_dtype(operands, torch.get_autocast_dtype(device) if autocasts else None)
 
 
-@_twin_of(F.cross_entropy, takes_shards=True)
+@_in_graph_unless_sharded
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -111,7 +105,7 @@ def cross_entropy(
     return F.cross_entropy(input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing)
 
 
-@_twin_of(F.cross_entropy, translations.as_cross_entropy, takes_shards=True)
+@_in_graph_unless_sharded
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
@@ -153,7 +147,7 @@ def linear_cross_entropy(
     return from_hidden.with_whole_logits(*args)
 
 
-@_twin_of(F.cross_entropy, translations.log_probs_as_cross_entropy)
+@_in_graph
 def log_probs(input: Tensor, target: Tensor, *, temperature: float = 1.0, ignore_index: int = -100) -> Tensor:
     """`log_softmax(input / temperature, -1)` at each label, and 0 at `ignore_index`. The result is at least fp32.
 
@@ -201,7 +195,7 @@ def linear_log_probs(
     )
 
 
-@_twin_of(F.kl_div, translations.as_kl_div)
+@_in_graph
 def linear_kl_div(
     input: Tensor,
     linear_weight: Tensor,
@@ -241,14 +235,14 @@ def linear_kl_div(
     return compute(input, linear_weight, linear_bias, *frozen, mask, *settings)
 
 
-@_twin_of(F.softmax)
+@_in_graph
 def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Tensor:
     """`torch.nn.functional.softmax`."""
     result = _normalized(input, dim, dtype, log=False)
     return F.softmax(input, dim, _stacklevel + 1, dtype) if result is None else result
 
 
-@_twin_of(F.log_softmax)
+@_in_graph
 def log_softmax(
     input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -267,7 +261,7 @@ def _normalized(input: Tensor, dim: int | None, dtype: torch.dtype | None, log: 
     return from_logits.softmax(scores, dim % input.ndim, log, dtype)
 
 
-@_twin_of(F.kl_div)
+@_in_graph
 def kl_div(
     input: Tensor,
     target: Tensor,

@@ -6,10 +6,11 @@ from thunder.core.devices import Device, to_torch_device
 
 from thunder_lossfuse import _kernels
 from thunder_lossfuse._backends import decomposition, kernels
-from thunder_lossfuse._backends.kernel_calls import leading_operand
-from thunder_lossfuse._backends.primitives import Backward, are_static, broadcast_shape, is_empty
+from thunder_lossfuse._backends.primitives import Backward
 from thunder_lossfuse._backends.rescue import LONGEST_ROW_BYTES
+from thunder_lossfuse._core.tensors import are_static, broadcast_shape, is_empty
 from thunder_lossfuse._environment import is_gpu, nvfuser_runs_on, requested_backend
+from thunder_lossfuse._kernel_calls import leading_operand
 from thunder_lossfuse._tasks import Divergence, Task
 
 _WIDE_ROW = 16384  # classes

@@ -11,8 +11,8 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import Symbol
 
 from thunder_lossfuse._backends import decomposition
-from thunder_lossfuse._backends.kernel_calls import backward, differentiated, empty_outputs, forward, leading_operand
 from thunder_lossfuse._backends.primitives import Backward
+from thunder_lossfuse._kernel_calls import backward, differentiated, empty_outputs, forward, leading_operand
 from thunder_lossfuse._registry import opaque
 from thunder_lossfuse._tasks import (
     CrossEntropy,

@@ -11,7 +11,8 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import Symbol
 
 from thunder_lossfuse._backends.kernels import keywords
-from thunder_lossfuse._backends.primitives import Backward, torch_dtype
+from thunder_lossfuse._backends.primitives import Backward
+from thunder_lossfuse._core.tensors import torch_dtype
 from thunder_lossfuse._linear import passes
 from thunder_lossfuse._registry import opaque
 from thunder_lossfuse._tasks import ChunkedTask, CrossEntropy, Projection, Readout, Shape, Tensor, compute_dtype

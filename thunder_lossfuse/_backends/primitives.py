@@ -1,11 +1,9 @@
-"""Small tensor helpers that emit Thunder prims only. Those that take a `Tensor` work on real tensors too.
+"""Small tensor helpers that emit Thunder prims only, and the traced form of those in `_core.tensors`.
 
 A `thunder.torch` symbol such as `log_softmax` would be claimed by a default executor ahead of nvFuser.
 """
 
-import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from thunder import clang
@@ -13,40 +11,21 @@ from thunder.core import dtypes, prims
 from thunder.core.compile_data import using_symbolic_values
 from thunder.core.proxies import TensorProxy
 
+from thunder_lossfuse._core.tensors import (
+    are_static,
+    broadcast_shape,
+    cast,
+    is_empty,
+    sum_all,
+    take,
+    torch_dtype,
+    where,
+)
 from thunder_lossfuse._environment import nvfuser_runs_on
-from thunder_lossfuse._tasks import Dims, Shape, Tensor, row_shape
+from thunder_lossfuse._tasks import Dims, Shape, row_shape
 
 # From the gradient of each result to one gradient, or None, for each leading operand.
 Backward = Callable[..., tuple[TensorProxy | None, ...]]
-
-
-def torch_dtype(tensor: Tensor) -> torch.dtype:
-    return dtypes.to_torch_dtype(tensor.dtype)
-
-
-def cast(tensor: Tensor, dtype: torch.dtype | dtypes.dtype) -> Tensor:
-    if isinstance(tensor, TensorProxy):
-        return clang.maybe_convert_to_dtype(tensor, dtypes.to_dtype(dtype))
-    return tensor if tensor.dtype is dtype else tensor.to(dtype)
-
-
-def where(condition: Tensor, chosen: Tensor, otherwise: float) -> Tensor:
-    return (clang.where if isinstance(condition, TensorProxy) else torch.where)(condition, chosen, otherwise)
-
-
-def broadcast_shape(first: Tensor, second: Tensor) -> Shape:
-    if isinstance(first, TensorProxy):
-        return clang.compute_broadcast_shape(first.shape, second.shape)
-    return torch.broadcast_tensors(first, second)[0].shape
-
-
-def are_static(*sizes: Any) -> bool:
-    """A symbolic size is not guarded, so only a static one may decide anything."""
-    return all(type(size) is int for size in sizes)
-
-
-def is_empty(shape: Shape) -> bool:
-    return any(are_static(size) and size == 0 for size in shape)
 
 
 def filled(shape: Shape, value: float, like: TensorProxy, dtype: torch.dtype | dtypes.dtype) -> TensorProxy:
@@ -66,10 +45,6 @@ def per_class(values: TensorProxy, shape: Shape, dim: int) -> TensorProxy:
 
 def sum_over(tensor: TensorProxy, dims: Dims) -> TensorProxy:
     return prims.sum(tensor, dims) if dims else tensor
-
-
-def sum_all(tensor: Tensor) -> Tensor:
-    return sum_over(tensor, tuple(range(tensor.ndim))) if isinstance(tensor, TensorProxy) else tensor.sum()
 
 
 def sum_to_shape(tensor: TensorProxy, shape: Shape) -> TensorProxy:
@@ -106,27 +81,25 @@ def pick(values: TensorProxy, indices: TensorProxy, dim: int, dtype: torch.dtype
     return cast(prims.squeeze(prims.take_along_axis(values, clang.unsqueeze(indices, dim), dim), (dim,)), dtype)
 
 
-def within(indices: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The indices with 0 for those out of range, and which are in range."""
-    in_range = (indices >= 0) & (indices < count)
-    return where(in_range, indices, 0), in_range
-
-
-def look_up(table: Tensor, indices: Tensor, dtype: torch.dtype) -> Tensor:
-    """`table[indices]`, with NaN for an index out of range."""
-    indices, in_range = within(indices, table.shape[0])
-    if isinstance(table, TensorProxy):
-        rows = per_class(table, (*indices.shape, table.shape[0]), indices.ndim)
-        return where(in_range, held(pick(rows, indices, indices.ndim, dtype)), math.nan)
-    return where(in_range, table.take(indices).to(dtype), math.nan)
-
-
-def held(values: Tensor) -> Tensor:
+def held(values: TensorProxy) -> TensorProxy:
     """The same values, which the backward pass will load instead of computing them again.
 
     Thunder repeats cheap operations in the backward kernel, where every thread pays for them, and where a gather or
     a pad slows nvFuser down or breaks it. It never repeats a reduction, and nvFuser drops one of size 1.
     """
-    if not isinstance(values, TensorProxy) or not nvfuser_runs_on(values.device):
+    if not nvfuser_runs_on(values.device):
         return values
     return prims.sum(clang.unsqueeze(values, 0), (0,))
+
+
+def _take(table: TensorProxy, indices: TensorProxy, dtype: torch.dtype) -> TensorProxy:
+    rows = per_class(table, (*indices.shape, table.shape[0]), indices.ndim)
+    return held(pick(rows, indices, indices.ndim, dtype))
+
+
+torch_dtype.register(TensorProxy, lambda tensor: dtypes.to_torch_dtype(tensor.dtype))
+cast.register(TensorProxy, lambda tensor, dtype: clang.maybe_convert_to_dtype(tensor, dtypes.to_dtype(dtype)))
+where.register(TensorProxy, clang.where)
+broadcast_shape.register(TensorProxy, lambda first, second: clang.compute_broadcast_shape(first.shape, second.shape))
+sum_all.register(TensorProxy, lambda tensor: sum_over(tensor, tuple(range(tensor.ndim))))
+take.register(TensorProxy, _take)

@@ -1,5 +1,6 @@
 """Decides who runs a caught call, and traces it accordingly."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -58,7 +59,8 @@ def capture(callee: Callable[..., Any], called_at: str, args: Sequence[Any], kwa
         )
     has_dtensors = dtensors.are_among((*args, *kwargs.values()))
     if not has_dtensors and (translate := TRANSLATIONS.get(callee)):
-        args, kwargs, budget = (), translate(*args, **kwargs), pinned(kwargs.get("memory_budget"))
+        named = _by_name(callee, args, kwargs)
+        args, kwargs, budget = (), translate(**named), pinned(named.get("memory_budget"))
         finish = kwargs.pop("finish", None)
     twin = TWINS.get(callee, callee)
     site = Site(FUNCTIONS[twin].loss, called_at, memory_budget=budget)
@@ -71,6 +73,16 @@ def capture(callee: Callable[..., Any], called_at: str, args: Sequence[Any], kwa
         for inner in walk(bsym):
             inner.tags.add(site)
     return result if finish is None else finish(result)
+
+
+def _by_name(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All its arguments but `process_group`. Its own signature gives the defaults, and refuses what it lacks."""
+    try:
+        bound = inspect.signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"{function.__name__}() {error}") from None
+    bound.apply_defaults()
+    return {name: value for name, value in bound.arguments.items() if name != "process_group"}
 
 
 def _trace(callee: Callable[..., Any], site: Site, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

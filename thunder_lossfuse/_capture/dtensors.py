@@ -10,7 +10,7 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.trace import get_tracectx
 from torch import Tensor
 
-from thunder_lossfuse import _internals, _kernels
+from thunder_lossfuse import _internals, _kernels, functional
 from thunder_lossfuse._backends import eager_call
 from thunder_lossfuse._capture.guards import pinned
 from thunder_lossfuse._capture.signatures import FUNCTIONS, TWINS
@@ -25,10 +25,6 @@ _OPTIONS = ("weight", "ignore_index", "reduction", "label_smoothing")
 
 def are_among(values: Sequence[Any]) -> bool:
     return any(map(_internals.is_dtensor_proxy, values))
-
-
-def _in_functional(name: str) -> Callable[..., Tensor]:
-    return next(function for function in TWINS if function.__name__ == name)
 
 
 def sharded_call(callee: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any] | None:
@@ -53,11 +49,11 @@ def trace(callee: Callable[..., Any], site: Site, args: Sequence[Any], kwargs: d
         site.fallback = _FALLBACK
     else:
         args, kwargs = (), inspect.signature(function).bind(*args, **kwargs).arguments
-        function = _in_functional(function.__name__)
+        function = getattr(functional, function.__name__)
         if "linear_weight" not in kwargs and not autocast and (head := _head_of(kwargs["input"])):
             options = {name: kwargs[name] for name in _OPTIONS if name in kwargs}
             function, args, kwargs = _from_head, (*head, kwargs["target"]), options
-        if function is not _in_functional("cross_entropy"):
+        if function is not functional.cross_entropy:
             site.fused.append("linear")
             kwargs["memory_budget"] = kwargs.get("memory_budget") or requested_budget()
         site.fused.append("sharded classes")
@@ -72,7 +68,8 @@ def _call(function: Callable[..., Tensor], given: dict[Any, Any], keys: list[Any
     """Positional arguments have their places as keys."""
     given = given | dict(zip(keys, tensors, strict=True))
     positional = [value for key, value in given.items() if isinstance(key, int)]
-    return function(*positional, **{key: value for key, value in given.items() if isinstance(key, str)})
+    with sharded.shapes_only():
+        return function(*positional, **{key: value for key, value in given.items() if isinstance(key, str)})
 
 
 def _head_of(logits: TensorProxy) -> tuple[Any, ...] | None:
@@ -95,5 +92,5 @@ def _head_of(logits: TensorProxy) -> tuple[Any, ...] | None:
 
 def _from_head(hidden: Tensor, linear_weight: Tensor, bias: Tensor | None, target: Tensor, **options: Any) -> Tensor:
     rows = hidden.reshape(-1, hidden.shape[-1])
-    loss = _in_functional("linear_cross_entropy")(rows, linear_weight, target, linear_bias=bias, **options)
+    loss = functional.linear_cross_entropy(rows, linear_weight, target, linear_bias=bias, **options)
     return loss.to(hidden.dtype)

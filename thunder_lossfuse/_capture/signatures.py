@@ -14,11 +14,11 @@ import torch.nn.functional as F
 from thunder.core import dtypes
 from thunder.core.proxies import TensorProxy
 
-from thunder_lossfuse import _internals
-from thunder_lossfuse._backends.primitives import cast, torch_dtype
+from thunder_lossfuse import _internals, _torch_internals
+from thunder_lossfuse._core.options import ClassOptions, DivergenceOptions, SoftmaxOptions
+from thunder_lossfuse._core.tensors import cast, torch_dtype
 from thunder_lossfuse._environment import is_gpu
 from thunder_lossfuse._rules import cross_entropy, kl_div, softmax
-from thunder_lossfuse._rules.options import ClassOptions, DivergenceOptions, SoftmaxOptions
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Call:
 
 def _reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
     if size_average is not None or reduce is not None:
-        return _internals.legacy_reduction(size_average, reduce)
+        return _torch_internals.legacy_reduction(size_average, reduce)
     return "mean" if reduction == "elementwise_mean" else reduction
 
 
@@ -183,7 +183,7 @@ FUNCTIONS[_internals.stock_softmax] = FUNCTIONS[torch.softmax]
 FUNCTIONS[ltorch.log_softmax] = FUNCTIONS[torch.log_softmax]
 FUNCTIONS[ltorch.logsumexp] = FUNCTIONS[torch.logsumexp]
 
-# From each function of `thunder_lossfuse.functional`, which enters them here, to its twin in torch.
+# From each function of `thunder_lossfuse.functional` to its twin in torch. `own_functions` fills both tables.
 TWINS: dict[Callable[..., Any], Callable[..., Any]] = {}
 # For one of another signature: traces what comes before the twin, and returns the twin's keyword arguments.
 # Among them, `finish` may trace what comes after it.

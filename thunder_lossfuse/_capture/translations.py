@@ -7,12 +7,12 @@ import thunder.torch as ltorch
 from thunder.core.proxies import TensorProxy
 
 from thunder_lossfuse import _internals
-from thunder_lossfuse._backends.primitives import cast, torch_dtype
 from thunder_lossfuse._capture.guards import pinned
+from thunder_lossfuse._core.options import SoftmaxOptions
+from thunder_lossfuse._core.tensors import cast, torch_dtype
 from thunder_lossfuse._library import arguments
 from thunder_lossfuse._library.definitions import classes_second, like_logits, over_tokens, widened
 from thunder_lossfuse._rules import softmax
-from thunder_lossfuse._rules.options import SoftmaxOptions
 
 
 def _logits(operands: list[TensorProxy]) -> TensorProxy:
@@ -21,7 +21,7 @@ def _logits(operands: list[TensorProxy]) -> TensorProxy:
 
 
 def log_probs_as_cross_entropy(
-    input: TensorProxy, target: TensorProxy, *, temperature: float = 1.0, ignore_index: int = -100
+    input: TensorProxy, target: TensorProxy, *, temperature: float, ignore_index: int
 ) -> dict[str, Any]:
     arguments.check_temperature(temperature := pinned(temperature))
     arguments.check_labels(target)
@@ -39,13 +39,13 @@ def as_kl_div(
     teacher_input: TensorProxy,
     teacher_weight: TensorProxy,
     *,
-    linear_bias: TensorProxy | None = None,
-    teacher_bias: TensorProxy | None = None,
-    mask: TensorProxy | None = None,
-    temperature: float = 1.0,
-    reverse: bool = False,
-    reduction: str = "mean",
-    memory_budget: int | None = None,
+    linear_bias: TensorProxy | None,
+    teacher_bias: TensorProxy | None,
+    mask: TensorProxy | None,
+    temperature: float,
+    reverse: bool,
+    reduction: str,
+    memory_budget: int | None,
 ) -> dict[str, Any]:
     temperature, reverse, reduction, memory_budget = pinned((temperature, reverse, reduction, memory_budget))
     student = [each for each in (input, linear_weight, linear_bias) if each is not None]
@@ -65,11 +65,11 @@ def as_cross_entropy(
     linear_weight: TensorProxy,
     target: TensorProxy,
     *,
-    linear_bias: TensorProxy | None = None,
-    weight: TensorProxy | None = None,
-    scale: float = 1.0,
-    softcap: float | None = None,
-    memory_budget: int | None = None,
+    linear_bias: TensorProxy | None,
+    weight: TensorProxy | None,
+    scale: float,
+    softcap: float | None,
+    memory_budget: int | None,
     **options: Any,
 ) -> dict[str, Any]:
     """Traces the logits, and returns the arguments of `F.cross_entropy`."""

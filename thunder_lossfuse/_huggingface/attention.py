@@ -19,7 +19,7 @@ from thunder.core.transform_common import Transform
 
 from thunder_lossfuse import _internals
 from thunder_lossfuse._backends import eager_call
-from thunder_lossfuse._backends.primitives import torch_dtype
+from thunder_lossfuse._core.tensors import torch_dtype
 from thunder_lossfuse._environment import active_executors
 from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs
 from thunder_lossfuse._patterns.edits import grad_enabled, in_place_of, with_operations

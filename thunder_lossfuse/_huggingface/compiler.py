@@ -12,7 +12,7 @@ from thunder.core.transform_common import Transform
 from thunder.dynamo.compiler import ThunderCompiler, ThunderFXCompiledObject
 
 from thunder_lossfuse import _internals
-from thunder_lossfuse._backends.primitives import torch_dtype
+from thunder_lossfuse._core.tensors import torch_dtype
 from thunder_lossfuse._huggingface.attention import AttentionInTorch
 from thunder_lossfuse._sites import walk
 

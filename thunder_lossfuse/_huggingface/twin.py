@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar
 import thunder
 import torch
 
-from thunder_lossfuse import _internals
+from thunder_lossfuse import _torch_internals
 from thunder_lossfuse._executor import lossfuse_ex
 from thunder_lossfuse._huggingface.compiler import compiled
 from thunder_lossfuse._huggingface.returns import copied, loss_output, returning_only_the_loss
@@ -68,7 +68,7 @@ def _twin_class(model: _Model, options: dict[str, Any]) -> type[_Model]:
             kwargs["num_items_in_batch"] = torch.full((), count, device=given["labels"].device)
         as_tuple = kwargs.pop("return_dict", None) is False
         call = (patched, args) if patched else (without_logits, (self, *args))
-        with _internals.dynamo_settings(_MOST_GRAPHS), _with_default_loss([self, *unnamed]):
+        with _torch_internals.dynamo_settings(_MOST_GRAPHS), _with_default_loss([self, *unnamed]):
             loss = getattr(self, COMPILED_ATTRIBUTE)(*call, kwargs)
         if not isinstance(loss, torch.Tensor):
             raise TypeError(f"{kind.__name__} returns no loss. loss_only needs a model with a head, as *ForCausalLM")
@@ -81,7 +81,7 @@ def _twin_class(model: _Model, options: dict[str, Any]) -> type[_Model]:
         "__reduce_ex__": _refuse_to_pickle,
         "__module__": kind.__module__,
     }
-    return type(kind.__name__, (kind,), members | _internals.fsdp_members(model))
+    return type(kind.__name__, (kind,), members | _torch_internals.fsdp_members(model))
 
 
 def _has_no_loss_type(module: torch.nn.Module) -> bool:

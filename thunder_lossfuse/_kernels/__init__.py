@@ -8,7 +8,7 @@ from types import ModuleType
 import torch
 
 from thunder_lossfuse._tasks import CrossEntropy, Divergence, Readout, Shape, Softmax
-from thunder_lossfuse._versions import INSTALL_TRITON
+from thunder_lossfuse._versions import install_triton
 
 # The numbers that a row keeps for the backward pass.
 STATISTICS = {CrossEntropy: 4, Softmax: 2, Divergence: 4}
@@ -41,7 +41,7 @@ def why_no_triton() -> str | None:
     try:
         for_task(CrossEntropy)
     except Exception as error:  # a broken or older Triton fails in many ways
-        return f"Triton is not installed or does not import ({error}). Run: {INSTALL_TRITON}"
+        return f"Triton is not installed or does not import ({error}). Run: {install_triton()}"
     return None
 
 

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from thunder_lossfuse._backends.primitives import torch_dtype
+from thunder_lossfuse._core.tensors import torch_dtype
 from thunder_lossfuse._tasks import Tensor
 
 

@@ -1,6 +1,6 @@
 """The steps of the losses that torch does not have, in tensor methods, for real and traced tensors alike."""
 
-from thunder_lossfuse._backends.primitives import cast, torch_dtype
+from thunder_lossfuse._core.tensors import cast, torch_dtype
 from thunder_lossfuse._tasks import Tensor, compute_dtype
 
 

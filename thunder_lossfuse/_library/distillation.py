@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from thunder_lossfuse._core.heads import projections, readout_task
+from thunder_lossfuse._core.options import ReadoutOptions
 from thunder_lossfuse._library import chunked
 from thunder_lossfuse._library.definitions import over_tokens
-from thunder_lossfuse._rules.options import ReadoutOptions
-from thunder_lossfuse._rules.readout import projections, readout_task
 from thunder_lossfuse._tasks import FIRST_VIEW, OTHER_VIEW, Reader, Readout, Scaling, compute_dtype
 
 

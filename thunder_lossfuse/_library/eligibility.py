@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thunder_lossfuse import _internals, _kernels
+from thunder_lossfuse import _kernels, _torch_internals
 from thunder_lossfuse._library import from_hidden
 from thunder_lossfuse._tasks import is_moderate, row_shape
 
@@ -15,7 +15,10 @@ REDUCTIONS = ("none", "sum", "mean")
 
 
 def are_plain(input: Any, *others: Any) -> bool:
-    if not all(map(_internals.is_plain_or_traced, (input, *others))) or _internals.derivatives_are_transformed():
+    if (
+        not all(map(_torch_internals.is_plain_or_traced, (input, *others)))
+        or _torch_internals.derivatives_are_transformed()
+    ):
         return False
     alike = all(other.device == input.device and other.numel() > 0 for other in (input, *others))
     return alike and input.ndim > 0 and input.dtype in FLOATS

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from thunder_lossfuse._core.class_losses import label_task
+from thunder_lossfuse._core.heads import projection
+from thunder_lossfuse._core.options import ClassOptions
 from thunder_lossfuse._library import chunked
 from thunder_lossfuse._library.definitions import classes_second, like_logits, widened
-from thunder_lossfuse._rules.cross_entropy import label_task
-from thunder_lossfuse._rules.options import ClassOptions
-from thunder_lossfuse._rules.projection import projection
 from thunder_lossfuse._tasks import CrossEntropy, Scaling, compute_dtype
 
 

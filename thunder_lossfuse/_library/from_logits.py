@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.library import custom_op
 
-from thunder_lossfuse._backends import kernel_calls
+from thunder_lossfuse import _kernel_calls
+from thunder_lossfuse._core.class_losses import label_task, soft_task
+from thunder_lossfuse._core.divergence import divergence_task
+from thunder_lossfuse._core.options import ClassOptions, DivergenceOptions
 from thunder_lossfuse._library import modes
-from thunder_lossfuse._rules.cross_entropy import label_task, soft_task
-from thunder_lossfuse._rules.kl_div import divergence_task
-from thunder_lossfuse._rules.options import ClassOptions, DivergenceOptions
 from thunder_lossfuse._tasks import Divergence, Scaling, Softmax, Task, can_prepare, compute_dtype, saves_result
 
 
@@ -28,12 +28,12 @@ class _Loss:
 
 
 def _forward(loss: _Loss, *args: Any) -> tuple[Tensor, Tensor]:
-    result, stats, *_ = kernel_calls.forward(loss.task(*args))
+    result, stats, *_ = _kernel_calls.forward(loss.task(*args))
     return result, result.new_empty(0) if stats is None else stats
 
 
 def _fake_forward(loss: _Loss, *args: Any) -> tuple[Tensor, Tensor]:
-    result, stats, *_ = kernel_calls.empty_outputs(
+    result, stats, *_ = _kernel_calls.empty_outputs(
         loss.task(*args), lambda shape, dtype: args[0].new_empty(shape, dtype=dtype)
     )
     return result, result.new_empty(0) if stats is None else stats
@@ -43,7 +43,7 @@ def _backward(loss: _Loss, upstream: Tensor, stats: Tensor, operand: int, *args:
     task = loss.task(*args)
     if isinstance(task, Divergence):
         options["for_input"] = operand == 0
-    return kernel_calls.backward(task, stats=stats if stats.numel() else None, upstream=upstream, **options)
+    return _kernel_calls.backward(task, stats=stats if stats.numel() else None, upstream=upstream, **options)
 
 
 def _save(loss: _Loss, ctx: Any, args: Sequence[Any], result: Tensor, *for_kernel: Tensor | None) -> None:
@@ -77,7 +77,7 @@ class _Eager(torch.autograd.Function):
     def forward(ctx: Any, loss: _Loss, trains: bool, *args: Any) -> Tensor:
         task = loss.task(*args)
         options = {"prepare": True} if trains and can_prepare(task) else {}
-        result, stats, prepared, _ = kernel_calls.forward(task, **options)
+        result, stats, prepared, _ = _kernel_calls.forward(task, **options)
         ctx.loss = loss
         _save(loss, ctx, args, result, result.new_empty(0) if stats is None else stats, prepared)
         return result

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thunder_lossfuse import _internals
+from thunder_lossfuse import _torch_internals
 
 
 def needs_operator(tensors: Sequence[Any]) -> bool:
-    return _internals.operations_are_observed() or any(map(_internals.is_traced, tensors))
+    return _torch_internals.operations_are_observed() or any(map(_torch_internals.is_traced, tensors))
 
 
 def needs_torch(upstream: Tensor) -> bool:
     """In a backward pass with `create_graph=True`, or for a batch of upstream gradients."""
-    return torch.is_grad_enabled() or _internals.is_batched(upstream)
+    return torch.is_grad_enabled() or _torch_internals.is_batched(upstream)
 
 
 def gradients_in_torch(

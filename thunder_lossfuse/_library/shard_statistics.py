@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from thunder_lossfuse import _kernels
+from thunder_lossfuse._core.heads import projection
 from thunder_lossfuse._library.chunked import with_gradients
 from thunder_lossfuse._linear import in_torch
 from thunder_lossfuse._linear.rows import gradient_rows, live_rows, with_vectors
 from thunder_lossfuse._linear.sweeps import Sweeps
-from thunder_lossfuse._rules.projection import projection
 from thunder_lossfuse._tasks import (
     FIRST_VALUE_COLUMN,
     MASS_COLUMN,

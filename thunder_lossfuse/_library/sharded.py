@@ -1,20 +1,20 @@
 """Cross-entropy over classes that are split between ranks: from DTensors or a process group to checked shards."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from thunder.core.trace import get_tracectx
 from torch import Tensor
 
-from thunder_lossfuse import _internals
+from thunder_lossfuse import _torch_internals
+from thunder_lossfuse._core.class_losses import from_log_probabilities, label_task, raise_if_out_of_range
+from thunder_lossfuse._core.options import ClassOptions
 from thunder_lossfuse._library import eligibility, from_hidden
 from thunder_lossfuse._library.shard_statistics import Shard, gathered, log_probabilities
-from thunder_lossfuse._rules.cross_entropy import from_log_probabilities, label_task
-from thunder_lossfuse._rules.labels import raise_if_out_of_range
-from thunder_lossfuse._rules.options import ClassOptions
 from thunder_lossfuse._tasks import compute_dtype
 
 if dist.is_available():
@@ -26,6 +26,17 @@ _DIFFERENT_ROWS = (
     "the forward of the module that owns it, where it is gathered."
 )
 _SAMPLED = 64  # elements of the hidden states that the ranks compare
+_wants_shape_only = ContextVar("wants_shape_only", default=False)
+
+
+@contextmanager
+def shapes_only() -> Iterator[None]:
+    """For a tracer that runs the real call later: on fake tensors, a loss exchanges nothing between the ranks."""
+    token = _wants_shape_only.set(True)
+    try:
+        yield
+    finally:
+        _wants_shape_only.reset(token)
 
 
 def has_dtensor(values: Sequence[Any]) -> bool:
@@ -112,7 +123,7 @@ def _loss(operands: list[Any], shard: Shard, target: Tensor, weight: Tensor | No
     if target.dtype is not torch.int64 or target.shape != first.shape[:-1]:
         expected = f"int64 labels of shape {tuple(first.shape[:-1])}"
         raise ValueError(f"target must be {expected}, not {target.dtype} of shape {tuple(target.shape)}")
-    if _internals.is_traced(first) and get_tracectx():  # Thunder asks for the result's shape
+    if _torch_internals.is_traced(first) and _wants_shape_only.get():
         return first.new_empty(target.shape if options.reduction == "none" else (), dtype=options.dtype)
     own = len(operands[1]) if is_linear else first.shape[-1]
     sizes = _agreed_sizes(own, target, first if is_linear else None, shard.group)

@@ -13,7 +13,8 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.utils import same_shape
 
 from thunder_lossfuse._backends.padding import Bounds, padded
-from thunder_lossfuse._backends.primitives import are_static, broadcast_shape, cast, untransposed
+from thunder_lossfuse._backends.primitives import untransposed
+from thunder_lossfuse._core.tensors import are_static, broadcast_shape, cast
 from thunder_lossfuse._patterns import refusals
 from thunder_lossfuse._patterns.dataflow import Dataflow
 from thunder_lossfuse._patterns.steps import Kind, Step, is_computed, is_detached, step_before, with_step

@@ -12,7 +12,7 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.utils import same_shape
 
 from thunder_lossfuse import _internals
-from thunder_lossfuse._backends.primitives import are_static, torch_dtype
+from thunder_lossfuse._core.tensors import are_static, torch_dtype
 from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs
 from thunder_lossfuse._patterns.steps import Kind, is_detached, step_before
 

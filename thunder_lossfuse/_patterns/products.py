@@ -9,7 +9,8 @@ from thunder.core import dtypes, prims
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 
-from thunder_lossfuse._backends.primitives import are_static, cast, sum_over, torch_dtype
+from thunder_lossfuse._backends.primitives import sum_over
+from thunder_lossfuse._core.tensors import are_static, cast, torch_dtype
 from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs
 from thunder_lossfuse._patterns.steps import is_detached
 from thunder_lossfuse._rules.cross_entropy import cross_entropy, cross_entropy_and_products

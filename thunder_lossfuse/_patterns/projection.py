@@ -5,7 +5,8 @@ from thunder.core.proxies import TensorProxy, variableify
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, from_trace, tracectx
 
-from thunder_lossfuse._backends.primitives import torch_dtype
+from thunder_lossfuse._core.options import ProjectionOptions
+from thunder_lossfuse._core.tensors import torch_dtype
 from thunder_lossfuse._environment import requested_budget
 from thunder_lossfuse._patterns import refusals
 from thunder_lossfuse._patterns.absorb import Absorber, names_of
@@ -14,7 +15,6 @@ from thunder_lossfuse._patterns.edits import grad_enabled, in_place_of
 from thunder_lossfuse._patterns.heads import as_head, with_added_bias
 from thunder_lossfuse._patterns.steps import Kind, Step, is_detached, steps_before
 from thunder_lossfuse._rules.cross_entropy import cross_entropy
-from thunder_lossfuse._rules.options import ProjectionOptions
 from thunder_lossfuse._rules.projection import linear_cross_entropy
 
 

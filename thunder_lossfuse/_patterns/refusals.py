@@ -8,7 +8,7 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 
 from thunder_lossfuse._backends.choice import why_no_chunks
-from thunder_lossfuse._backends.primitives import is_empty, torch_dtype
+from thunder_lossfuse._core.tensors import is_empty, torch_dtype
 from thunder_lossfuse._environment import earlier_executors, is_from_another_graph
 from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs, tensor_outputs
 from thunder_lossfuse._patterns.heads import Head, as_head, is_one_value_a_class

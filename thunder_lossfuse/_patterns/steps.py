@@ -12,7 +12,7 @@ from thunder.core.symbol import BoundSymbol
 
 from thunder_lossfuse import _internals
 from thunder_lossfuse._backends.padding import Bounds
-from thunder_lossfuse._backends.primitives import are_static
+from thunder_lossfuse._core.tensors import are_static
 from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs, tensor_outputs
 from thunder_lossfuse._rules import softmax
 from thunder_lossfuse._sites import walk

@@ -4,47 +4,18 @@ The operators return each reader's values and then a handle. With `weights`, the
 alone: it stands for the scalar whose derivatives the weights are. Without, it comes through the values.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 
 from thunder_lossfuse._backends import choice, linear
-from thunder_lossfuse._backends.primitives import Backward, cast, filled
+from thunder_lossfuse._backends.primitives import Backward, filled
+from thunder_lossfuse._core.heads import Vectors, projections, readout_task
+from thunder_lossfuse._core.tensors import cast
 from thunder_lossfuse._registry import registry
 from thunder_lossfuse._rules.operators import operator
-from thunder_lossfuse._rules.options import ReadoutOptions
-from thunder_lossfuse._rules.projection import projection
-from thunder_lossfuse._tasks import Projection, Readout, Tensor
-
-Vectors = tuple[Tensor, ...]
-
-
-def readout_task(
-    scores: Tensor,
-    other: Tensor | None,
-    labels: Vectors,
-    weights: Vectors,
-    live: Tensor | None,
-    class_weights: Tensor | None,
-    options: ReadoutOptions,
-) -> Readout:
-    views = options.scaling, options.second_scaling, other, options.other_scaling
-    return Readout(scores, options.readers, options.dtype, *views, labels, class_weights, live, bool(weights), weights)
-
-
-def projections(
-    operands: Sequence[Tensor | None], other: Sequence[Tensor | None], options: ReadoutOptions, uses_kernels: bool
-) -> tuple[Projection, Tensor | None]:
-    """`other` is a layer's three operands, or logits, or empty."""
-    dtype, other_dtype = options.operand_dtypes
-    assert dtype is not None
-    scores = projection(operands, dtype, options.memory_budget, uses_kernels)
-    if other_dtype is None:
-        return scores, next(iter(other), None)
-    return scores, replace(projection(other, other_dtype, None, uses_kernels), gradient_dtypes=(None, None, None))
+from thunder_lossfuse._tasks import Readout
 
 
 def _with_handle(task: Readout, values: Vectors, backward: Backward) -> tuple[Vectors, Backward]:

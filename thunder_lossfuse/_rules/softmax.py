@@ -4,8 +4,8 @@ from thunder.core.proxies import TensorProxy
 
 from thunder_lossfuse._backends import choice
 from thunder_lossfuse._backends.primitives import Backward
+from thunder_lossfuse._core.options import SoftmaxOptions
 from thunder_lossfuse._rules.operators import operator
-from thunder_lossfuse._rules.options import SoftmaxOptions
 from thunder_lossfuse._tasks import Form, Softmax
 
 

@@ -6,7 +6,7 @@ from thunder.core import dtypes, prims
 from thunder.core.langctxs import Languages, langctx
 from thunder.core.proxies import TensorProxy
 
-from thunder_lossfuse._backends.primitives import cast, torch_dtype
+from thunder_lossfuse._core.tensors import cast, torch_dtype
 from thunder_lossfuse._environment import is_gpu
 from thunder_lossfuse._registry import registry
 from thunder_lossfuse._tasks import compute_dtype

@@ -9,7 +9,8 @@ from thunder_lossfuse._backends.decomposition import rows
 from thunder_lossfuse._backends.decomposition.reduction import Reduction
 from thunder_lossfuse._backends.decomposition.rows import Logits
 from thunder_lossfuse._backends.decomposition.smoothing import Smoothing
-from thunder_lossfuse._backends.primitives import Backward, cast, filled, per_class, sum_all, sum_over, within
+from thunder_lossfuse._backends.primitives import Backward, filled, per_class, sum_over
+from thunder_lossfuse._core.tensors import cast, sum_all, within
 from thunder_lossfuse._tasks import CrossEntropy, compute_dtype, row_shape
 
 

@@ -10,7 +10,8 @@ from thunder_lossfuse._backends.decomposition import rows
 from thunder_lossfuse._backends.decomposition.reduction import Reduction
 from thunder_lossfuse._backends.decomposition.rows import Logits
 from thunder_lossfuse._backends.decomposition.softmax import through_log_softmax
-from thunder_lossfuse._backends.primitives import Backward, broadcast_shape, cast, sum_over, sum_to_shape
+from thunder_lossfuse._backends.primitives import Backward, sum_over, sum_to_shape
+from thunder_lossfuse._core.tensors import broadcast_shape, cast
 from thunder_lossfuse._tasks import UNSCALED, Divergence, Scaling, compute_dtype
 
 

@@ -7,7 +7,8 @@ from thunder.core.langctxs import Languages, langctx
 from thunder.core.proxies import TensorProxy
 
 from thunder_lossfuse import _formulas
-from thunder_lossfuse._backends.primitives import Backward, cast, filled
+from thunder_lossfuse._backends.primitives import Backward, filled
+from thunder_lossfuse._core.tensors import cast
 from thunder_lossfuse._tasks import FIRST_VALUE_COLUMN, Readout
 
 

@@ -3,7 +3,8 @@
 from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 
-from thunder_lossfuse._backends.primitives import cast, held, sum_all
+from thunder_lossfuse._backends.primitives import held
+from thunder_lossfuse._core.tensors import cast, sum_all
 from thunder_lossfuse._tasks import CrossEntropy, Divergence, compute_dtype
 
 

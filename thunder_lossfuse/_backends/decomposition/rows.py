@@ -12,17 +12,8 @@ from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 
 from thunder_lossfuse import _formulas
-from thunder_lossfuse._backends.primitives import (
-    can_gather,
-    cast,
-    filled,
-    held,
-    is_at,
-    is_empty,
-    per_row,
-    pick,
-    sum_over,
-)
+from thunder_lossfuse._backends.primitives import can_gather, filled, held, is_at, per_row, pick, sum_over
+from thunder_lossfuse._core.tensors import cast, is_empty
 from thunder_lossfuse._tasks import UNSCALED, Dims, Scaling, row_shape
 
 

@@ -12,7 +12,8 @@ from thunder.core.proxies import TensorProxy
 
 from thunder_lossfuse._backends.decomposition import rows
 from thunder_lossfuse._backends.decomposition.rows import Logits, Statistics
-from thunder_lossfuse._backends.primitives import are_static, cast, held, is_empty, per_class, sum_over
+from thunder_lossfuse._backends.primitives import held, per_class, sum_over
+from thunder_lossfuse._core.tensors import are_static, cast, is_empty
 from thunder_lossfuse._registry import opaque
 from thunder_lossfuse._tasks import UNSCALED
 

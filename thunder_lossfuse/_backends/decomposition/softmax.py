@@ -7,7 +7,8 @@ from thunder.core.proxies import TensorProxy
 
 from thunder_lossfuse._backends.decomposition import rows
 from thunder_lossfuse._backends.decomposition.rows import Logits, Statistics
-from thunder_lossfuse._backends.primitives import Backward, cast, sum_over, torch_dtype
+from thunder_lossfuse._backends.primitives import Backward, sum_over
+from thunder_lossfuse._core.tensors import cast, torch_dtype
 from thunder_lossfuse._tasks import Softmax, compute_dtype, saves_result
 
 

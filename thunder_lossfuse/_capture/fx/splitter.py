@@ -11,7 +11,7 @@ import torch
 import torch.fx
 import torch.nn.functional as F
 
-from thunder_lossfuse import _internals, _kernels
+from thunder_lossfuse import _kernels, _torch_internals
 from thunder_lossfuse._capture import dtensors
 from thunder_lossfuse._capture.fx.checkpoints import redirect_losses
 from thunder_lossfuse._capture.fx.nodes import Nodes, callee_of, caught_function, example_of, reachable, writes
@@ -63,7 +63,7 @@ def _is_ordinary_loss(node: torch.fx.Node, suits_us: Callable[[torch.device], bo
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     return (
         len(tensors) == len(values)
-        and all(_internals.stands_for_plain_tensor(tensor) for tensor in tensors)
+        and all(_torch_internals.stands_for_plain_tensor(tensor) for tensor in tensors)
         and len({tensor.device for tensor in tensors}) == 1
         and suits_us(tensors[0].device)
         and any(tensor.is_floating_point() for tensor in tensors)
@@ -99,7 +99,7 @@ def _detaches_near_a_loss(node: torch.fx.Node, suits_us: Callable[[torch.device]
     """It would go to Inductor, and cut a teacher or a logged statistic off from the loss."""
     if callee_of(node) not in (torch.detach, torch.Tensor.detach):
         return False
-    if not _internals.stands_for_plain_tensor(example_of(node)):
+    if not _torch_internals.stands_for_plain_tensor(example_of(node)):
         return False
     later = reachable([node], lambda each: each.users)
     if _has_a_loss(later, suits_us, ["kl_div"]):
@@ -113,7 +113,9 @@ def _detaches_near_a_loss(node: torch.fx.Node, suits_us: Callable[[torch.device]
 def _makes_logits(node: torch.fx.Node, suits_us: Callable[[torch.device], bool]) -> bool:
     """Whether it is a part of a head that the splitter would refuse, cutting the linear layer off from its loss."""
     values = [example_of(each) for each in (node, *node.all_input_nodes)]
-    if node.kwargs or not all(_internals.stands_for_plain_tensor(each) and each.is_floating_point() for each in values):
+    if node.kwargs or not all(
+        _torch_internals.stands_for_plain_tensor(each) and each.is_floating_point() for each in values
+    ):
         return False
     device, dtypes = values[0].device.type, [each.dtype for each in values]
     if node.target is F.linear:  # the splitter tries it without autocast, which fails for operands of two dtypes

@@ -9,7 +9,7 @@ from thunder.core import dtypes
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 
-from thunder_lossfuse._backends.primitives import are_static, is_empty
+from thunder_lossfuse._core.tensors import are_static, is_empty
 from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs
 from thunder_lossfuse._patterns.readouts import rows
 from thunder_lossfuse._patterns.steps import DETACH, Kind, Step, is_detached, steps_before, with_step

@@ -13,7 +13,9 @@ from thunder.core.proxies import TensorProxy, variableify
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, from_trace, tracectx
 
-from thunder_lossfuse._backends.primitives import cast, filled, torch_dtype
+from thunder_lossfuse._backends.primitives import filled
+from thunder_lossfuse._core.options import ReadoutOptions
+from thunder_lossfuse._core.tensors import cast, torch_dtype
 from thunder_lossfuse._environment import requested_budget
 from thunder_lossfuse._patterns.absorb import names_of
 from thunder_lossfuse._patterns.dataflow import Dataflow
@@ -23,7 +25,6 @@ from thunder_lossfuse._patterns.readouts.groups import Group, find_groups
 from thunder_lossfuse._patterns.readouts.logits import Logits
 from thunder_lossfuse._patterns.readouts.uses import Begun, Use
 from thunder_lossfuse._patterns.steps import Kind
-from thunder_lossfuse._rules.options import ReadoutOptions
 from thunder_lossfuse._rules.readout import linear_readout, readout
 from thunder_lossfuse._sites import Site
 from thunder_lossfuse._tasks import UNSCALED, Reader, compute_dtype

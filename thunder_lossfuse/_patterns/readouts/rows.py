@@ -9,7 +9,8 @@ from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 
 from thunder_lossfuse._backends.padding import padded
-from thunder_lossfuse._backends.primitives import are_static, untransposed
+from thunder_lossfuse._backends.primitives import untransposed
+from thunder_lossfuse._core.tensors import are_static
 from thunder_lossfuse._patterns.steps import Kind, Step
 
 ROW_VIEWS = (Kind.RESHAPE, Kind.PERMUTE, Kind.SLICE)

@@ -11,14 +11,17 @@ from thunder.core import dtypes, prims
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 
-from thunder_lossfuse._backends.primitives import are_static, cast, sum_all, sum_over, where
+from thunder_lossfuse._backends.primitives import sum_over
+from thunder_lossfuse._core.class_losses import from_log_probabilities, soft_task
+from thunder_lossfuse._core.divergence import divergence_task
+from thunder_lossfuse._core.tensors import are_static, cast, sum_all, where
 from thunder_lossfuse._patterns.dataflow import tensor_inputs
 from thunder_lossfuse._patterns.readouts import terms
 from thunder_lossfuse._patterns.readouts.logits import Logits, Tracer, is_matrix
 from thunder_lossfuse._patterns.readouts.terms import Terms, Value
 from thunder_lossfuse._patterns.steps import is_detached
 from thunder_lossfuse._rules import cross_entropy, kl_div, softmax
-from thunder_lossfuse._rules.labels import checked_on_cpu
+from thunder_lossfuse._rules.labels import checked_on_cpu, traced_label_task
 from thunder_lossfuse._sites import walk
 from thunder_lossfuse._tasks import Statistic
 
@@ -157,10 +160,10 @@ def _label_loss(bsym: BoundSymbol, tracer: Tracer) -> Use | None:
         return None
 
     def begin() -> Begun:
-        task = cross_entropy.label_task(scores, target, weight, options)
+        task = traced_label_task(scores, target, weight, options)
 
         def finish(values: Sequence[TensorProxy]) -> TensorProxy:
-            return cross_entropy.from_log_probabilities(task, values[0], values[1] if options.smoothing else None)
+            return from_log_probabilities(task, values[0], values[1] if options.smoothing else None)
 
         return Begun(finish, where(task.live, task.label, 0), task.live)
 
@@ -190,12 +193,12 @@ def _soft_cross_entropy(bsym: BoundSymbol, tracer: Tracer) -> Use | None:
     found = terms.of_pair(
         "cross_entropy", tracer.distribution(target, "softmax"), tracer.logits(scores, options.scaling)
     )
-    task = cross_entropy.soft_task(scores, target, None, options)
+    task = soft_task(scores, target, None, options)
     return _summed("cross_entropy", bsym, found, range(scores.ndim - 1) if task.sums else (), task.divisor)
 
 
 def _kl_div(bsym: BoundSymbol, tracer: Tracer) -> Use | None:
-    task = kl_div.divergence_task(*bsym.args)
+    task = divergence_task(*bsym.args)
     found = terms.of_kl_div(bsym, tracer) if task.sums else None
     return _summed("kl_div", bsym, found, range(task.input.ndim - 1), task.divisor)
 

@@ -19,7 +19,8 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, from_trace, tracectx
 
 from thunder_lossfuse._backends.padding import padded
-from thunder_lossfuse._backends.primitives import are_static, cast, filled, per_row, sum_over, untransposed
+from thunder_lossfuse._backends.primitives import filled, per_row, sum_over, untransposed
+from thunder_lossfuse._core.tensors import are_static, cast
 from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs, tensor_outputs
 from thunder_lossfuse._patterns.edits import grad_enabled, in_order, in_place_of
 from thunder_lossfuse._patterns.readouts.gradients import Gradients

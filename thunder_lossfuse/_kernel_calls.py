@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from thunder_lossfuse import _kernels
-from thunder_lossfuse._backends.primitives import broadcast_shape, torch_dtype
+from thunder_lossfuse._core.tensors import broadcast_shape, torch_dtype
 from thunder_lossfuse._tasks import (
     FIRST_VALUE_COLUMN,
     Divergence,
