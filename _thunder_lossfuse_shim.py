@@ -50,6 +50,8 @@ def _patched_import() -> Iterator[None]:
     with named_tensor_methods(), function_apply_with_a_func():
         yield
     catch_builtin_apply()
+    keep_one_result_in_a_tuple()
+    leave_nested_functions_to_inductor()
     generate_code_after_splitting()
 
 
@@ -124,6 +126,44 @@ def catch_builtin_apply() -> None:
         return stock(callee, *args, **kwargs)
 
     jit_ext.general_jit_lookaside = find_lookaside
+
+
+def keep_one_result_in_a_tuple() -> None:
+    """Since torch 2.11 Dynamo takes a custom function's only result as `results[0]`. Thunder would give a first row."""
+    import torch
+    from thunder.core import interpreter, jit_ext, proxies
+
+    lookasides, operator = jit_ext._general_jit_lookaside_map, torch.ops.higher_order.autograd_function_apply
+    stock = lookasides[operator]
+    if torch.__version__ < (2, 11) or stock.__module__ == __name__:
+        return
+
+    def apply(*args: Any, **kwargs: Any) -> Any:
+        result = stock(*args, **kwargs)
+        if isinstance(getattr(result, "value", None), proxies.TensorProxy):
+            return interpreter.wrap((result.value,), provenance=result.provenance)
+        return result
+
+    lookasides[operator] = apply
+
+
+def leave_nested_functions_to_inductor() -> None:
+    """Since torch 2.11 Dynamo's custom function has an argument at which Thunder hangs inside a checkpoint."""
+    import torch
+
+    if torch.__version__ < (2, 11):
+        return
+    utils: Any = importlib.import_module("thunder.dynamo.utils")
+    stock = utils.is_graphmodule_supported_by_thunder
+    if stock.__module__ == __name__:
+        return
+
+    def is_supported(body: Any, options: Any) -> Any:
+        if body.graph.find_nodes(op="call_function", target=torch.ops.higher_order.autograd_function_apply):
+            return False, utils.SplitReason(utils.SplitReasonType.UNSUPPORTED_NODE, "a nested custom autograd function")
+        return stock(body, options)
+
+    utils.is_graphmodule_supported_by_thunder = is_supported
 
 
 def generate_code_after_splitting() -> None:

@@ -14,6 +14,9 @@ if INTERPRETS:
 
 pytest.register_assert_rewrite("tests.helpers")
 
+import thunder_lossfuse  # noqa: E402, F401  # patches Thunder, also where the start-up hook is not installed
+
+# isort: split
 import thunder  # noqa: E402
 from thunder.dynamo.utils import LazyInductorModule  # noqa: E402
 

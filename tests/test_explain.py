@@ -110,3 +110,55 @@ def test_misuse(via):
         explain(Student())
     with pytest.raises(RuntimeError, match="Call the compiled function"):
         explain(compiled_with_lossfuse(Student(), via))
+
+
+def _jensen_shannon(z, teacher):
+    log_q, log_p = z.log_softmax(-1), teacher.log_softmax(-1)
+    mixture = torch.stack((log_q, log_p)).logsumexp(0)
+    return sum(F.kl_div(mixture, each, reduction="sum", log_target=True) for each in (log_q, log_p))
+
+
+def _top_k(z, teacher):
+    best, classes = teacher.topk(2)
+    return -(best.softmax(-1) * z.gather(-1, classes).log_softmax(-1)).sum()
+
+
+WHOLE_HEADS = {
+    "Jensen-Shannon": (_jensen_shannon, ["log_softmax is read whole, by stack, kl_div"] * 2),
+    "a mixture": (
+        lambda z, teacher: ((z.softmax(-1) + teacher.softmax(-1)).log() * z.softmax(-1)).sum(),
+        ["softmax is read whole, by add"] * 2,
+    ),
+    "top-k": (_top_k, ["topk stands between", "gather stands between"]),
+    "K labels": (lambda z, teacher: z.log_softmax(-1).gather(-1, teacher.argsort()[:, :2]).sum(), ["whole, by gather"]),
+    "returned probabilities": (lambda z, teacher: z.softmax(-1), ["whole, by the caller"]),
+    "given probabilities": (lambda z, teacher: F.cross_entropy(z, torch.ones_like(z) / 5), ["no plain softmax"]),
+    "classes first": (lambda z, teacher: z.logsumexp(0).sum(), ["with the classes last"]),
+}
+
+
+@pytest.mark.usefixtures("quick_inductor")
+@pytest.mark.parametrize("name", WHOLE_HEADS)
+def test_each_head_that_stays_whole_has_a_reason(name, via):
+    loss, reasons = WHOLE_HEADS[name]
+
+    def fn(hidden, student, teacher):
+        return loss(F.linear(hidden, student), F.linear(hidden, teacher))
+
+    compiled = compiled_with_lossfuse(fn, via)
+    helpers.assert_matches_eager(compiled, fn, torch.randn(4, 3), leaf(5, 3), torch.randn(5, 3), scale=10)
+    notes = [note for row in rows(explain(compiled)) for note in row[-1].split("; ") * int(row[2])]
+    for reason in reasons:
+        found = next((note for note in notes if note.startswith("linear stays separate: ") and reason in note), None)
+        assert found, explain(compiled)
+        notes.remove(found)
+
+
+def test_attention_is_no_head():
+    def fn(x, w):
+        states = F.linear(x, w)
+        return (states @ states.mT / 2).softmax(-1) @ states
+
+    compiled = compiled_with_lossfuse(fn)
+    compiled(leaf(2, 4, 3), leaf(3, 3))
+    assert [row[0] for row in rows(explain(compiled))] == ["softmax"] and "separate" not in explain(compiled)

@@ -143,3 +143,84 @@ def test_torch_compiles_cuda_graphs(reduction):
             args = inputs()
         torch.compiler.cudagraph_mark_step_begin()
         torch.testing.assert_close(step(fn, *args), step(partial(plain, reduction=reduction), *args))
+
+
+def _with_numbers(name, number):
+    """Each function, with options that come from a float and from a size."""
+    return {
+        "linear_cross_entropy": lambda h, w, y: functional.linear_cross_entropy(
+            h, w, y, scale=h.shape[-1] ** -0.5, softcap=4 * number, label_smoothing=number / 4, ignore_index=len(y)
+        ),
+        "linear_log_probs": lambda h, w, y: functional.linear_log_probs(
+            h, w, y, temperature=number, softcap=3 * number, memory_budget=4000 * len(y)
+        ),
+        "linear_kl_div": lambda h, w, y: functional.linear_kl_div(h, w, 2 * h, w, temperature=number),
+        "log_probs": lambda h, w, y: functional.log_probs(h @ w.T, y, temperature=number, ignore_index=len(y)),
+        "cross_entropy": lambda h, w, y: functional.cross_entropy(h @ w.T, y, label_smoothing=number / 4),
+        "log_softmax": lambda h, w, y: functional.log_softmax(h @ w.T, int(number > 1)),
+    }[name]
+
+
+@pytest.mark.parametrize("dynamic", [True, None])
+@pytest.mark.parametrize(
+    ("name", "operator"),
+    [
+        *((name, "linear_cross_entropy") for name in ("linear_cross_entropy", "linear_log_probs")),
+        *((name, "cross_entropy") for name in ("cross_entropy", "log_probs")),
+        ("linear_kl_div", "linear_kl_div"),
+        ("log_softmax", "softmax"),
+    ],
+)
+def test_options_that_become_symbolic(kernel_device, name, operator, dynamic):
+    def fn(h, w, y, number):
+        return _with_numbers(name, number)(h, w, y)
+
+    compiled = torch.compile(fn, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    for rows, number in ((6, 0.7), (9, 1.3), (9, 1.9)):
+        h, w, _, y = head_inputs((rows,), ignored=0)
+        torch.testing.assert_close(step(compiled, h, w, y, number), step(fn, h, w, y, number))
+    with profile(activities=[ProfilerActivity.CPU]) as profiler:
+        compiled(h, w, y, number)
+    assert f"lossfuse::{operator}" in {event.name for event in profiler.events()}
+
+
+PER_TOKEN = {
+    "linear_cross_entropy": lambda h, w, y: functional.linear_cross_entropy(h, w, y, reduction="none"),
+    "linear_log_probs": lambda h, w, y: functional.linear_log_probs(h, w, y),
+    "linear_kl_div": lambda h, w, y: functional.linear_kl_div(h, w, h + 1, w, reduction="none"),
+    "cross_entropy": lambda h, w, y: functional.cross_entropy((h @ w.T).transpose(1, 2), y, reduction="none"),
+    "log_probs": lambda h, w, y: functional.log_probs(h @ w.T, y),
+    "kl_div": lambda h, w, y: functional.kl_div(h, h.detach().exp(), reduction="none"),
+    "a mean": lambda h, w, y: functional.linear_cross_entropy(h, w, y),
+}
+
+
+@pytest.mark.alternates
+@pytest.mark.parametrize("name", PER_TOKEN)
+@pytest.mark.parametrize("way", ["eager", "torch.compile", "jit"])
+def test_results_can_be_changed_in_place(chunk_device, name, way):
+    fn = PER_TOKEN[name]
+    made = {"eager": fn, "torch.compile": torch.compile(fn, backend="aot_eager"), "jit": thunder.jit(fn)}[way]
+
+    def in_place(*args):
+        losses = made(*args)
+        losses *= 3
+        losses[(0,) * losses.ndim] += 1
+        return losses
+
+    h, w, _, y = head_inputs((2, 5))
+    w.requires_grad_(name != "kl_div")
+    (ours, *gradients), (losses, *expected) = step(in_place, h, w, y), step(lambda *args: 3 * fn(*args), h, w, y)
+    losses[(0,) * losses.ndim] += 1
+    torch.testing.assert_close((ours, gradients), (losses, expected), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("keyword", ["size_average", "reduce", "finish"])
+def test_thunder_takes_no_keyword_that_the_signature_lacks(keyword):
+    def fn(h, w, y):
+        return functional.linear_cross_entropy(h, w, y, **{keyword: False})
+
+    h, w, _, y = head_inputs()
+    for each in (fn, thunder.jit(fn)):
+        with pytest.raises((TypeError, RuntimeError), match=f"linear_cross_entropy.* unexpected keyword .*{keyword}"):
+            each(h, w, y)

@@ -1,53 +1,60 @@
 """What the wheel holds, and what a user is told when a dependency is missing, broken or of another version."""
 
+import os
 import re
-import runpy
-import shutil
-import subprocess
 import sys
 import zipfile
-from pathlib import Path
+from importlib import metadata
 
 import pytest
 import thunder
 import torch
 import torch.nn.functional as F
 from packaging.metadata import Metadata
+from packaging.requirements import Requirement
 
+import _thunder_lossfuse_shim
+from tests.processes import ROOT, built, run_python
 from thunder_lossfuse import _kernels, _nvfuser, _versions, explain, functional, lossfuse_ex
 
-ROOT = Path(__file__).parent.parent
 DEFAULTS = thunder.get_default_executors()
 
 
 def test_the_wheel(tmp_path):
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, tmp_path)
-    shutil.copytree(ROOT / "thunder_lossfuse", tmp_path / "thunder_lossfuse")
-    build = "from setuptools import build_meta; build_meta.build_wheel('dist')"
-    subprocess.run([sys.executable, "-c", build], cwd=tmp_path, check=True, capture_output=True)
-    wheel = zipfile.ZipFile(*tmp_path.glob("dist/*.whl"))
+    wheel = zipfile.ZipFile(tmp_path / built("build_wheel", tmp_path))
     sources = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("thunder_lossfuse/**/*.py")}
-    assert {name for name in wheel.namelist() if "dist-info" not in name} == {*sources, "thunder_lossfuse/py.typed"}
+    others = {"thunder_lossfuse/py.typed", "_thunder_lossfuse_shim.py", "thunder_lossfuse_hook.pth"}
+    assert {name for name in wheel.namelist() if "dist-info" not in name} == sources | others
     assert any(name.endswith("licenses/LICENSE") for name in wheel.namelist())
 
     (text,) = (wheel.read(name) for name in wheel.namelist() if name.endswith("METADATA"))
     needs = {each.name: each.specifier for each in Metadata.from_email(text).requires_dist if not each.marker}
-    assert tuple(needs["torch"].filter(f"2.{minor}" for minor in range(20))) == _versions.TORCH
+    assert [*needs["torch"].filter(f"2.{minor}" for minor in range(20))] == [*_versions.TORCH]
     assert str(needs["lightning-thunder"]) == f"=={_versions.THUNDER}"
 
 
-def import_again(monkeypatch, torch_version="2.11.0+cu130", **versions):
+def test_the_triton_that_torch_brings():
+    (needed,) = (each for each in map(Requirement, metadata.requires("torch")) if each.name == "triton")
+    assert {_versions.series(each.version) for each in needed.specifier} == {
+        _versions.TORCH[_versions.series(torch.__version__)]
+    }
+
+
+def load_again(monkeypatch, torch_version="2.11.0+cu130", **versions):
     versions = {"lightning-thunder": _versions.THUNDER, "triton": "3.6.0"} | versions
-    monkeypatch.setattr(torch, "__version__", torch_version)
-    monkeypatch.setattr("importlib.metadata.version", versions.get)
-    runpy.run_path(_versions.__file__)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "__version__", torch_version)
+        patch.setattr(_versions, "installed", versions.get)
+        return _versions.load_thunder()
 
 
 @pytest.mark.parametrize(
     ("versions", "message"),
     [
-        ({"torch_version": "2.12.1"}, r"torch 2.12.1 is not supported.*pip install 'torch==2.11.\*'"),
+        (
+            {"torch_version": "2.17.1"},
+            r"2.17.1 is not supported, only 2.10 to 2.16.*pip install 'torch==2.16.\*'",
+        ),
         ({"torch_version": "2.1.0"}, "torch 2.1.0 is not supported"),
         ({"lightning-thunder": "0.2.6"}, "0.2.6 is not supported.*pip install lightning-thunder==0.2.7"),
         ({"triton": "3.5.1"}, r"Triton 3.5.1 is not supported.*pip install 'triton==3.6.\*'"),
@@ -55,29 +62,42 @@ def import_again(monkeypatch, torch_version="2.11.0+cu130", **versions):
 )
 def test_another_version_warns_or_explains_the_failed_import(monkeypatch, versions, message):
     with pytest.warns(UserWarning, match=f"thunder_lossfuse: .*{message}"):
-        import_again(monkeypatch, **versions)
+        assert load_again(monkeypatch, **versions) is None
     monkeypatch.setitem(sys.modules, "thunder_lossfuse._internals", None)
-    with pytest.raises(ImportError, match=f"(?s)cannot load Thunder.*{message}"):
-        import_again(monkeypatch, **versions)
+    assert re.search(f"(?s)Thunder does not load.*{message}", str(load_again(monkeypatch, **versions)))
 
 
 @pytest.mark.filterwarnings("error")
 def test_supported_versions_say_nothing(monkeypatch):
-    import_again(monkeypatch)
-    import_again(monkeypatch, "2.10.0", triton=None)
-    monkeypatch.setitem(sys.modules, "thunder_lossfuse._internals", None)
-    with pytest.raises(ModuleNotFoundError):
-        import_again(monkeypatch)
+    for torch_series, triton_series in _versions.TORCH.items():
+        assert load_again(monkeypatch, f"{torch_series}.1+cu130", triton=f"{triton_series}.0") is None
+    assert load_again(monkeypatch, "2.10.0", triton=None) is None
 
 
 def test_an_nvfuser_that_takes_thunder_down(monkeypatch):
     failing = compile("raise OSError('libnvrtc.so.13')", "site-packages/nvfuser_direct/__init__.py", "exec")
-    with (
-        monkeypatch.context() as patch,
-        pytest.raises(ImportError, match=r"(?s)libnvrtc.*nvFuser is broken. Uninstall"),
-    ):
-        patch.setattr("importlib.import_module", lambda name: exec(failing))
-        _versions._check()
+    monkeypatch.setattr(_thunder_lossfuse_shim, "import_thunder", lambda: exec(failing))
+    assert re.search(r"(?s)libnvrtc.*nvFuser is broken. Uninstall", str(_versions.load_thunder()))
+
+
+def test_without_thunder(tmp_path):
+    (tmp_path / "thunder.py").write_text("raise AttributeError('a name that torch has removed')")
+    script = """
+import pytest, torch, torch.nn.functional as F
+import thunder_lossfuse
+from thunder_lossfuse import functional
+
+h, w, y = torch.randn(4, 3, requires_grad=True), torch.randn(5, 3), torch.tensor([1, -100, 0, 4])
+losses = functional.linear_cross_entropy(h, w, y), functional.cross_entropy(h @ w.T, y), F.cross_entropy(h @ w.T, y)
+*ours, eager = ((loss, torch.autograd.grad(loss, h)) for loss in losses)
+torch.testing.assert_close(ours, [eager, eager])
+assert functional.linear_kl_div(h, w, h, w).abs() < 1e-6
+for name in set(thunder_lossfuse.__all__) - {"functional"}:
+    with pytest.raises(ImportError, match=f"(?s){name} needs Thunder.*torch has removed.*functional works without"):
+        exec(f"from thunder_lossfuse import {name}")
+assert not hasattr(thunder_lossfuse, "no_such_name")
+"""
+    run_python(script, PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path]))
 
 
 @pytest.fixture
@@ -132,14 +152,13 @@ def test_without_triton():
     script = """
 import sys
 sys.modules["triton.compiler"] = sys.modules["triton"] = None
-import pytest, thunder, torch, torch.nn.functional as F
 from thunder_lossfuse import LossFuseExecutor, functional, lossfuse_ex
+import pytest, thunder, torch, torch.nn.functional as F
 
 x, y = torch.randn(2, 3), torch.tensor([1, -100])
 for fn in (thunder.jit(F.cross_entropy, executors=[lossfuse_ex]), functional.cross_entropy):
     torch.testing.assert_close(fn(x, y, label_smoothing=0.3), F.cross_entropy(x, y, label_smoothing=0.3))
-with pytest.raises(ImportError, match="Triton is not installed.*pip install 'triton==3.6"):
+with pytest.raises(ImportError, match="Triton is not installed.*pip install 'triton==3"):
     LossFuseExecutor("triton")
 """
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
+    run_python(script)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 
 import pytest
 import torch
@@ -47,7 +48,9 @@ def batch(rows=4, length=16):
 
 
 def is_fused(twin):
-    return bool(chunked_calls(getattr(twin, COMPILED_ATTRIBUTE))) and "separate" not in explain(twin)
+    return bool(chunked_calls(getattr(twin, COMPILED_ATTRIBUTE))) and not re.search(
+        r"cross_entropy .*separate", explain(twin)
+    )
 
 
 def loss_and_gradient(model, inputs, autocast=None):
@@ -84,13 +87,14 @@ def test_each_family_is_fused_and_as_accurate_as_eager(device, name, precision):
 def test_checkpointed_layers_a_token_count_and_new_lengths(device):
     model = MODELS["Llama"]().to(device).train()
     model.gradient_checkpointing_enable()
-    twin = loss_only(model)
+    twin, graphs = loss_only(model), []
     for length, count in ((16, 70), (16, 33), (9, 20)):
         inputs = on(device, batch(length=length)) | {"num_items_in_batch": count}
         torch.testing.assert_close(
             loss_and_gradient(twin, inputs), loss_and_gradient(model, inputs), rtol=1e-3, atol=1e-6
         )
-    assert is_fused(twin) and len(_internals.thunderfx_backend(getattr(twin, COMPILED_ATTRIBUTE)).subgraph_infos) == 2
+        graphs.append(len(_internals.thunderfx_backend(getattr(twin, COMPILED_ATTRIBUTE)).subgraph_infos))
+    assert is_fused(twin) and graphs[0] == graphs[1] < graphs[2]
 
 
 @pytest.mark.gpu

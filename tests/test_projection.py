@@ -87,20 +87,6 @@ def _made_under_no_grad(h, w, b, y):
     return flat_loss(z, y) + h.sum()
 
 
-def _hidden_states_change(h, w, b, y):
-    states = h * 1
-    z = F.linear(states, w.detach(), b)
-    states.mul_(2)
-    return flat_loss(z, y), states
-
-
-def _weight_changes(h, w, b, y):
-    weight = w.detach() * 1
-    z = F.linear(h.detach(), weight, b)
-    weight.mul_(2)
-    return flat_loss(z, y), weight
-
-
 def _on_logits(fn):
     return lambda h, w, b, y: fn(F.linear(h, w, b), y)
 
@@ -113,11 +99,8 @@ REFUSALS = {
         _on_logits(lambda z, y: (flat_loss(z, y), z.argmax(0).double())),
         "more than one reader (argmax)",
     ),
-    "changed in place": (_on_logits(lambda z, y: flat_loss(z.mul_(2), y)), "changed in place"),
     "no_grad": (_made_under_no_grad, "made under no_grad"),
     "detached": (_on_logits(lambda z, y: flat_loss(z.detach(), y) + z.shape[0]), "detached"),
-    "hidden states change": (_hidden_states_change, "changed in place afterwards"),
-    "the weight changes": (_weight_changes, "changed in place afterwards"),
     "a view mixes the classes": (_on_logits(lambda z, y: flat_loss(z.view(-1, 24), y[:2])), "mixes the classes"),
     "tokens as classes": (
         _on_logits(lambda z, y: F.cross_entropy(z, y.repeat(1, 2).clamp(max=5))),

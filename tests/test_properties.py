@@ -102,7 +102,6 @@ def test_kl_div(device):
 
 
 def _shifted_in_place(x):
-    # An addition, because Thunder itself misses the gradient of an in-place change to a view's base.
     copy = x + 0
     view = copy.view(copy.shape)
     copy.add_(torch.arange(copy.shape[-1]))

@@ -7,13 +7,12 @@ from thunder.core.trace import TraceCtx
 from thunder.extend import FusionExecutor, OperatorExecutor, register_executor
 
 from thunder_lossfuse import _internals, _kernels
-from thunder_lossfuse._capture import dispatch, fx, own_functions
+from thunder_lossfuse._capture import compilation, dispatch, fx, own_functions
 from thunder_lossfuse._library.arguments import check_budget
 from thunder_lossfuse._patterns.edits import with_operations
 from thunder_lossfuse._patterns.gradient_sum import sink_to_gradient_sums
 from thunder_lossfuse._patterns.kernel_gradients import settle_kernel_gradients
 from thunder_lossfuse._patterns.wanted_gradients import settle_chunked_gradients, settle_eager_calls
-from thunder_lossfuse._patterns.writes import count_fused_writes
 from thunder_lossfuse._registry import registry
 from thunder_lossfuse._rules import token_arithmetic
 
@@ -58,7 +57,6 @@ class LossFuseExecutor(OperatorExecutor, FusionExecutor):
         return self.can_execute(bsym)
 
     def fusion_pass(self, trace: TraceCtx) -> TraceCtx:
-        count_fused_writes(trace.bound_symbols)
         bsyms = settle_eager_calls(settle_chunked_gradients(trace.bound_symbols))
         bsyms = settle_kernel_gradients(sink_to_gradient_sums(bsyms))
         return with_operations(trace, bsyms, "lossfuse gradient sums")
@@ -66,6 +64,7 @@ class LossFuseExecutor(OperatorExecutor, FusionExecutor):
 
 token_arithmetic.install()
 own_functions.install()
+compilation.install()
 lossfuse_ex = LossFuseExecutor()
 register_executor(lossfuse_ex)
 fx.install()

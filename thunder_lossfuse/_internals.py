@@ -4,7 +4,7 @@ Beside those with an underscore, that is all of Thunder's interpreter, splitter 
 """
 
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import thunder
@@ -24,7 +24,7 @@ from thunder.core.jit_ext import (
 )
 from thunder.core.proxies import AnyProxy, TensorProxy, proxy
 from thunder.core.symbol import BoundSymbol, Symbol
-from thunder.core.trace import TraceCtx
+from thunder.core.trace import TraceCtx, from_trace
 from thunder.core.transform_common import Transform
 from thunder.executors.passes import del_last_used, transform_for_execution
 from thunder.extend import Executor, get_always_executors
@@ -56,6 +56,74 @@ def add_guard(check: Callable[..., Any], value: Any, expected: Any) -> None:
     get_jit_ctx().add_constraint((check, value, expected))
 
 
+def after_tracing(change: Callable[[Any, Callable[[], Sequence[Any]]], Any]) -> None:
+    """Has `change(traces, real_inputs)` replace the prologue, computation and epilogue that the interpreter makes.
+
+    A transform would come too late, after Thunder's own handling of writes in place, and an executor cannot add one.
+    """
+    stock = thunder.thunder_general_jit
+
+    def trace(fn: Any, args: Any, kwargs: Any, /, **options: Any) -> Any:
+        made = stock(fn, args, kwargs, **options)
+        traces = made.prologue_trace, made.computation_trace, made.epilogue_trace
+        changed = change(traces, lambda: _unchecked(traces[0])(*args, **kwargs)[0])
+        made.prologue_trace, made.computation_trace, made.epilogue_trace = changed
+        return made
+
+    thunder.thunder_general_jit = trace
+
+
+def after_tracing_custom_functions(change: Callable[[TraceCtx, bool], None]) -> None:
+    """Has `change(trace, is_backward)` edit the trace of each half of a custom autograd function."""
+    stock = thunder.core.jit_ext._convert_pytorchfunc_to_thundertrace
+
+    def convert(*args: Any, **kwargs: Any) -> Any:
+        trace, provenance = stock(*args, **kwargs)
+        if isinstance(trace, TraceCtx):
+            name = kwargs.get("name") or ""
+            change(trace, name.startswith("bwd_") or name.endswith("_backward"))
+        return trace, provenance
+
+    thunder.core.jit_ext._convert_pytorchfunc_to_thundertrace = convert
+
+
+def _unchecked(prologue: TraceCtx) -> Callable[..., Any]:
+    """A transform of the module may have changed what the checks expect."""
+    trace = from_trace(prologue)
+    trace.bound_symbols = [bsym for bsym in prologue.bound_symbols if not bsym.sym.name.startswith("check_")]
+    return transform_for_execution(trace, (thunder.pythonex,)).python_callable(include_decorators=False)
+
+
+def set_arguments(trace: TraceCtx, name: str, args: Sequence[Any]) -> None:
+    trace.args, trace._siginfo = tuple(args), SigInfo.from_name_and_args(name, args)
+
+
+def take_untrained_results(count: int) -> list[bool]:
+    """Which of a trace's results `thunderfx` knows to need no gradient. Thunder no longer marks them after this.
+
+    It would do so by their places, which change if the trace gets other results.
+    """
+    options = get_compile_data().compile_options
+    trained = options.setdefault("lossfuse_trained_results", options.pop("is_differentiable_outputs", None))
+    return [not each for each in trained] if trained and len(trained) == count else [False] * count
+
+
+def add_tensor_method(name: str, symbol: Symbol, applies: Callable[[], bool]) -> None:
+    """An operator of traced tensors, which Python passes over unless it `applies`."""
+    stock = getattr(TensorProxy, name, lambda *_: NotImplemented)
+
+    def method(tensor: TensorProxy, operand: Any) -> Any:
+        return symbol(tensor, operand) if applies() else stock(tensor, operand)
+
+    add_global_lookaside(applies, applies)  # or the interpreter would trace it
+    setattr(TensorProxy, name, method)
+
+
+def torch_function_of(symbol: Symbol) -> Callable[..., Any]:
+    """Of an operation that Thunder has registered automatically."""
+    return getattr(symbol.meta, "__torchfn")
+
+
 def pass_that_made(trace: TraceCtx) -> str:
     return getattr(trace.get_provenance(), "pss", "")
 
@@ -70,8 +138,8 @@ def with_wrapped_call(region: BoundSymbol, wrap: Callable[[Any], Any]) -> BoundS
 def region_in_torch(region: BoundSymbol) -> Callable[..., Any]:
     """A function of the fusion's arguments that runs its operations one by one."""
     trace = TraceCtx()
-    trace.args, trace.kwargs = region.flat_args, {}
-    trace._siginfo = SigInfo.from_name_and_args("region", region.flat_args)
+    trace.kwargs = {}
+    set_arguments(trace, "region", region.flat_args)
     trace.bound_symbols = [*region.subsymbols, prims.python_return.bind(tuple(region.flat_outs), output=None)]
     trace.names.update(each.name for bsym in walk(region) for each in (*bsym.flat_proxy_args, *bsym.flat_proxy_outs))
     return del_last_used(transform_for_execution(trace, get_always_executors())).python_callable()
@@ -145,7 +213,7 @@ def options_for_torch_compile(options: dict[str, Any]) -> dict[str, Any]:
 
 def parts_for_inductor(split: torch.nn.Module) -> list[Any]:
     """Of a graph that `thunderfx` has split. Each is a module with a `graph`, and is compiled at its first call."""
-    return [part for part in split.children() if isinstance(part, thunder.dynamo.utils.LazyInductorModule)]
+    return [part for part in split.modules() if isinstance(part, thunder.dynamo.utils.LazyInductorModule)]
 
 
 def leave_uncompiled(part: Any) -> None:
@@ -156,6 +224,11 @@ def jitted_parts(subgraph_info: Any) -> Iterator[tuple[Any, Any]]:
     """Each part of a split graph, and its result of `thunder.jit`, or None if Inductor has it."""
     for part, compiled in subgraph_info.submodule_to_compiled_functions.items():
         yield part, compiled.compiled_fn if compiled.compiler is thunder.dynamo.utils.CompilerType.THUNDER else None
+
+
+def original_parts(subgraph_info: Any) -> dict[torch.nn.Module, Any]:
+    """For each compiled part of a split graph, a copy from before any compiler changed it."""
+    return {compiled.compiled_fn: part for part, compiled in subgraph_info.submodule_to_compiled_functions.items()}
 
 
 def is_dtensor_proxy(value: Any) -> bool:

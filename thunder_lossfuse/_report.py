@@ -17,6 +17,7 @@ from thunder_lossfuse import _internals
 from thunder_lossfuse._backends import eager_call, linear
 from thunder_lossfuse._backends.kernels import FORWARDS
 from thunder_lossfuse._capture import source
+from thunder_lossfuse._capture.fx import uncompiled
 from thunder_lossfuse._capture.fx.dtensors import trains_dtensors
 from thunder_lossfuse._capture.fx.nodes import caught_function, example_of
 from thunder_lossfuse._capture.signatures import FUNCTIONS
@@ -76,12 +77,15 @@ def explain(fn: Callable[..., Any]) -> str:
 
 def _rows_of_graphs(backend: ThunderCompiler) -> Iterator[_Row]:
     for info in backend.subgraph_infos:
+        refused = uncompiled.refusals(info)
         for graph_module, jitted in _internals.jitted_parts(info):
-            if jitted is not None:
+            if jitted is not None and graph_module not in refused:
                 yield from _rows_of_jit(jitted)
                 continue
             runs_on, note = "Inductor", "thunderfx sent this part of the graph to Inductor"
-            if trains_dtensors(graph_module.graph):
+            if graph_module in refused:
+                runs_on, note = "torch", f"this part of the graph runs uncompiled, as {refused[graph_module]}"
+            elif trains_dtensors(graph_module.graph):
                 runs_on, note = "torch", "this part of the graph runs uncompiled"
             for module in graph_module.modules():
                 for node in module.graph.nodes if hasattr(module, "graph") else ():
@@ -121,8 +125,7 @@ def _missed(bsym: BoundSymbol, compile_data: Any) -> Site | None:
             reason = "it is called inside another of Thunder's operations"
         else:
             reason = "lossfuse_ex is not in the executor list"
-        line = getattr(bsym.source_positions, "lineno", bsym.source_positions)
-        return Site(function.loss, f"{bsym.source_filename}:{line}" if line else source.UNKNOWN, fallback=reason)
+        return Site(function.loss, source.of_operation(bsym), fallback=reason)
     return None
 
 

@@ -4,13 +4,19 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException
+
+DataDependentOutputError = DataDependentOutputException
 
 
 def dynamo_settings(most_graphs: int) -> AbstractContextManager[None]:
-    """Lets Dynamo compile this many graphs of one function. Floats stay constants, which thunderfx's splitter needs."""
+    """Lets Dynamo compile this many graphs of one function. Floats stay constants, which thunderfx's splitter needs.
+
+    A hook that is registered after a compilation starts a new one, where by default it would never run.
+    """
     names = ("recompile_limit", "accumulated_recompile_limit")
     limits = {name: max(most_graphs, getattr(torch._dynamo.config, name)) for name in names}
-    return torch._dynamo.config.patch(limits | {"specialize_float": True})
+    return torch._dynamo.config.patch(limits | {"specialize_float": True, "skip_nnmodule_hook_guards": False})
 
 
 def fsdp_members(model: torch.nn.Module) -> dict[str, Any]:
@@ -50,3 +56,12 @@ def operations_are_observed() -> bool:
 def stands_for_plain_tensor(example_value: Any) -> bool:
     """Whether Dynamo's example for a node is a dense tensor of no subclass."""
     return type(example_value) is torch._subclasses.FakeTensor and example_value.layout is torch.strided
+
+
+def fake_tensor_mode() -> Any:
+    return torch._subclasses.FakeTensorMode()
+
+
+def viewed(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that autograd knows this one to be a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base

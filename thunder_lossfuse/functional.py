@@ -94,6 +94,7 @@ def cross_entropy(
         input: logits, or a DTensor of them that is sharded over the classes.
         process_group: its ranks hold consecutive shards of the classes, and the same labels and class weights.
     """
+    ignore_index, label_smoothing = arguments.constants(ignore_index, label_smoothing)
     ordinary = size_average is None and reduce is None and are_ordinary(ignore_index, reduction, label_smoothing)
     settings = ignore_index, reduction, label_smoothing
     if process_group is not None or (ordinary and sharded.splits_classes(input, target, weight)):
@@ -133,6 +134,8 @@ def linear_cross_entropy(
         memory_budget: bytes of scratch memory. Less is slower; None takes what full speed needs.
         process_group: its ranks hold consecutive shards of the weight and the bias, and all else alike.
     """
+    numbers = arguments.constants(ignore_index, label_smoothing, scale, softcap, memory_budget)
+    ignore_index, label_smoothing, scale, softcap, memory_budget = numbers
     arguments.check_settings(scale, softcap, memory_budget)
     operands = [each for each in (input, linear_weight, linear_bias) if each is not None]
     tensors = [*operands, target, *(() if weight is None else (weight,))]
@@ -156,6 +159,7 @@ def log_probs(input: Tensor, target: Tensor, *, temperature: float = 1.0, ignore
         target: int64 labels of shape (...).
     """
     _require_tensors("log_probs", input, target)
+    temperature, ignore_index = arguments.constants(temperature, ignore_index)
     arguments.check_temperature(temperature)
     arguments.check_labels(target)
     logits = classes_second(input)
@@ -225,6 +229,7 @@ def linear_kl_div(
     teacher = [teacher_input, teacher_weight, *(() if teacher_bias is None else (teacher_bias,))]
     tensors = [*student, *teacher, *(() if mask is None else (mask,))]
     _require_tensors("linear_kl_div", *tensors)
+    temperature, reverse, memory_budget = arguments.constants(temperature, reverse, memory_budget)
     arguments.check_temperature(temperature)
     arguments.check_budget(memory_budget)
     arguments.check_distillation(student, teacher, mask, reduction)
@@ -252,6 +257,7 @@ def log_softmax(
 
 
 def _normalized(input: Tensor, dim: int | None, dtype: torch.dtype | None, log: bool) -> Tensor | None:
+    (dim,) = arguments.constants(dim)
     if not suit_kernels(input) or type(dim) is not int or not -input.ndim <= dim < input.ndim:
         return None
     dtype = (cast_dtype(input) if input.is_cuda else input.dtype) if dtype is None else dtype
@@ -271,6 +277,7 @@ def kl_div(
     log_target: bool = False,
 ) -> Tensor:
     """`torch.nn.functional.kl_div`."""
+    (log_target,) = arguments.constants(log_target)
     ordinary = size_average is None and reduce is None and reduction in (*REDUCTIONS, "batchmean")
     ordinary = ordinary and type(log_target) is bool and suit_kernels(input, target)
     ordinary = ordinary and target.dtype in FLOATS and target.shape == input.shape

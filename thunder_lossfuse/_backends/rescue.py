@@ -21,8 +21,8 @@ from thunder_lossfuse._nvfuser import NVFUSER
 from thunder_lossfuse._sites import sites_within, walk
 
 LONGEST_ROW_BYTES = 2**19
-# torch would draw other random numbers than the rest of the trace, and a write may have happened already.
-_NOT_REPEATABLE = (prims.copy_, prims.uniform, prims.uniform_philox)
+# torch would draw other random numbers than the rest of the trace.
+_NOT_REPEATABLE = (prims.uniform, prims.uniform_philox)
 
 
 def with_rescue(bsym: BoundSymbol) -> BoundSymbol:

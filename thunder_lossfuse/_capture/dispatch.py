@@ -17,7 +17,6 @@ from thunder_lossfuse._capture import checkers, dtensors, eager, source
 from thunder_lossfuse._capture.guards import pinned
 from thunder_lossfuse._capture.signatures import FUNCTIONS, TRANSLATIONS, TWINS, parse
 from thunder_lossfuse._environment import active_executors, earlier_executors, is_gpu
-from thunder_lossfuse._patterns.transform import LossFuseTransform, ProjectionTransform
 from thunder_lossfuse._registry import registry
 from thunder_lossfuse._rules.operators import is_operator
 from thunder_lossfuse._sites import Site, walk
@@ -50,8 +49,6 @@ def capture(callee: Callable[..., Any], called_at: str, args: Sequence[Any], kwa
     """Traces one call of a caught function, and tags the operations it becomes with a `Site`."""
     if registry not in active_executors():  # a call of `functional`
         get_compile_data().executors_list = (get_executor(registry.name), *active_executors())
-    _internals.add_transform_once(LossFuseTransform)
-    _internals.add_transform_once(ProjectionTransform, last=True)
     budget = finish = None
     if callee in TWINS and kwargs.pop("process_group", None) is not None:
         raise NotImplementedError(

@@ -5,6 +5,7 @@ import re
 
 import torch.fx
 from thunder.core.compile_data import get_compile_data
+from thunder.core.symbol import BoundSymbol
 
 from thunder_lossfuse import _internals
 
@@ -30,5 +31,12 @@ def of_traced_call() -> str:
 def _of_generated_line(code: str) -> str:
     """Under thunderfx Thunder traces code generated from a graph: one assignment for each node."""
     name = code.partition("=")[0].strip()
-    graph = getattr(get_compile_data().fn, "graph", None)
+    graph = getattr(getattr(get_compile_data(), "fn", None), "graph", None)
     return next((of_node(node) for node in getattr(graph, "nodes", ()) if node.name == name), UNKNOWN)
+
+
+def of_operation(bsym: BoundSymbol) -> str:
+    file, line = bsym.source_filename, getattr(bsym.source_positions, "lineno", bsym.source_positions)
+    if not file or not line:
+        return UNKNOWN
+    return _of_generated_line(linecache.getline(file, line)) if file.startswith("<eval_with_key>") else f"{file}:{line}"

@@ -19,9 +19,13 @@ def projection(
     uses_kernels: bool,
     rounding: torch.dtype | None = None,
 ) -> Projection:
-    """Of the hidden states, the weight and the bias. Each gradient gets its operand's dtype, however wide."""
+    """Of the hidden states, the weight and the bias. A GEMM's result has the dtype of its factors or fp32.
+
+    So an fp32 operand's gradient is never rounded, and any other's is cast afterwards, as in eager.
+    """
     hidden, weight, bias = (None if each is None else cast(each, dtype) for each in operands)
-    gradient_dtypes = tuple(None if each is None else torch_dtype(each) for each in operands)
+    given = [None if each is None else torch_dtype(each) for each in operands]
+    gradient_dtypes = tuple(each if each in (None, torch.float32) else dtype for each in given)
     return Projection(hidden, weight, bias, gradient_dtypes, rounding, budget, uses_kernels)
 
 

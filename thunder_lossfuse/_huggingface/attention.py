@@ -34,20 +34,20 @@ class AttentionInTorch(Transform):
         self, prologue_trace: TraceCtx, computation_trace: TraceCtx, epilogue_trace: TraceCtx, **kwargs: Any
     ) -> tuple[TraceCtx, TraceCtx, TraceCtx]:
         trace, flow = computation_trace, Dataflow(computation_trace.bound_symbols)
-        chosen = [(at, bsym) for at, bsym in enumerate(trace.bound_symbols) if _suits_torch(bsym, flow)]
+        chosen = [(at, bsym) for at, bsym in enumerate(trace.bound_symbols) if _suits_torch(bsym)]
         for position, bsym in chosen:
             flow.replace(position, _in_torch(bsym, from_trace(trace)))
         trace = with_operations(trace, flow.operations(), "lossfuse attention") if chosen else trace
         return prologue_trace, trace, epilogue_trace
 
 
-def _suits_torch(bsym: BoundSymbol, flow: Dataflow) -> bool:
+def _suits_torch(bsym: BoundSymbol) -> bool:
     if bsym.sym is not ltorch.scaled_dot_product_attention or using_symbolic_values():
         return False
     if ProxyTag.RECOMPUTE_IN_BACKWARD in bsym.output.tags:  # a second run would draw another dropout mask
         return False
     tensors = (*tensor_inputs(bsym), bsym.output)
-    if any(type(each) is not TensorProxy or flow.is_overwritten(each) for each in tensors):
+    if any(type(each) is not TensorProxy for each in tensors):
         return False
     others = [each for each in active_executors() if each.name not in _REPLACED and bsym.sym.id in each.implmap]
     return registry in active_executors() and not any(each.can_execute(bsym) for each in others)

@@ -4,6 +4,7 @@ Triton's own launcher specialises on the values of integers in tuples, so it wou
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.jit import mangle_type
 
 from thunder_lossfuse._kernels.layout import REGISTERS, Matrix, Tiling
+from thunder_lossfuse._versions import series
 
 _compiled: dict[Any, CompiledKernel] = {}
 
@@ -35,14 +37,33 @@ def runner(kernel: Any, tiles: Tiling, kind: type, values: list[Any], device: to
         return lambda values: kernel[(tiles.launched,)](tiles.grid, as_job(kind, values))
     driver = triton.runtime.driver.active
     binary = compiled(kernel, tiles, as_job(kind, values), driver.get_current_target(), device)
-    binary[tiles.launched, 1, 1]  # loads it, also after an attempt that ran out of memory
-    run, current_stream = binary.run, driver.get_current_stream
-    modes: tuple[Any, ...] = ()
-    if not (run.global_scratch_size or run.profile_scratch_size):  # all that its Python wrapper sees to
-        run, modes = run.launch, (run.launch_cooperative_grid, run.launch_pdl, None, None)
-    # No launch hooks: their bookkeeping costs as much as the launch.
-    constant = binary.function, *modes, binary.packed_metadata, None, None, None, tiles.grid
-    return lambda values: run(tiles.launched, 1, 1, current_stream(device.index), *constant, tuple(values))
+    public = binary[tiles.launched, 1, 1]  # loads it, also after an attempt that ran out of memory
+    stream = partial(driver.get_current_stream, device.index)
+    direct = DIRECT_LAUNCHES.get(series(triton.__version__))
+    if direct is None or binary.run.global_scratch_size or binary.run.profile_scratch_size:
+        return lambda values: public(tiles.grid, tuple(values), stream=stream())
+    return direct(binary, tiles, stream)
+
+
+def _launch_on_3_6(binary: CompiledKernel, tiles: Tiling, stream: Callable[[], int]) -> Callable[..., None]:
+    run, launch = binary.run, binary.run.launch
+    no_scratch, no_hooks = (None, None), (None, None, None)
+    modes = run.launch_cooperative_grid, run.launch_pdl
+    constant = binary.function, *modes, *no_scratch, binary.packed_metadata, *no_hooks, tiles.grid
+    return lambda values: launch(tiles.launched, 1, 1, stream(), *constant, tuple(values))
+
+
+def _launch_on_3_9(binary: CompiledKernel, tiles: Tiling, stream: Callable[[], int]) -> Callable[..., None]:
+    run, launch = binary.run, binary.run.launch
+    no_scratch, no_hooks = (None, None), (None, None, None)
+    modes, types = (run.launch_cooperative_grid, run.launch_pdl), (run.arg_annotations, run.kernel_signature)
+    constant = binary.function, *modes, binary.packed_metadata, *no_hooks, *no_scratch, *types
+    return lambda values: launch(tiles.launched, 1, 1, stream(), *constant, (tiles.grid, tuple(values)))
+
+
+# Triton's private launcher skips bookkeeping that costs as much as the launch. Its arguments change between releases,
+# so a release is listed only once the tests have passed with it on a GPU.
+DIRECT_LAUNCHES = {"3.6": _launch_on_3_6, "3.9": _launch_on_3_9}
 
 
 def compiled(kernel: Any, tiles: Tiling, job: Any, target: GPUTarget, device: torch.device) -> CompiledKernel:

@@ -19,6 +19,7 @@ REGISTERS = 64  # a thread, so that a multiprocessor holds 32 warps
 _WARP = 32
 _SHORT_ROW, _LONG_ROW = 4096, 16384
 _WAVES = 16  # of programs that loop, so that none runs long after the others
+_MOST_PROGRAMS = 2**31 - 1  # of a launch
 ALIGNED, SCATTERED = 0, -1  # phases; see `Matrix`
 
 
@@ -145,7 +146,7 @@ def tiling(
     dtype: torch.dtype,
     device: torch.device,
 ) -> Tiling | None:
-    """None if the rows need more than two indices. `read_bytes` are read for each element of the first matrix."""
+    """None if the rows must be made contiguous first. `read_bytes` are read for each element of the first matrix."""
     axes, classes = _row_axes(shape, dim, matrices), shape[dim]
     if len(axes) > 2:
         return None
@@ -187,6 +188,8 @@ def tiling(
     programs_per_outer = math.ceil(inner / rows)
     constants = rows, width // group, group, classes <= width, tl.float64 if dtype is torch.float64 else tl.float32
     launched = programs = outer * programs_per_outer
+    if programs > _MOST_PROGRAMS and outer > 1:
+        return None
     if passes is Passes.SELDOM_WRITE:
         launched = min(programs, _WAVES * _resources(device)[0] * 32 // warps)
     grid = Grid(0, programs, inner, programs_per_outer, classes, *map(tl.constexpr, constants))

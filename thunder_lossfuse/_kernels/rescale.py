@@ -10,7 +10,7 @@ _MOST_PROGRAMS = 4096  # few enough that finding nothing to do takes microsecond
 
 @triton.jit
 def rescale_kernel(
-    source: tl.tensor, target: tl.tensor, factor: tl.tensor, size: int, in_place: tl.constexpr, block: tl.constexpr
+    source: tl.tensor, target: tl.tensor, factor: tl.tensor, size: tl.int64, in_place: tl.constexpr, block: tl.constexpr
 ) -> None:
     value = tl.load(factor)
     start = tl.program_id(0).to(tl.int64) * block

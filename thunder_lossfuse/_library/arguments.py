@@ -1,11 +1,20 @@
 """Checks of the arguments that torch's functions do not have, for real and traced tensors alike."""
 
 import math
+from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from thunder_lossfuse._core.tensors import torch_dtype
 from thunder_lossfuse._tasks import Tensor
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def constants(*options: Any) -> list[Any]:
+    """Under torch.compile any number may be symbolic. This gives its value, and another one compiles again."""
+    return [guard_scalar(each) if isinstance(each, _SYMBOLIC) else each for each in options]
 
 
 def check_budget(budget: object) -> None:

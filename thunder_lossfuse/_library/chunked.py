@@ -36,7 +36,7 @@ def with_gradients(scores: Projection, wanted: Sequence[bool]) -> Projection:
 
 def _result(task: ChunkedTask, found: Any) -> Tensor:
     if isinstance(task, CrossEntropy):
-        return found
+        return found.detach()  # autograd would forbid writes to a view
     return (found[0] * task.weights[0]).sum() if task.sums else found[0]
 
 

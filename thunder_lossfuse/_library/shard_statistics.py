@@ -17,6 +17,7 @@ from thunder_lossfuse import _kernels
 from thunder_lossfuse._core.heads import projection
 from thunder_lossfuse._library.chunked import with_gradients
 from thunder_lossfuse._linear import in_torch
+from thunder_lossfuse._linear.out_of_memory import naming_the_budget
 from thunder_lossfuse._linear.rows import gradient_rows, live_rows, with_vectors
 from thunder_lossfuse._linear.sweeps import Sweeps
 from thunder_lossfuse._tasks import (
@@ -62,6 +63,7 @@ def _flat(task: Readout) -> Readout:
     return replace(with_vectors(task, lambda values: values.reshape(-1)), scores=scores)
 
 
+@naming_the_budget
 def _own_statistics(task: Readout, uses_kernels: bool, like: Tensor) -> Tensor:
     rows = task.scores.shape[:-1]
     if not math.prod(task.scores.shape):
@@ -92,6 +94,7 @@ def merged(parts: Tensor) -> Tensor:
     return stats
 
 
+@naming_the_budget
 def _gradients(task: Readout, stats: Tensor, uses_kernels: bool) -> tuple[Any, ...]:
     scores = task.scores
     if isinstance(scores, Projection):

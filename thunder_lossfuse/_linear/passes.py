@@ -15,6 +15,7 @@ from torch import Tensor
 
 from thunder_lossfuse._kernels import is_captured
 from thunder_lossfuse._linear import plan
+from thunder_lossfuse._linear.out_of_memory import naming_the_budget
 from thunder_lossfuse._linear.rescale import rescaled
 from thunder_lossfuse._linear.rows import Rows, gradient_rows, live_rows, unweighted_rows
 from thunder_lossfuse._linear.sweeps import Gradients, Sweeps
@@ -77,6 +78,7 @@ def empty_result(task: ChunkedTask, empty: Callable[[Shape, torch.dtype], Any]) 
     return empty(() if task.sums else rows, task.dtype)
 
 
+@naming_the_budget
 def forward(task: ChunkedTask, always_prepares: bool = False) -> tuple[Any, ...]:
     """The result; the `unit`, which times the upstream value is the factor; the prepared gradients or placeholders."""
     scores: Projection = task.scores
@@ -111,6 +113,7 @@ def _values_beside(task: Readout, rows: Rows) -> Tensor:
     return Sweeps(replace(task, scores=replace(task.scores, gradient_dtypes=(None, None, None))), rows).losses()
 
 
+@naming_the_budget
 def backward(task: ChunkedTask, upstream: Tensor | None, unit: Tensor, prepared: Gradients) -> Gradients:
     """A readout that does not sum has its upstream gradients as its weights, and no `upstream`."""
     record = _records.get(unit.untyped_storage()) or _Record(None, _Prepared.ABSENT)

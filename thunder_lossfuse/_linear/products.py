@@ -1,5 +1,8 @@
 """The three GEMMs on a chunk of logits, into given memory. Autocast leaves operations with an `out` alone."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
@@ -61,6 +64,21 @@ def _multiply(first: Tensor, second: Tensor, out: Tensor, adds: bool) -> None:
     if out.dtype is first.dtype:
         out.addmm_(first, second, beta=int(adds))
     elif out.is_cuda:
-        torch.addmm(out, first, second, out_dtype=out.dtype, beta=int(adds), out=out)
+        with _fp32_accumulation():
+            torch.addmm(out, first, second, out_dtype=out.dtype, beta=int(adds), out=out)
     else:
         out.addmm_(first.to(out.dtype), second.to(out.dtype), beta=int(adds))
+
+
+@contextmanager
+def _fp32_accumulation() -> Iterator[None]:
+    """torch refuses an fp32 result of fp16 factors while it may accumulate in fp16."""
+    switches = torch.backends.cuda.matmul
+    if not switches.allow_fp16_accumulation:
+        yield
+        return
+    switches.allow_fp16_accumulation = False
+    try:
+        yield
+    finally:
+        switches.allow_fp16_accumulation = True

@@ -10,7 +10,7 @@ from thunder.core.proxies import ProxyTag
 from thunder.core.symbol import BoundSymbol
 
 from thunder_lossfuse._patterns.absorb import LABEL_LOSSES
-from thunder_lossfuse._patterns.dataflow import tensor_inputs, tensor_outputs, writes
+from thunder_lossfuse._patterns.dataflow import tensor_inputs, tensor_outputs
 from thunder_lossfuse._patterns.heads import as_head
 from thunder_lossfuse._rules import kl_div, softmax
 from thunder_lossfuse._sites import walk
@@ -27,12 +27,14 @@ def with_checkpoints_opened(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbo
     for bsym in bsyms:
         makes_logits = any(each.name in logits for each in tensor_outputs(bsym))
         is_wanted = bsym.sym is ltorch.checkpoint and (makes_logits or any(b.sym in _LOSSES for b in walk(bsym)))
-        if not is_wanted or writes(bsym):
-            yield bsym
-            continue
-        kept = {value.name for value in (*bsym.flat_proxy_args, *bsym.flat_proxy_outs)}
-        for inner in with_checkpoints_opened(bsym.subsymbols):
-            for output in tensor_outputs(inner):
-                if output.name not in kept:
-                    output.tags.add(ProxyTag.RECOMPUTE_IN_BACKWARD)
-            yield inner
+        yield from with_checkpoints_opened(opened(bsym)) if is_wanted else [bsym]
+
+
+def opened(checkpoint: BoundSymbol) -> Sequence[BoundSymbol]:
+    """Its operations, whose results the backward pass computes again."""
+    kept = {value.name for value in (*checkpoint.flat_proxy_args, *checkpoint.flat_proxy_outs)}
+    for inner in checkpoint.subsymbols:
+        for output in tensor_outputs(inner):
+            if output.name not in kept:
+                output.tags.add(ProxyTag.RECOMPUTE_IN_BACKWARD)
+    return checkpoint.subsymbols

@@ -8,9 +8,8 @@ from thunder.core import prims
 from thunder.core.compile_data import get_compile_data
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
-from thunder.core.trace import TraceCtx, TraceProvenance, from_trace
+from thunder.core.trace import TraceCtx, TraceProvenance, from_trace, tracectx
 
-from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs, tensor_outputs, writes
 from thunder_lossfuse._rules.operators import is_operator
 from thunder_lossfuse._sites import walk
 
@@ -24,6 +23,18 @@ def grad_enabled() -> Iterator[None]:
         yield
     finally:
         compile_data.is_grad_enabled = before
+
+
+@contextmanager
+def recorded(trace: TraceCtx, like: BoundSymbol | None = None) -> Iterator[list[BoundSymbol]]:
+    """The operations that are traced meanwhile, which are not added to the trace. They get the source of `like`."""
+    bsyms: list[BoundSymbol] = []
+    trace.push_scope(bsyms)
+    with tracectx(trace), grad_enabled():
+        yield bsyms
+    trace.pop_scope()
+    if like is not None:
+        bsyms[:] = in_place_of(like, bsyms, {})
 
 
 def with_operations(trace: TraceCtx, bsyms: Sequence[BoundSymbol], provenance: str) -> TraceCtx:
@@ -44,8 +55,8 @@ def in_place_of(bsym: BoundSymbol, traced: Sequence[BoundSymbol], renamed: dict[
 
 
 def in_order(bsyms: Sequence[BoundSymbol], given: Sequence[BoundSymbol]) -> list[BoundSymbol] | None:
-    """Delays each operation until its inputs exist. None for a cycle, or if one of the `given` ones may not move."""
-    flow, positions = Dataflow(given), {id(bsym): position for position, bsym in enumerate(given)}
+    """Delays each operation until its inputs exist. None for a cycle, or if a random one of the `given` moves."""
+    fixed = {id(bsym) for bsym in given if any(prims.OpTags.RANDOM_OP in (b.sym.tags or ()) for b in walk(bsym))}
     missing = {name for bsym in bsyms for name in _made_by(bsym)}
     ordered: list[BoundSymbol] = []
     waiting: list[BoundSymbol] = []
@@ -59,16 +70,10 @@ def in_order(bsyms: Sequence[BoundSymbol], given: Sequence[BoundSymbol]) -> list
             waiting = [each for each in waiting if each is not ready]
             ordered.append(ready)
             missing -= _made_by(ready)
-        if waiting and waiting[-1] is bsym and id(bsym) in positions and not _may_move(bsym, positions[id(bsym)], flow):
+        if waiting and waiting[-1] is bsym and id(bsym) in fixed:
             return None
     return None if waiting else ordered
 
 
 def _made_by(bsym: BoundSymbol) -> set[str]:
     return {value.name for value in bsym.flat_proxy_outs} - {value.name for value in bsym.flat_proxy_args}
-
-
-def _may_move(bsym: BoundSymbol, position: int, flow: Dataflow) -> bool:
-    if writes(bsym) or any(prims.OpTags.RANDOM_OP in (b.sym.tags or ()) for b in walk(bsym)):
-        return False
-    return not any(flow.is_overwritten_after(each, position) for each in (*tensor_inputs(bsym), *tensor_outputs(bsym)))

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from thunder.core import prims
 from thunder.core.symbol import BoundSymbol, BoundSymbolTag
 
-from thunder_lossfuse._patterns.dataflow import tensor_inputs, tensor_outputs, writes
+from thunder_lossfuse._patterns.dataflow import tensor_inputs, tensor_outputs
 from thunder_lossfuse._sites import own_site, walk
 
 
@@ -39,8 +39,7 @@ def sink_to_gradient_sums(bsyms: Sequence[BoundSymbol]) -> list[BoundSymbol]:
         first = min(following, default=0)
         if first < max(group) or not _is_addition(bsyms[first]) or destination.keys() & {*group, first}:
             continue
-        if not any(map(writes, bsyms[min(group) : first])):
-            destination.update(dict.fromkeys(group, first))
+        destination.update(dict.fromkeys(group, first))
 
     order = sorted(range(len(bsyms)), key=lambda position: (destination.get(position, position), position))
     return [bsyms[position] for position in order]

@@ -63,8 +63,6 @@ def _chain_from_kernel(gradient: TensorProxy, flow: Dataflow) -> list[BoundSymbo
     producer = flow.producer(gradient)
     if producer is None or not flow.has_one_reader(gradient):
         return []
-    if any(flow.is_overwritten_after(each, flow.position(gradient)) for each in (*tensor_inputs(producer), gradient)):
-        return []
     if producer.sym in BACKWARDS:
         return [] if "addend" in producer.kwargs else [producer]
     earlier = producer.sym.name in _RESHAPES and _chain_from_kernel(tensor_inputs(producer)[0], flow)

@@ -1,20 +1,16 @@
-"""Gives each operator the operands that it reads and saves: from before the steps that it absorbs, or copies."""
+"""Gives each operator the operands that it reads and saves, from before the steps that it absorbs."""
 
-import torch
 from thunder.core import dtypes
 from thunder.core.proxies import ProxyTag, TensorProxy, variableify
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, from_trace, tracectx
 
-from thunder_lossfuse._patterns.absorb import LABEL_LOSSES, Absorber
+from thunder_lossfuse._patterns.absorb import Absorber
 from thunder_lossfuse._patterns.dataflow import Dataflow
 from thunder_lossfuse._patterns.edits import grad_enabled, in_place_of
 from thunder_lossfuse._patterns.steps import Kind, is_detached, step_before
 from thunder_lossfuse._rules import softmax
-from thunder_lossfuse._rules.operators import is_operator, pass_through
-
-# Opaque, because nvFuser would see through a clone and save the original after all.
-_snapshot = pass_through("lossfuse_snapshot", torch.clone)
+from thunder_lossfuse._rules.operators import is_operator
 
 
 def with_steps_absorbed(trace: TraceCtx) -> list[BoundSymbol]:
@@ -22,23 +18,17 @@ def with_steps_absorbed(trace: TraceCtx) -> list[BoundSymbol]:
     flow = Dataflow(trace.bound_symbols)
     for position, bsym in enumerate(trace.bound_symbols):
         if is_operator(bsym.sym):
-            flow.replace(position, _rewritten(bsym, position, flow, from_trace(trace), trains))
+            flow.replace(position, _rewritten(bsym, flow, from_trace(trace), trains))
     return flow.operations()
 
 
-def _rewritten(bsym: BoundSymbol, position: int, flow: Dataflow, scratch: TraceCtx, trains: bool) -> list[BoundSymbol]:
+def _rewritten(bsym: BoundSymbol, flow: Dataflow, scratch: TraceCtx, trains: bool) -> list[BoundSymbol]:
     with tracectx(scratch), grad_enabled():
         absorber = Absorber(bsym, flow)
         absorber.absorb()
-        if trains and not is_detached(bsym.output):
-            for index, operand in enumerate(absorber.operands):
-                if operand is None:
-                    continue
-                # Rearranged labels are new to `flow`, and may be a view of the given ones.
-                is_labels = index == 1 and bsym.sym in LABEL_LOSSES
-                if flow.is_overwritten_after(bsym.args[1] if is_labels else operand, position):
-                    absorber.operands[index], absorber.changed = _snapshot(operand), True
-                elif bsym.sym is not softmax.softmax and dtypes.is_float_dtype(operand.dtype):
+        if trains and not is_detached(bsym.output) and bsym.sym is not softmax.softmax:
+            for operand in absorber.operands:
+                if operand is not None and dtypes.is_float_dtype(operand.dtype):
                     _recompute_from_narrow_source(operand, flow)
         if not absorber.changed:
             return [bsym]

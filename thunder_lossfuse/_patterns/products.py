@@ -67,10 +67,7 @@ def _match(loss: BoundSymbol, product: BoundSymbol, flow: Dataflow) -> WeightedS
         return None
 
     inputs, outputs = [*tensor_inputs(loss), partner], [loss.output, total.output]
-    first = min(flow.position(loss.output), flow.position(product.output))
     if any(map(is_detached, [product.output, *outputs])):
-        return None
-    if any(flow.is_overwritten_after(tensor, first) for tensor in (*inputs, product.output)):
         return None
     position = next((place for place in map(flow.position, outputs) if flow.fits_at(place, inputs, outputs)), None)
     return None if position is None else WeightedSum(loss, product, total, partner, tuple(sums[0].args[1]), position)

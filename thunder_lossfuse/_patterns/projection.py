@@ -86,8 +86,8 @@ class _ProjectionAbsorber(Absorber):
     def _require_private(self, logits: TensorProxy) -> None:
         """Nothing but the way to the loss may see them."""
         flow = self._flow
-        if flow.producer(logits) is None or flow.is_overwritten_after(logits, -1):
-            raise _RefusalError(refusals.OVERWRITTEN)
+        if flow.producer(logits) is None:
+            raise _RefusalError(refusals.GIVEN)
         if not flow.has_one_reader(logits):
             raise _RefusalError(refusals.of_readers(logits, flow, [self._loss]))
         if is_detached(logits) and not is_detached(self._loss.output):

@@ -1,5 +1,6 @@
 """Why a linear layer or a softmax stays separate from its loss, and what the user can do about it."""
 
+from collections import deque
 from collections.abc import Collection, Iterator
 
 import thunder.torch as ltorch
@@ -13,8 +14,11 @@ from thunder_lossfuse._environment import earlier_executors, is_from_another_gra
 from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs, tensor_outputs
 from thunder_lossfuse._patterns.heads import Head, as_head, is_one_value_a_class
 from thunder_lossfuse._patterns.steps import VIEWS, Kind, Step, step_before
+from thunder_lossfuse._sites import walk
 
-OVERWRITTEN = "the logits are changed in place. Use operations that return a new tensor"
+SEPARATE = "linear stays separate: "
+WHOLE = "its logits stay whole: "
+GIVEN = "the logits are an input"
 DETACHED = "the logits are detached, or made under no_grad. Compute the loss under the same no_grad"
 CLASSES_MIXED = "a view mixes the classes with another dimension. Keep the layer's outputs as the classes"
 _RETURNED = "the logits are returned. Return only the loss; for a Hugging Face model, use loss_only"
@@ -25,13 +29,12 @@ _OBSTACLES = {
     Kind.SLICE: "a slice cuts the classes, or has a step or a symbolic bound. Slice the weight or the hidden states",
     Kind.SCALE: "the logits' scale is no ordinary constant. Scale the hidden states",
 }
-_SEARCH_DEPTH = 8  # operations before an obstacle, to tell whether a linear layer is there at all
 
 
 def notes(reason: str, logits: TensorProxy, flow: Dataflow) -> list[str]:
     """For `explain`: none if no linear layer comes before the logits."""
-    if _follows_a_head(logits, flow, _SEARCH_DEPTH):
-        return [f"linear stays separate: {reason}"]
+    if way_from_head(logits, flow) is not None:
+        return [f"{SEPARATE}{reason}"]
     return [_OUTSIDE] if is_from_another_graph(logits.name) else []
 
 
@@ -51,7 +54,7 @@ def of_operation(bsym: BoundSymbol) -> str:
 
 
 def of_readers(logits: TensorProxy, flow: Dataflow, ours: Collection[BoundSymbol]) -> str:
-    found = [reader.sym for reader in _readers_through_views(logits, flow) if all(reader is not each for each in ours)]
+    found = [reader.sym for reader in readers_through_views(logits, flow) if all(reader is not each for each in ours)]
     if prims.python_return in found:
         return _RETURNED
     others = ", ".join(dict.fromkeys(each.name.removeprefix("lossfuse_") for each in found))
@@ -63,8 +66,6 @@ def of_head(head: Head, logits: TensorProxy, flow: Dataflow) -> str | None:
     product = head.product.output
     if reason := why_no_chunks(logits.device):
         return reason
-    if any(flow.is_overwritten_after(tensor, flow.position(product)) for tensor in head.tensors):
-        return "its input, weight or bias is changed in place afterwards. Change a copy"
     if any(type(tensor) is not TensorProxy or tensor.device != logits.device for tensor in head.tensors):
         return "an operand is a tensor subclass, or on another device"
     if not dtypes.is_float_dtype(product.dtype) or product.dtype.bytes < 2 or is_empty(head.weight.shape):
@@ -78,18 +79,27 @@ def of_head(head: Head, logits: TensorProxy, flow: Dataflow) -> str | None:
     return None
 
 
-def _readers_through_views(tensor: TensorProxy, flow: Dataflow) -> Iterator[BoundSymbol]:
+def readers_through_views(tensor: TensorProxy, flow: Dataflow) -> Iterator[BoundSymbol]:
     for reader in flow.readers(tensor):
         step = next((step_before(output, flow) for output in tensor_outputs(reader)), None)
         if step and step.kind in (*VIEWS, Kind.UPCAST, Kind.DOWNCAST):
-            yield from _readers_through_views(step.result, flow)
+            yield from readers_through_views(step.result, flow)
         else:
             yield reader
 
 
-def _follows_a_head(tensor: TensorProxy, flow: Dataflow, depth: int) -> bool:
-    producer = flow.producer(tensor)
-    if producer is None or not depth:
-        return False
-    inputs = tensor_inputs(producer)[:2]
-    return as_head(producer) is not None or any(_follows_a_head(each, flow, depth - 1) for each in inputs)
+def way_from_head(tensor: TensorProxy, flow: Dataflow) -> list[BoundSymbol] | None:
+    """The operations from the nearest linear layer to the tensor, unless another product comes between."""
+    ways: deque[tuple[TensorProxy, list[BoundSymbol]]] = deque([(tensor, [])])
+    seen = {tensor.name}
+    while ways:
+        tensor, later = ways.popleft()
+        if (producer := flow.producer(tensor)) is None:
+            continue
+        if as_head(producer):
+            return [producer, *later]
+        if not any(prims.OpTags.MATMUL_OP in (inner.sym.tags or ()) for inner in walk(producer)):
+            earlier = [each for each in tensor_inputs(producer) if dtypes.is_float_dtype(each.dtype)]
+            ways.extend((each, [producer, *later]) for each in earlier if each.name not in seen)
+            seen.update(each.name for each in earlier)
+    return None

@@ -90,15 +90,10 @@ def is_computed(tensor: TensorProxy, flow: Dataflow) -> bool:
 
 
 def step_before(tensor: TensorProxy, flow: Dataflow) -> Step | None:
-    """The step that made `tensor`, if its source may still be read in the tensor's place."""
+    """The step that made `tensor`."""
     bsym = flow.producer(tensor)
     step = None if bsym is None else _as_step(bsym, tensor)
-    if step is None or type(step.source) is not TensorProxy:
-        return None
-    made_at = flow.position(tensor)
-    if flow.is_overwritten_after(step.source, made_at) or flow.is_overwritten_after(tensor, made_at):
-        return None
-    return step
+    return step if step and type(step.source) is TensorProxy else None
 
 
 def steps_before(tensor: TensorProxy, flow: Dataflow) -> list[Step]:
@@ -106,7 +101,7 @@ def steps_before(tensor: TensorProxy, flow: Dataflow) -> list[Step]:
     if step := step_before(tensor, flow):
         return [step]
     producer = flow.producer(tensor)
-    if producer is None or producer.sym is not ltorch.getitem or flow.is_overwritten_after(tensor, -1):
+    if producer is None or producer.sym is not ltorch.getitem:
         return []
     work = [inner for inner in producer.subsymbols if tensor_outputs(inner)]
     if [inner.sym for inner in work] != [prims.slice_prim, prims.squeeze]:

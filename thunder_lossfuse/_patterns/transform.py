@@ -18,6 +18,7 @@ from thunder_lossfuse._patterns.operands import with_steps_absorbed
 from thunder_lossfuse._patterns.projection import with_heads_merged
 from thunder_lossfuse._patterns.readouts.merge import with_readouts
 from thunder_lossfuse._patterns.readouts.weights import with_known_weights
+from thunder_lossfuse._patterns.whole_heads import note_whole_heads
 
 _REWRITTEN = "lossfuse patterns"
 
@@ -59,4 +60,5 @@ class ProjectionTransform(Transform):
             trace = _pruned(trace, with_known_weights(trace))
         if merged := with_heads_merged(trace):
             trace = _pruned(trace, merged)
+        note_whole_heads(trace.bound_symbols)
         return prologue_trace, trace, epilogue_trace

@@ -1,6 +1,7 @@
-"""Two operations of preference and policy losses whose backward pass can raise in Thunder."""
+"""Operations of preference losses, policy losses and mixtures of experts whose backward pass can raise in Thunder."""
 
 import thunder.torch as ltorch
+import torch
 from thunder import clang
 from thunder.core import dtypes, prims
 from thunder.core.langctxs import Languages, langctx
@@ -8,7 +9,7 @@ from thunder.core.proxies import TensorProxy
 
 from thunder_lossfuse._core.tensors import cast, torch_dtype
 from thunder_lossfuse._environment import is_gpu
-from thunder_lossfuse._registry import registry
+from thunder_lossfuse._registry import opaque, registry
 from thunder_lossfuse._tasks import compute_dtype
 
 
@@ -47,7 +48,23 @@ def _differentiate_minimum(a: TensorProxy, b: TensorProxy) -> TensorProxy:
     return result
 
 
+_index_add = opaque(
+    "lossfuse_index_add",
+    lambda a, *_: TensorProxy(like=a),
+    lambda a, index, values, dim: torch.index_add(a, dim, index, values),
+)
+
+
+def _differentiate_index_add(a: TensorProxy, index: TensorProxy, values: TensorProxy, dim: int) -> TensorProxy:
+    result = _index_add(a, index, values, dim)
+    upstream = prims.get_grad(result)
+    prims.put_grad(a, upstream)
+    prims.put_grad(values, clang.reshape(prims.take(upstream, index, dim), values.shape))
+    return result
+
+
 def install() -> None:
+    registry.register_implementation(prims.index_add, _index_add, grad_transform=_differentiate_index_add)
     registry.register_implementation(
         ltorch.logsigmoid,
         checker=lambda a: _are_floats(a) and is_gpu(a.device),

@@ -1,6 +1,5 @@
 """What the nodes of a graph from Dynamo call, hold and lead to."""
 
-import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -34,9 +33,3 @@ def reachable(nodes: Iterable[torch.fx.Node], ahead: Callable[[torch.fx.Node], I
         pending += found
         seen |= found
     return seen
-
-
-def writes(node: torch.fx.Node) -> bool:
-    name = str(getattr(node.target, "__name__", node.target))
-    is_in_place = name.endswith("_") or name == "setitem" or (name[0] == "i" and hasattr(operator, f"__{name}__"))
-    return is_in_place or bool(node.kwargs.get("inplace")) or "out" in node.kwargs

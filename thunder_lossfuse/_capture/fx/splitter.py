@@ -4,7 +4,7 @@ It judges each node by Thunder's own symbols, without asking any executor, and s
 they refuse to Inductor. The answer changes only when `lossfuse_ex` is in use, and for `thunder_lossfuse.functional`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from thunder_lossfuse import _kernels, _torch_internals
 from thunder_lossfuse._capture import dtensors
 from thunder_lossfuse._capture.fx.checkpoints import redirect_losses
-from thunder_lossfuse._capture.fx.nodes import Nodes, callee_of, caught_function, example_of, reachable, writes
+from thunder_lossfuse._capture.fx.nodes import Nodes, callee_of, caught_function, example_of, reachable
 from thunder_lossfuse._capture.signatures import TWINS
 from thunder_lossfuse._environment import backend_among, names_among
 from thunder_lossfuse._library.sharded import has_dtensor
@@ -90,8 +90,8 @@ def _users_before_a_layer(node: torch.fx.Node) -> list[torch.fx.Node]:
     return [user for user in node.users if user.target is not F.linear]
 
 
-def _has_a_loss(nodes: Nodes, suits_us: Callable[[torch.device], bool], losses: Sequence[str] = _LOSSES) -> bool:
-    caught = (node for node in nodes if (function := caught_function(node)) and function.loss in losses)
+def _has_a_loss(nodes: Nodes, suits_us: Callable[[torch.device], bool]) -> bool:
+    caught = (node for node in nodes if (function := caught_function(node)) and function.loss in _LOSSES)
     return any(_is_ordinary_loss(node, suits_us) for node in caught)
 
 
@@ -102,10 +102,6 @@ def _detaches_near_a_loss(node: torch.fx.Node, suits_us: Callable[[torch.device]
     if not _torch_internals.stands_for_plain_tensor(example_of(node)):
         return False
     later = reachable([node], lambda each: each.users)
-    if _has_a_loss(later, suits_us, ["kl_div"]):
-        return True
-    if any(map(writes, later)):  # Thunder does not know that a detached tensor shares its memory
-        return False
     sources = reachable([node], lambda each: () if each.target is F.linear else each.all_input_nodes)
     return _has_a_loss(later | reachable(sources, _users_before_a_layer), suits_us)
 

@@ -6,27 +6,26 @@ from thunder.core import dtypes, prims
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 
-from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs, tensor_outputs, writes
+from thunder_lossfuse._patterns.dataflow import tensor_inputs, tensor_outputs
 from thunder_lossfuse._patterns.steps import DETACH, is_detached
 
 
 def has_effects(bsym: BoundSymbol) -> bool:
     """Beside its results."""
-    return prims.OpTags.DONT_DCE in (bsym.sym.tags or ()) or writes(bsym)
+    return prims.OpTags.DONT_DCE in (bsym.sym.tags or ())
 
 
-def _differentiable_outputs(bsym: BoundSymbol) -> list[TensorProxy]:
+def differentiable_outputs(bsym: BoundSymbol) -> list[TensorProxy]:
     outputs = [] if bsym.sym in DETACH else tensor_outputs(bsym)
     return [each for each in outputs if dtypes.is_inexact_dtype(each.dtype) and not is_detached(each)]
 
 
 class Gradients:
-    def __init__(self, bsyms: Sequence[BoundSymbol], inputs: Sequence[object], flow: Dataflow) -> None:
-        self._flow = flow
+    def __init__(self, bsyms: Sequence[BoundSymbol], inputs: Sequence[object]) -> None:
         self._trained = {each.name for each in inputs if isinstance(each, TensorProxy) and each.requires_grad}
         for bsym in bsyms:
             if any(map(self.is_trained, tensor_inputs(bsym))):
-                self._trained.update(each.name for each in _differentiable_outputs(bsym))
+                self._trained.update(each.name for each in differentiable_outputs(bsym))
         self._reached: set[str] = set()
         for bsym in reversed(bsyms):
             if self.flows_through(bsym):
@@ -34,12 +33,11 @@ class Gradients:
 
     def is_trained(self, tensor: TensorProxy) -> bool:
         """Whether it depends on an input that needs a gradient."""
-        is_written = dtypes.is_inexact_dtype(tensor.dtype) and self._flow.is_overwritten_after(tensor, -1)
-        return tensor.name in self._trained or is_written
+        return tensor.name in self._trained
 
     def is_reached(self, tensor: TensorProxy) -> bool:
         """By a gradient from the trace's results."""
         return tensor.name in self._reached and dtypes.is_inexact_dtype(tensor.dtype) and not is_detached(tensor)
 
     def flows_through(self, bsym: BoundSymbol) -> bool:
-        return has_effects(bsym) or any(each.name in self._reached for each in _differentiable_outputs(bsym))
+        return has_effects(bsym) or any(each.name in self._reached for each in differentiable_outputs(bsym))

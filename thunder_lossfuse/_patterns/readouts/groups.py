@@ -43,7 +43,7 @@ class Group:
 def find_groups(bsyms: Sequence[BoundSymbol], inputs: Sequence[object]) -> list[Group]:
     """Starts with every use, and gives some up until no tensor that a readout does without is needed elsewhere."""
     flow, candidates = Dataflow(bsyms), list(bsyms)
-    gradients = Gradients(bsyms, inputs, flow)
+    gradients = Gradients(bsyms, inputs)
     stops: set[str] = set()
     while True:
         tracer = Tracer(flow, stops)
@@ -129,7 +129,7 @@ def _is_planned(group: Group, flow: Dataflow, gradients: Gradients, read_elsewhe
     own, others = ([view for view in views if (view[0] == order[0]) == is_own] for is_own in (True, False))
     group.views = [*own, None][:2] + [*others, None][:1]
     if reason := _why_separate(group, gradients, len(own) > 2 or len(others) > 1):
-        group.notes = [f"its logits stay whole: {reason}"]
+        group.notes = [refusals.WHOLE + reason]
     return reason is None
 
 
@@ -154,8 +154,8 @@ def _head_of(root: TensorProxy, flow: Dataflow, group: Group, is_read_elsewhere:
     producer = flow.producer(root)
     if is_read_elsewhere:
         return refusals.of_readers(root, flow, group.operations)
-    if producer is None or not tensor_inputs(producer) or flow.is_overwritten_after(root, -1):
-        return refusals.OVERWRITTEN
+    if producer is None or not tensor_inputs(producer):
+        return refusals.GIVEN
     head = as_head(producer) or with_added_bias(producer, flow)
     if head is None:
         steps = steps_before(root, flow)
@@ -163,8 +163,6 @@ def _head_of(root: TensorProxy, flow: Dataflow, group: Group, is_read_elsewhere:
     product = head.product.output
     if product.name != root.name and not flow.has_one_reader(product):
         return refusals.of_readers(product, flow, [producer])
-    if flow.is_overwritten_after(product, -1):
-        return refusals.OVERWRITTEN
     if is_detached(product) and not is_detached(root):
         return refusals.DETACHED
     return refusals.of_head(head, root, flow) or head

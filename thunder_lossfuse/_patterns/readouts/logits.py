@@ -70,13 +70,13 @@ class Tracer:
 
     def maker(self, tensor: TensorProxy) -> BoundSymbol | None:
         """The operation that made the tensor, if that may be left out."""
-        if tensor.name in self._stops or not is_matrix(tensor) or self.flow.is_overwritten(tensor):
+        if tensor.name in self._stops or not is_matrix(tensor):
             return None
         return self.flow.producer(tensor)
 
     def logits(self, tensor: TensorProxy, scaling: Scaling = UNSCALED) -> Logits | None:
         """Of which the caller reads `tensor` under `scaling`."""
-        if not is_matrix(tensor) or self.flow.is_overwritten(tensor):
+        if not is_matrix(tensor):
             return None
         steps = self._steps(tensor)
         is_scale = bool(steps) and steps[0].kind in (Kind.SCALE, Kind.TANH)
@@ -115,7 +115,7 @@ class Tracer:
         unsqueeze = flow.producer(column)
         if difference.kwargs.get("alpha") not in (None, 1) or column.shape != (*scores.shape[:-1], 1):
             return None
-        if unsqueeze is None or unsqueeze.sym is not ltorch.unsqueeze or flow.is_overwritten(column):
+        if unsqueeze is None or unsqueeze.sym is not ltorch.unsqueeze:
             return None
         total = tensor_inputs(unsqueeze)[0]
         operator = flow.producer(total)

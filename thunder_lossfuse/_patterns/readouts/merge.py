@@ -17,6 +17,7 @@ from thunder_lossfuse._backends.primitives import filled
 from thunder_lossfuse._core.options import ReadoutOptions
 from thunder_lossfuse._core.tensors import cast, torch_dtype
 from thunder_lossfuse._environment import requested_budget
+from thunder_lossfuse._patterns import refusals
 from thunder_lossfuse._patterns.absorb import names_of
 from thunder_lossfuse._patterns.dataflow import Dataflow
 from thunder_lossfuse._patterns.edits import grad_enabled, in_order, in_place_of
@@ -29,7 +30,7 @@ from thunder_lossfuse._rules.readout import linear_readout, readout
 from thunder_lossfuse._sites import Site
 from thunder_lossfuse._tasks import UNSCALED, Reader, compute_dtype
 
-_OUT_OF_ORDER = "its logits stay whole: one reader needs another's result, or a tensor changes in place between them"
+_OUT_OF_ORDER = refusals.WHOLE + "one reader needs another's result, or a random operation stands between them"
 
 
 def with_readouts(trace: TraceCtx) -> list[BoundSymbol] | None:

@@ -107,7 +107,7 @@ def _of_row_wise(bsym: BoundSymbol, tracer: Tracer, has_gradient: bool) -> Terms
     if place is None or (zero_place is not None and not _is_zero(bsym.args[zero_place])):
         return None
     constants = [each for at, each in enumerate(bsym.args) if at != place and isinstance(each, TensorProxy)]
-    if any(each.shape[-1:] not in ((), (1,)) or tracer.flow.is_overwritten(each) for each in constants):
+    if any(each.shape[-1:] not in ((), (1,)) for each in constants):
         return None
     terms = of_tensor(bsym.args[place], tracer, has_gradient)
     if terms is None:

@@ -66,10 +66,10 @@ def as_use(bsym: BoundSymbol, tracer: Tracer) -> Use | None:
     use = parse(bsym, tracer)
     if use is None:
         return None
-    position, device = tracer.flow.position(use.result), use.result.device
+    device = use.result.device
     if any(type(each) is not TensorProxy or (each.ndim and each.device != device) for each in use.constants):
         return None
-    return None if any(tracer.flow.is_overwritten_after(each, position) for each in use.constants) else use
+    return use
 
 
 def _prim_in(bsym: BoundSymbol, *symbols: object) -> BoundSymbol | None:
@@ -122,7 +122,7 @@ def _index(bsym: BoundSymbol, tracer: Tracer) -> Use | None:
         return None
     arange = tracer.flow.producer(key[0])
     iota = _prim_in(arange, prims.iota) if arange and arange.sym is ltorch.arange else None
-    if iota is None or (iota.kwargs["start"], iota.kwargs["step"]) != (0, 1) or tracer.flow.is_overwritten(key[0]):
+    if iota is None or (iota.kwargs["start"], iota.kwargs["step"]) != (0, 1):
         return None
     return _at_labels(bsym, scores, key[1], tracer, wraps=True)
 

@@ -57,7 +57,7 @@ def with_known_weights(trace: TraceCtx) -> list[BoundSymbol]:
         flow = Dataflow(bsyms)
         operator = flow.producer(handle)
         assert operator is not None
-        if tail := _find_tail(operator, bsyms, flow, Gradients(bsyms, trace.args, flow)):
+        if tail := _find_tail(operator, bsyms, flow, Gradients(bsyms, trace.args)):
             bsyms = in_order(_with_weights(operator, tail, bsyms, from_trace(trace)), bsyms) or bsyms
     return bsyms
 
@@ -80,7 +80,7 @@ def _find_tail(
             dependent.update(each.name for each in bsym.flat_proxy_outs)
             continue
         touched = (*tensor_inputs(bsym), *tensor_outputs(bsym))
-        if any(flow.is_overwritten_after(each, start) or not are_static(*each.shape) for each in touched):
+        if any(not are_static(*each.shape) for each in touched):
             break
         if not bsym.sym.is_prim and bsym.sym not in _OPENED:
             break

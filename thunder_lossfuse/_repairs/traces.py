@@ -1,0 +1,99 @@
+"""The order of the repairs, on the three traces that Thunder's interpreter has made."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from thunder.core import prims
+from thunder.core.proxies import TensorProxy
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx, from_trace
+from thunder.core.transform_common import dce_bsyms, remove_duplicate_number_proxies
+
+from thunder_lossfuse import _internals
+from thunder_lossfuse._patterns.dataflow import tensor_inputs
+from thunder_lossfuse._patterns.edits import recorded, with_operations
+from thunder_lossfuse._patterns.readouts.gradients import Gradients
+from thunder_lossfuse._repairs.boundary import Boundary
+from thunder_lossfuse._repairs.inputs import Sharing, is_plain, sharing, with_layout_guard
+from thunder_lossfuse._repairs.memory import Memory, UnsupportedWriteError, raise_if_unknown
+from thunder_lossfuse._repairs.scalars import with_scalars_broadcast
+from thunder_lossfuse._repairs.views import Views
+from thunder_lossfuse._repairs.writes import target_of, with_writes_opened, without_write
+
+
+def repaired(
+    prologue: TraceCtx, computation: TraceCtx, epilogue: TraceCtx, real_inputs: Callable[[], Sequence[Any]]
+) -> tuple[TraceCtx, TraceCtx, TraceCtx]:
+    *body, last = with_writes_opened(computation.bound_symbols)
+    trace, memory = from_trace(computation), Memory(Views())
+    stored: dict[str, BoundSymbol] = {}
+    if has_writes := any(target_of(bsym) is not None for bsym in body):
+        reals = real_inputs()
+        body, stored = _without_writes(body, trace, memory, reals)
+        places = [place for place, each in enumerate(trace.args) if each.name in stored]
+        prologue = with_layout_guard(prologue, reals, places)
+    else:
+        for bsym in body:
+            memory.add(bsym, follow_strides=False)
+
+    boundary = Boundary(memory, computation, epilogue)
+    with recorded(trace) as added:
+        for target in (each for each in trace.args if each.name in stored):
+            is_trained = target.requires_grad or Gradients(body, trace.args).is_trained(memory.read(target))
+            boundary.store(target, is_trained and memory.has_new_gradient(target))
+        boundary.give_results(stored, _internals.take_untrained_results(len(computation.output)))
+    body = [*body, *added, last.from_bsym(args=(boundary.outputs,))]
+    if has_writes:
+        raise_if_unknown(dce_bsyms(body, boundary.outputs))
+    trace = with_scalars_broadcast(with_operations(trace, body, "lossfuse writes"))
+    return boundary.prologue(prologue), trace, boundary.epilogue()
+
+
+def _without_writes(
+    bsyms: list[BoundSymbol], trace: TraceCtx, memory: Memory, reals: Sequence[Any]
+) -> tuple[list[BoundSymbol], dict[str, BoundSymbol]]:
+    """The operations, and the first write to each input that has one."""
+    inputs = {each.name: (each, real) for each, real in zip(trace.args, reals, strict=True) if is_plain(real)}
+    stored = _writes_to_inputs(bsyms, inputs)
+    overlapping: dict[str, tuple[TensorProxy, BoundSymbol]] = {}  # an input, with the one that is written
+    for tensor, real in inputs.values():
+        memory.views.add_input(tensor, real)
+    with recorded(trace) as start:
+        for name, write in list(stored.items()):
+            if name not in stored:
+                continue
+            tensor, real = inputs[name]
+            memory.keep_original(tensor)
+            for other, other_real in inputs.values():
+                relation = None if other is tensor else sharing(real, other_real)
+                if relation is Sharing.RESHAPE:
+                    memory.make_reshape_of(other, tensor)
+                    stored.pop(other.name, None)
+                elif relation is not None:
+                    memory.keep_original(other)
+                    overlapping.update({other.name: (tensor, write)} if relation is Sharing.OVERLAP else {})
+
+    body = [*(bsym for bsym in bsyms if bsym.sym is prims.unpack_trivial), *start]
+    for bsym in (bsym for bsym in bsyms if bsym.sym is not prims.unpack_trivial):
+        for operand in tensor_inputs(bsym) if overlapping else ():
+            written, write = overlapping.get(memory.views.root(memory.tensor(operand)).name, (None, bsym))
+            if written is not None and memory.is_written(written):
+                raise UnsupportedWriteError(write, "its target overlaps another input that is used afterwards")
+        body += without_write(bsym, memory, trace)
+    # With symbolic sizes, an operation asks for its result's shape before that exists.
+    return remove_duplicate_number_proxies(body), stored
+
+
+def _writes_to_inputs(bsyms: list[BoundSymbol], inputs: dict[str, tuple[TensorProxy, Any]]) -> dict[str, BoundSymbol]:
+    memory = Memory(Views())
+    found: dict[str, BoundSymbol] = {}
+    for tensor, real in inputs.values():
+        memory.views.add_input(tensor, real)
+    for bsym in bsyms:
+        if (target := target_of(bsym)) is None:
+            memory.add(bsym, follow_strides=False)
+            continue
+        memory.identify(bsym.output, target)
+        if (root := memory.views.root(memory.tensor(target)).name) in inputs:
+            found.setdefault(root, bsym)
+    return found
