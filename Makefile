@@ -1,7 +1,7 @@
-# Every target sets up what it needs in .venv. EXTRAS=nvfuser-cu128 or nvfuser-cu130 adds nvFuser.
+# Every target sets up what it needs in .venv. EXTRAS=nvfuser-cu128 or nvfuser-cu130 takes torch 2.10 and nvFuser.
 PYTHON ?= python3
 VENV ?= .venv
-EXTRAS ?=
+EXTRAS ?= newest
 WORKERS ?= 2
 SUITES ?=
 
@@ -12,7 +12,7 @@ installed = $(VENV)/.installed-$(1)$(if $(EXTRAS),$(comma)$(EXTRAS))
 # pip compiles nothing here, so without a cache each test process would compile torch's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint soak bench figures tables
+.PHONY: setup demo test test-short test-older lint soak bench figures tables
 .PRECIOUS: $(VENV)/.installed-%
 
 setup: $(call installed,test) $(call installed,lint)
@@ -22,6 +22,15 @@ demo: $(call installed,test)
 
 test: $(call installed,test)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
+
+# What depends most on the versions of torch, Triton and transformers.
+SHORT := shim installation internals semantics dispatch explain functional_linear loss_only_in_use
+
+test-short:
+	$(MAKE) test ARGS='$(SHORT:%=tests/test_%.py) $(ARGS)'
+
+test-older:
+	$(MAKE) test-short VENV=.venv-older EXTRAS=older
 
 lint: $(call installed,lint)
 	$(BIN)/ruff check .

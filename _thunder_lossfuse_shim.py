@@ -102,11 +102,11 @@ def function_apply_with_a_func() -> Iterator[None]:
         yield
         return
     builtin = vars(Function)["apply"]
-    Function.apply = _ApplyWithFunc(builtin, Function)  # type: ignore[method-assign]
+    Function.apply = _ApplyWithFunc(builtin, Function)
     try:
         yield
     finally:
-        Function.apply = builtin  # type: ignore[method-assign]
+        Function.apply = builtin
 
 
 def catch_builtin_apply() -> None:
@@ -135,7 +135,7 @@ def keep_one_result_in_a_tuple() -> None:
 
     lookasides, operator = jit_ext._general_jit_lookaside_map, torch.ops.higher_order.autograd_function_apply
     stock = lookasides[operator]
-    if torch.__version__ < (2, 11) or stock.__module__ == __name__:
+    if torch.__version__ < "2.11" or stock.__module__ == __name__:
         return
 
     def apply(*args: Any, **kwargs: Any) -> Any:
@@ -151,7 +151,7 @@ def leave_nested_functions_to_inductor() -> None:
     """Since torch 2.11 Dynamo's custom function has an argument at which Thunder hangs inside a checkpoint."""
     import torch
 
-    if torch.__version__ < (2, 11):
+    if torch.__version__ < "2.11":
         return
     utils: Any = importlib.import_module("thunder.dynamo.utils")
     stock = utils.is_graphmodule_supported_by_thunder

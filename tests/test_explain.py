@@ -162,3 +162,14 @@ def test_attention_is_no_head():
     compiled = compiled_with_lossfuse(fn)
     compiled(leaf(2, 4, 3), leaf(3, 3))
     assert [row[0] for row in rows(explain(compiled))] == ["softmax"] and "separate" not in explain(compiled)
+
+
+def test_a_head_in_another_graph_has_a_reason():
+    def fn(hidden, weight):
+        logits = F.linear(hidden, weight)
+        torch._dynamo.graph_break()
+        return logits.topk(2)[0].log_softmax(-1).exp().square().sum()
+
+    compiled = compiled_with_lossfuse(fn, "thunderfx")
+    compiled(leaf(4, 3), leaf(5, 3))
+    assert "the logits are made outside this graph" in explain(compiled)

@@ -250,7 +250,7 @@ def test_symbolic_sizes(default_device):
     def fn(x):
         y = x.exp() + 1
         y /= y.sum()
-        y[0] += y[1]
+        y[0] = y.sum()
         y.t().mul_(2)
         return y.sin()
 

@@ -48,9 +48,8 @@ def batch(rows=4, length=16):
 
 
 def is_fused(twin):
-    return bool(chunked_calls(getattr(twin, COMPILED_ATTRIBUTE))) and not re.search(
-        r"cross_entropy .*separate", explain(twin)
-    )
+    is_separate = re.search(r"cross_entropy .*separate", explain(twin))
+    return bool(chunked_calls(getattr(twin, COMPILED_ATTRIBUTE))) and not is_separate
 
 
 def loss_and_gradient(model, inputs, autocast=None):

@@ -214,9 +214,8 @@ def test_a_trl_trainer_warns_and_trains_as_without(tmp_path, has_adapter):
 
     def train(model):
         arguments = trl.SFTConfig(tmp_path, max_steps=2, use_cpu=True, bf16=False, save_strategy="no")
-        losses.append(
-            trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=tokenizer).train().training_loss
-        )
+        trainer = trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=tokenizer)
+        losses.append(trainer.train().training_loss)
 
     train(copy.deepcopy(model))
     (message,) = warnings_of(lambda: train(loss_only(model)))

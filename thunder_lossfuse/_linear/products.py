@@ -42,7 +42,7 @@ def suits_gemm(weight: Tensor) -> bool:
     """Whether a contiguous copy would be no faster."""
     inner, outer = sorted(weight.stride())
     is_aligned = inner == 1 and outer % ALIGNMENT == 0 and weight.storage_offset() % ALIGNMENT == 0
-    return is_aligned or weight.shape[1] % ALIGNMENT != 0
+    return bool(is_aligned) or weight.shape[1] % ALIGNMENT != 0
 
 
 def _is_widened(chunk: Tensor) -> bool:

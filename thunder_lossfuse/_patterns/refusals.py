@@ -35,6 +35,8 @@ def notes(reason: str, logits: TensorProxy, flow: Dataflow) -> list[str]:
     """For `explain`: none if no linear layer comes before the logits."""
     if way_from_head(logits, flow) is not None:
         return [f"{SEPARATE}{reason}"]
+    while (producer := flow.producer(logits)) and (earlier := _sources_of_logits(producer)):
+        logits = earlier[0]
     return [_OUTSIDE] if is_from_another_graph(logits.name) else []
 
 
@@ -98,8 +100,14 @@ def way_from_head(tensor: TensorProxy, flow: Dataflow) -> list[BoundSymbol] | No
             continue
         if as_head(producer):
             return [producer, *later]
-        if not any(prims.OpTags.MATMUL_OP in (inner.sym.tags or ()) for inner in walk(producer)):
-            earlier = [each for each in tensor_inputs(producer) if dtypes.is_float_dtype(each.dtype)]
-            ways.extend((each, [producer, *later]) for each in earlier if each.name not in seen)
-            seen.update(each.name for each in earlier)
+        earlier = _sources_of_logits(producer)
+        ways.extend((each, [producer, *later]) for each in earlier if each.name not in seen)
+        seen.update(each.name for each in earlier)
     return None
+
+
+def _sources_of_logits(bsym: BoundSymbol) -> list[TensorProxy]:
+    """A product mixes its operands' last dimension away, so what comes before it holds no classes."""
+    if bsym.sym is prims.unpack_trivial or any(prims.OpTags.MATMUL_OP in (each.sym.tags or ()) for each in walk(bsym)):
+        return []
+    return [each for each in tensor_inputs(bsym) if dtypes.is_float_dtype(each.dtype)]
