@@ -89,6 +89,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk all the imported modules
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings would report the frozen objects as leaks
+
+
 def _on(request, monkeypatch):
     device, backend = request.param
     monkeypatch.setattr(helpers, "BACKEND", backend)

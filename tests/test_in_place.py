@@ -134,6 +134,35 @@ def test_an_input_in_another_layout_is_compiled_again(default_device):
     assert thunder.cache_misses(compiled) == 2
 
 
+def _channels_last(x):
+    return x.permute(0, 3, 1, 2)
+
+
+# In eager, `contiguous` copies most of these results.
+LAYOUTS = {
+    "a convolution": lambda x: F.conv2d(x, x.new_ones(3, 4, 1, 1)),
+    "channels last": lambda x: F.conv2d(_channels_last(x), x.new_ones(3, 4, 1, 1)),
+    "pooling": lambda x: F.avg_pool2d(_channels_last(x), 2),
+    "cat": lambda x: torch.cat([_channels_last(x)] * 2),
+    "attention": lambda x: F.scaled_dot_product_attention(*[x.transpose(1, 2)] * 3),
+    "einsum": lambda x: torch.einsum("abij,abjk->akbi", x, x),
+    "an inverse": lambda x: torch.linalg.inv(x.detach().triu(1) + x.new_ones(4, 4).tril().triu()) + x.sum(),
+    "an index": lambda x: _channels_last(x)[torch.arange(2)],
+    "a softmax": lambda x: _channels_last(x).softmax(-1),
+    "a norm": lambda x: F.layer_norm(_channels_last(x), (4,)),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_write_reaches_a_result_only_if_eager_does_not_copy_it(default_device, layout):
+    def fn(x):
+        result = LAYOUTS[layout](x) * 1
+        result.contiguous().mul_(2)
+        return result.sin()
+
+    assert_matches_eager(compiled_with_lossfuse(fn), fn, leaf(2, 4, 4, 4), scale=1000)
+
+
 SHARED_INPUTS = {
     "the same": lambda x: (x, x),
     "a reshape": lambda x: (x, x.view(-1)),

@@ -7,15 +7,7 @@ import torch.nn.functional as F
 
 VIEWS = (
     *("{}.view(-1)", "{}.reshape(2, -1)", "{}.flatten()", "{}.ravel()", "{}.contiguous()", "{}.float()", "{}.detach()"),
-    *(
-        "{}.t()",
-        "{}.T",
-        "{}.transpose(0, -1)",
-        "{}.swapaxes(0, -1)",
-        "{}.unsqueeze(0)",
-        "{}.squeeze()",
-        "{}.diagonal()",
-    ),
+    *("{}.t()", "{}.T", "{}.transpose(0, -1)", "{}.swapaxes(0, -1)", "{}.unsqueeze(0)", "{}.squeeze()"),
     *("{}[0]", "{}[1:]", "{}[..., ::2]", "{}[:, 1]", "{}[index]", "{}.narrow(0, 1, 2)", "{}.select(-1, 2)"),
     *("{}.chunk(2)[1]", "{}.split(2, -1)[0]", "{}.unbind()[1]", "{}.diagonal()", "F.dropout({}, training=False)"),
 )

@@ -3,6 +3,7 @@
 Beside those with an underscore, that is all of Thunder's interpreter, splitter and experimental modules.
 """
 
+import inspect
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -40,6 +41,11 @@ view_symbols: frozenset[Symbol] = frozenset(ltorch._syms_returning_views | ltorc
 torch_to_thunder: dict[Callable[..., Any], Callable[..., Any]] = ltorch._torch_to_thunder_function_map
 linear_of_dtensors: Symbol = dtensor_linear
 reshape_of_dtensors: Symbol = dtensor_reshape
+_PLAIN_FUNCTIONS = {
+    symbol: function
+    for function, symbol in reversed(torch_to_thunder.items())
+    if inspect.isbuiltin(function) or getattr(function, "__module__", "") in ("torch.functional", "torch.nn.functional")
+}
 
 
 def lookasides(executor: Executor) -> dict[Callable[..., Any], Callable[..., Any]]:
@@ -119,9 +125,9 @@ def add_tensor_method(name: str, symbol: Symbol, applies: Callable[[], bool]) ->
     setattr(TensorProxy, name, method)
 
 
-def torch_function_of(symbol: Symbol) -> Callable[..., Any]:
-    """Of an operation that Thunder has registered automatically."""
-    return getattr(symbol.meta, "__torchfn")
+def torch_function_of(symbol: Symbol) -> Any:
+    """None for a prim, and for what does more than compute tensors, as a collective or a checkpoint."""
+    return getattr(symbol.meta, "__torchfn", None) or _PLAIN_FUNCTIONS.get(symbol)
 
 
 def pass_that_made(trace: TraceCtx) -> str:

@@ -1,6 +1,7 @@
 """Which tensors of a trace share memory in eager. A trace has no strides, so torch is asked, on fake tensors."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
@@ -18,6 +19,7 @@ from thunder_lossfuse import _internals, _torch_internals
 from thunder_lossfuse._core.tensors import torch_dtype
 from thunder_lossfuse._patterns.dataflow import tensor_inputs, tensor_outputs
 from thunder_lossfuse._patterns.steps import DETACH, is_detached
+from thunder_lossfuse._rules.softmax import log_softmax, softmax
 from thunder_lossfuse._sites import walk
 
 
@@ -119,12 +121,20 @@ class Views:
             return torch.empty(shape, **options) if strides is None else torch.empty_strided(shape, strides, **options)
 
     def _follow_strides(self, result: TensorProxy, bsym: BoundSymbol) -> None:
-        """Pointwise work keeps the order in memory of its first operand of the full size."""
+        operands = [each for each in tensor_inputs(bsym) if type(each) is TensorProxy]
+        if operands and (function := _internals.torch_function_of(bsym.sym)):
+            examples = {each.name: self.example(each) for each in operands}
+            # Fake tensors lack some operations, and have no values for others to read.
+            with suppress(RuntimeError, TypeError), self._mode:
+                made = _called(function, bsym, examples)[place_among_outputs(result, bsym)]
+                self._examples[result.name] = self._empty(result, made.stride())
+                return
+        # A pointwise prim keeps the order in memory of its first operand of the full size.
         tags = {tag for inner in walk(bsym) for tag in inner.sym.tags or ()}
-        alike = (each for each in tensor_inputs(bsym) if type(each) is TensorProxy and each.shape == result.shape)
-        examples = (self.example(each) for each in alike)
-        first = next((each for each in examples if 0 not in each.stride()), None)
-        if first is not None and not first.is_contiguous() and tags.isdisjoint(_REARRANGING):
+        alike = (each for each in operands if each.shape == result.shape)
+        first = next((each for each in map(self.example, alike) if 0 not in each.stride()), None)
+        is_pointwise = tags.isdisjoint(_REARRANGING) and bsym.sym not in (softmax, log_softmax)
+        if first is not None and not first.is_contiguous() and is_pointwise:
             with self._mode:
                 self._examples[result.name] = torch.empty_like(first, dtype=torch_dtype(result))
 
@@ -175,10 +185,13 @@ def _path(bsym: BoundSymbol, source: TensorProxy, result: TensorProxy) -> list[B
 
 def _step(function: Callable[..., Any], bsym: BoundSymbol, base: TensorProxy, place: int = 0) -> Callable[..., Tensor]:
     """The call, as a function of `base` alone. Of other tensors, a view reads only the shape and dtype."""
+    return lambda tensor: _called(function, bsym, {base.name: tensor})[place]
 
-    def real(tensor: Tensor, value: Any) -> Any:
-        if isinstance(value, TensorProxy) and value.name == base.name:
-            return tensor
+
+def _called(function: Callable[..., Any], bsym: BoundSymbol, tensors: dict[str, Tensor]) -> list[Tensor]:
+    def real(value: Any) -> Any:
+        if isinstance(value, TensorProxy) and value.name in tensors:
+            return tensors[value.name]
         if isinstance(value, TensorProxy):
             device = devices.to_torch_device(value.device)
             return torch.empty((), dtype=torch_dtype(value), device=device).expand([*map(pyval, value.shape)])
@@ -188,11 +201,8 @@ def _step(function: Callable[..., Any], bsym: BoundSymbol, base: TensorProxy, pl
             return dtypes.to_torch_dtype(value)
         return pyval(value) if isinstance(value, NumberProxy) else value
 
-    def call(tensor: Tensor) -> Tensor:
-        args, kwargs = tree_map(partial(real, tensor), (bsym.args, bsym.kwargs))
-        return [each for each in sequencify(function(*args, **kwargs)) if isinstance(each, Tensor)][place]
-
-    return call
+    args, kwargs = tree_map(real, (bsym.args, bsym.kwargs))
+    return [each for each in sequencify(function(*args, **kwargs)) if isinstance(each, Tensor)]
 
 
 def _through(steps: Sequence[Callable[[Tensor], Tensor]], with_gradient: bool, tensor: Tensor) -> Tensor:
