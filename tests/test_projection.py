@@ -157,8 +157,10 @@ def test_a_write_through_another_argument_that_shares_the_memory():
     compiled, expected = compiled_with_lossfuse(fn), head_loss(h, w, None, y)
     torch.testing.assert_close(compiled(h, h[0].clone(), w, y), expected)
     assert operators(compiled) == [FUSED]
+    before = h.clone()
     torch.testing.assert_close(compiled(h, h[0], w, y), expected)
-    assert operators(compiled) == ["cross_entropy"]
+    torch.testing.assert_close(h, torch.cat([2 * before[:1], before[1:]]))
+    assert operators(compiled) == [FUSED]
 
 
 @pytest.mark.parametrize("uses", [FUSED, "cross_entropy"])

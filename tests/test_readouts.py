@@ -98,10 +98,13 @@ def test_explain_lists_the_readers():
     assert re.search(r"cross_entropy +heads.py:\d+ +1 +linear, view, logsumexp, argmax +torch\n?$", explain(compiled))
 
 
-def _in_place_between(z, y, t):
-    first = z.detach().logsumexp(-1)
-    z.mul_(2.0)
-    return first + readers.at(z.log_softmax(-1), y)
+def test_readers_before_and_after_a_change_in_place(default_device):
+    def program(z, y):
+        first = z.detach().logsumexp(-1)
+        z.mul_(2.0)
+        return first + readers.at(z.log_softmax(-1), y)
+
+    check(from_hidden(program), *inputs()[:4], uses="linear_readout", scale=1.0)
 
 
 def _labels_from_a_reader(z, y, t):
@@ -129,7 +132,6 @@ SEPARATE = {
     ),
     "three temperatures": (_three_temperatures, ["logsumexp"] * 3, "more than two temperatures"),
     "labels from a reader": (_labels_from_a_reader, ["log_softmax"], "one reader needs another's result"),
-    "a change in place": (_in_place_between, ["logsumexp", "readout"], ""),
     "several labels a row": (lambda z, y, t: z.log_softmax(-1).gather(-1, t.topk(2)[1]), ["log_softmax"], ""),
     "a softmax over the tokens": (lambda z, y, t: readers.at(z.log_softmax(1), y), ["log_softmax"], ""),
     "a mask over the classes": (
