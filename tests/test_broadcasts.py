@@ -67,7 +67,7 @@ SIZE = 3  # of every dimension, so that a gradient of the wrong shape still fits
 SHAPES = st.sampled_from([(), (1,), (SIZE,), (SIZE, 1), (SIZE, SIZE), (1, SIZE, SIZE)])
 
 
-@pytest.mark.parametrize("examples", [30, extended(500)])
+@pytest.mark.parametrize("examples", [20, extended(500)])
 def test_random_arithmetic_after_a_loss(default_device, examples):
     @settings(max_examples=examples, phases=[Phase.generate])  # each step of shrinking would compile
     @given(

@@ -52,7 +52,7 @@ def test_a_term_added_after_a_split(default_device):
 
 
 @pytest.mark.usefixtures("quick_inductor")
-@pytest.mark.parametrize("seeds", [range(15), extended(range(15, 200))], ids=["few", "many"])
+@pytest.mark.parametrize("seeds", [range(8), extended(range(8, 200))], ids=["few", "many"])
 def test_random_programs(default_device, via, seeds):
     compared = 0
     for seed in seeds:

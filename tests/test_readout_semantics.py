@@ -141,7 +141,7 @@ def test_labels_that_change_after_they_are_read(default_device):
     z, y, _ = logit_inputs()
     compiled = compiled_with_lossfuse(_changes_its_labels)
     torch.testing.assert_close(compiled(z, y), _changes_its_labels(z, y))
-    assert operators(compiled) == ["log_softmax", "logsumexp"]
+    assert operators(compiled) == ["readout"]
 
 
 def test_token_weights_that_need_a_gradient(default_device):

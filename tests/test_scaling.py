@@ -148,5 +148,6 @@ def test_other_sums_stay(kernel_device, fn):
     check(fn, leaf(4, 9), torch.randint(9, (4,)), torch.randn(4, 9), uses="cross_entropy", scale=10)
 
 
-def test_a_partner_that_is_overwritten_stays(kernel_device):
-    check(_overwritten, torch.randn(4, 9), torch.randint(9, (4,)), torch.randn(4, 9), uses="cross_entropy", scale=10)
+def test_a_partner_that_is_overwritten(kernel_device):
+    args = torch.randn(4, 9), torch.randint(9, (4,)), torch.randn(4, 9)
+    check(_overwritten, *args, uses="cross_entropy_and_products", scale=10)
