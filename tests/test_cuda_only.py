@@ -2,6 +2,7 @@
 
 import itertools
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import pytest
 import thunder
@@ -102,6 +103,8 @@ def _assert_each_pairing_matches(ours, plain, device):
         exact = step(plain, *(each.detach().double().requires_grad_() for each in args), labels)
         actual, eager = (step(under_autocast(fn), *args, labels) for fn in (ours, plain))
         resolution = torch.finfo(actual[0].dtype).eps
+        if MATMUL.allow_tf32 and actual[0].dtype is torch.float32:
+            resolution = 2**-14  # cuBLAS may round our factors to ten bits, and not eager's, which have odd sizes
         # The errors of a mean's terms may cancel by chance, so there those of a gradient show their size.
         noise = ((eager[1] - exact[1]).norm() / exact[1].norm()).item() / 16
         for results in zip(actual, eager, exact, strict=True):
@@ -112,13 +115,12 @@ def _assert_each_pairing_matches(ours, plain, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", LINEAR_FUNCTIONS)
-def test_each_pairing_of_dtypes_under_each_switch(name):
+@pytest.mark.parametrize(("name", "switch", "budget"), [*itertools.product(LINEAR_FUNCTIONS, SWITCHES, (None, 30_000))])
+def test_each_pairing_of_dtypes_under_each_switch(name, switch, budget):
     ours, plain = LINEAR_FUNCTIONS[name]
-    for switch, budget in itertools.product(SWITCHES.values(), (None, 30_000)):
-        with switch():
-            _assert_each_pairing_matches(lambda *args: ours(*args, memory_budget=budget), plain, "cuda")  # noqa: B023
-    assert not MATMUL.allow_fp16_accumulation
+    with SWITCHES[switch]():
+        _assert_each_pairing_matches(partial(ours, memory_budget=budget), plain, "cuda")
+        assert MATMUL.allow_fp16_accumulation == (switch == "fp16 accumulation")
 
 
 @pytest.mark.gpu

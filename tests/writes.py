@@ -52,7 +52,8 @@ def draw_program(random, breaks=False, length=8):
         if breaks and random.random() < 0.2:
             drawn.append(random.choice(("torch._dynamo.graph_break()", "logits = logits + torch.sinc(w)")))
         try:
-            outcome(_function([*lines, *drawn, f"return {', '.join(names + name)}"])[1])
+            with torch.device("cpu"):  # on a GPU, an index out of bounds would end the process
+                outcome(_function([*lines, *drawn, f"return {', '.join(names + name)}"])[1])
         except (RuntimeError, IndexError):
             continue
         lines, names = lines + drawn, names + name
