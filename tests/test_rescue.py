@@ -46,6 +46,15 @@ def test_a_region_that_does_not_compile_runs_in_torch():
     assert "torch runs it" in explain(compiled)
 
 
+def test_a_region_without_a_loss_runs_in_torch_too():
+    def fn(x):
+        return (x * 2).sin()
+
+    compiled = thunder.jit(fn, executors=[lossfuse_ex, FailingFuser(RuntimeError("INTERNAL ASSERT FAILED: Fuser"))])
+    with pytest.warns(UserWarning, match="nvFuser fails on a region without a loss"):
+        assert_matches_eager(compiled, fn, leaf(4, 7))
+
+
 @pytest.mark.parametrize(("classes", "is_tried"), [(2**16, True), (2**16 + 8, False)])
 def test_two_sums_over_very_long_rows_are_not_tried(classes, is_tried):
     compiled = thunder.jit(F.cross_entropy, executors=[lossfuse_ex, FailingFuser(SystemError("a crash"))])

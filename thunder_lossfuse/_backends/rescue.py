@@ -1,8 +1,8 @@
 """Runs a region in torch if nvFuser fails on it.
 
 On an H100, a softmax of wide rows that cannot be read in vectors hits an internal assertion. That depends on strides
-and alignment, which a trace does not know, so the region is tried first. Several sums over very long rows are not
-tried, as their kernel crashes the process.
+and alignment, which a trace does not know, so the region is tried first. A loss with several sums over very long rows
+is not tried, as its kernel crashes the process.
 """
 
 import math
@@ -26,10 +26,10 @@ _NOT_REPEATABLE = (prims.uniform, prims.uniform_philox)
 
 
 def with_rescue(bsym: BoundSymbol) -> BoundSymbol:
-    """Any operation but a region that holds a loss is returned as it is."""
+    """Any operation but a region of nvFuser is returned as it is."""
     if not bsym.sym.is_fusion or getattr(bsym.sym.executor, "name", None) != NVFUSER:
         return bsym
-    if all(site.fallback for site in sites_within(bsym)) or any(each.sym in _NOT_REPEATABLE for each in walk(bsym)):
+    if any(each.sym in _NOT_REPEATABLE for each in walk(bsym)):
         return bsym
     return _internals.with_wrapped_call(bsym, partial(_Rescued, bsym))
 
@@ -38,7 +38,8 @@ class _Rescued:
     def __init__(self, region: BoundSymbol, fused: Callable[..., Any]) -> None:
         self._region, self._fused = region, fused
         self._in_torch: Callable[..., Any] | None = None
-        if _would_crash(region):
+        self._sites = [site for site in sites_within(region) if not site.fallback]
+        if self._sites and _would_crash(region):
             self._give_up_fusing()
 
     def __getattr__(self, name: str) -> Any:
@@ -58,9 +59,11 @@ class _Rescued:
 
     def _give_up_fusing(self) -> None:
         note = 'nvFuser fails on these operands, so torch runs it, slowly and in much memory. Try backend="triton"'
-        for site in sites_within(self._region):
+        for site in self._sites:
             site.notes.append(note)
             warnings.warn(f"thunder_lossfuse: {site.loss} at {site.source}: {note}", stacklevel=1)
+        if not self._sites:
+            warnings.warn("thunder_lossfuse: nvFuser fails on a region without a loss, so torch runs it", stacklevel=1)
         self._in_torch = _internals.region_in_torch(self._region)
 
 
