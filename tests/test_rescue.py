@@ -10,7 +10,8 @@ from thunder.executors.torch_compile import TorchCompileExecutor
 from tests import helpers, readers
 from tests.heads import flat_loss, step
 from tests.helpers import assert_matches_eager, check, compiled_with_lossfuse, distribution, leaf
-from thunder_lossfuse import explain, lossfuse_ex
+from thunder_lossfuse import _internals, explain, lossfuse_ex
+from thunder_lossfuse._sites import walk
 
 
 class FailingFuser(TorchCompileExecutor):
@@ -21,14 +22,32 @@ class FailingFuser(TorchCompileExecutor):
         self._implmap, self._error = dict(thunder.pytorch_executor.implmap), error
 
     def fuse(self, region, fusion_counter):
-        def fail(*args):
-            raise self._error
-
         inputs, outputs = (list(map(unvariableify, each)) for each in (region.inputs, region.outputs))
-        bsyms = [each for bsym in region.bound_symbols for each in (bsym.subsymbols or [bsym])]
-        return self.register_temporary_operation(
-            f"nvFusion{fusion_counter}", fail, inputs=inputs, outputs=outputs, bsyms=bsyms
+        bsyms = [each for bsym in region.bound_symbols for each in walk(bsym) if each.sym.is_prim]
+        fusion = self.register_temporary_operation(
+            f"nvFusion{fusion_counter}",
+            lambda *args: self.run(fusion, args),
+            inputs=inputs,
+            outputs=outputs,
+            bsyms=bsyms,
         )
+        return fusion
+
+    def run(self, fusion, args):
+        raise self._error
+
+
+class MiscompilingFuser(FailingFuser):
+    """Its regions reverse each result if an operand is not contiguous."""
+
+    def __init__(self):
+        super().__init__(None)
+        self.calls = 0
+
+    def run(self, fusion, args):
+        self.calls += 1
+        results = _internals.region_in_torch(fusion)(*args)
+        return results if all(each.is_contiguous() for each in args) else [each.flip(-1) for each in results]
 
 
 def smoothed(x, y):
@@ -53,6 +72,51 @@ def test_a_region_without_a_loss_runs_in_torch_too():
     compiled = thunder.jit(fn, executors=[lossfuse_ex, FailingFuser(RuntimeError("INTERNAL ASSERT FAILED: Fuser"))])
     with pytest.warns(UserWarning, match="nvFuser fails on a region without a loss"):
         assert_matches_eager(compiled, fn, leaf(4, 7))
+
+
+def test_a_wrong_result_in_a_new_layout_is_replaced():
+    def fn(x):
+        return x / x.sum(-1, keepdim=True)
+
+    x, fuser = torch.rand(4, 4), MiscompilingFuser()
+    compiled = thunder.jit(fn, executors=[lossfuse_ex, fuser])
+    for _ in range(2):
+        torch.testing.assert_close(compiled(x), fn(x))
+    with pytest.warns(UserWarning, match="nvFuser fails on a region without a loss"):
+        torch.testing.assert_close(compiled(x.T), fn(x.T))
+    torch.testing.assert_close(compiled(x.T), fn(x.T))
+    assert fuser.calls == 3
+
+
+def test_a_right_result_stays_fused():
+    def fn(x):
+        return x.T.sum(-1).log()
+
+    x, fuser = torch.randn(9, 9), MiscompilingFuser()
+    compiled = thunder.jit(fn, executors=[lossfuse_ex, fuser])
+    for _ in range(3):
+        torch.testing.assert_close(compiled(x), fn(x), equal_nan=True)
+    assert fuser.calls == 3
+
+
+@pytest.mark.gpu
+@pytest.mark.nvfuser
+@pytest.mark.filterwarnings("ignore:thunder_lossfuse.*nvFuser fails")
+@pytest.mark.parametrize(("rows", "key_heads"), [(1, 2), (4, 1), (4, 2)])
+def test_a_norm_before_a_product_with_transposed_angles(rows, key_heads):
+    def head(x, weight, cos):
+        x = x.view(rows, 16, -1, 32)
+        return (weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))).transpose(1, 2) * cos.unsqueeze(1)
+
+    def fn(q, k, q_weight, k_weight, cos):
+        return head(q, q_weight, cos), head(k, k_weight, cos)
+
+    compiled = compiled_with_lossfuse(fn)
+    for _ in range(3):
+        with torch.device("cuda"):
+            states = (torch.randn(rows, 16, heads * 32) for heads in (2 * key_heads, key_heads))
+            args = *states, torch.randn(32), torch.randn(32), torch.randn(1, 32, 16).transpose(1, 2)
+        torch.testing.assert_close(compiled(*args), fn(*args))
 
 
 @pytest.mark.parametrize(("classes", "is_tried"), [(2**16, True), (2**16 + 8, False)])

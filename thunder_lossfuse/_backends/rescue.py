@@ -2,7 +2,7 @@
 
 On an H100, a softmax of wide rows that cannot be read in vectors hits an internal assertion. That depends on strides
 and alignment, which a trace does not know, so the region is tried first. A loss with several sums over very long rows
-is not tried, as its kernel crashes the process.
+is not tried, as its kernel crashes the process. A result that differs from torch's counts as a failure too.
 """
 
 import math
@@ -17,12 +17,13 @@ from thunder.core.proxies import TensorProxy, pyval
 from thunder.core.symbol import BoundSymbol
 
 from thunder_lossfuse import _internals
+from thunder_lossfuse._backends.comparison import Comparison, reduces
 from thunder_lossfuse._nvfuser import NVFUSER
 from thunder_lossfuse._sites import sites_within, walk
 
 LONGEST_ROW_BYTES = 2**19
-# torch would draw other random numbers than the rest of the trace.
-_NOT_REPEATABLE = (prims.uniform, prims.uniform_philox)
+# torch would draw other random numbers than the rest of the trace, or write a second time.
+_NOT_REPEATABLE = (prims.uniform, prims.uniform_philox, prims.copy_)
 
 
 def with_rescue(bsym: BoundSymbol) -> BoundSymbol:
@@ -39,6 +40,8 @@ class _Rescued:
         self._region, self._fused = region, fused
         self._in_torch: Callable[..., Any] | None = None
         self._sites = [site for site in sites_within(region) if not site.fallback]
+        # torch would take several copies of a loss's logits. The soak tries those regions in each layout.
+        self._comparison = Comparison(region) if not self._sites and reduces(region) else None
         if self._sites and _would_crash(region):
             self._give_up_fusing()
 
@@ -49,10 +52,13 @@ class _Rescued:
     def __call__(self, *args: Any) -> Any:
         if self._in_torch is None:
             try:
-                return self._fused(*args)
+                results = self._fused(*args)
             except RuntimeError as error:
                 if not _is_nvfusers_own(str(error)):
                     raise
+            else:
+                if self._comparison is None or not self._comparison.refutes(args, results):
+                    return results
             self._give_up_fusing()
         assert self._in_torch is not None
         return [each.contiguous() if isinstance(each, torch.Tensor) else each for each in self._in_torch(*args)]

@@ -1,0 +1,53 @@
+"""Compares a region of nvFuser with torch, once for each layout of its operands.
+
+Beside a transposed tensor, nvFuser miscompiles some reductions without an error, as Qwen3's norm of queries and keys
+before the rotary product. No rule on the trace is known that tells which.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from thunder.core import prims
+from thunder.core.symbol import BoundSymbol
+from torch import Tensor
+
+from thunder_lossfuse import _internals
+from thunder_lossfuse._sites import walk
+
+_TOLERANCE = 1 / 16  # of the largest element: far above rounding, and far below a read of the wrong elements
+
+
+def reduces(region: BoundSymbol) -> bool:
+    return any(prims.OpTags.REDUCTION_OP in (each.sym.tags or ()) for each in walk(region))
+
+
+class Comparison:
+    def __init__(self, region: BoundSymbol) -> None:
+        self._region = region
+        self._transposes = any(each.sym is prims.transpose for each in walk(region))
+        self._seen: set[Any] = set()
+
+    def refutes(self, args: Sequence[Any], results: Sequence[Any]) -> bool:
+        layouts = tuple((each.shape, each.stride()) for each in args if isinstance(each, Tensor))
+        if layouts in self._seen:
+            return False
+        self._seen.add(layouts)
+        if self._transposes or any(_is_transposed(*each) for each in layouts):
+            with suppress(torch.OutOfMemoryError):  # the step itself may still fit
+                return any(map(_differ, results, _internals.region_in_torch(self._region)(*args)))
+        return False
+
+
+def _is_transposed(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    steps = [stride for size, stride in zip(shape, strides, strict=True) if size > 1 and stride]
+    return steps != sorted(steps, reverse=True)
+
+
+def _differ(actual: Any, expected: Any) -> bool:
+    """Rounding may decide a comparison or an index, so only floats count."""
+    if not (isinstance(expected, Tensor) and expected.is_floating_point() and expected.numel()):
+        return False
+    actual, expected = (each.float().nan_to_num(0, 0, 0) for each in (actual, expected))
+    return bool((actual - expected).abs_().max() > _TOLERANCE * expected.abs().max())
