@@ -99,6 +99,27 @@ def test_a_right_result_stays_fused():
     assert fuser.calls == 3
 
 
+class FuserOfLerp(FailingFuser):
+    """Like nvFuser, it takes a primitive that Thunder's torch executor lacks."""
+
+    def __init__(self):
+        super().__init__(None)
+
+    def run(self, fusion, args):
+        return [interpolated_sum(*args)]
+
+
+def interpolated_sum(x):
+    return torch.lerp(x.T, x, 0.25).sum(-1)
+
+
+def test_a_region_that_torch_cannot_run_is_not_compared():
+    compiled = thunder.jit(interpolated_sum, executors=[lossfuse_ex, FuserOfLerp()])
+    x = torch.randn(4, 4)
+    torch.testing.assert_close(compiled(x), interpolated_sum(x))
+    assert "nvFusion0" in str(thunder.last_traces(compiled)[-1])
+
+
 @pytest.mark.gpu
 @pytest.mark.nvfuser
 @pytest.mark.filterwarnings("ignore:thunder_lossfuse.*nvFuser fails")

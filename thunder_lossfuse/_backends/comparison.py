@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-import torch
 from thunder.core import prims
 from thunder.core.symbol import BoundSymbol
 from torch import Tensor
@@ -35,7 +34,7 @@ class Comparison:
             return False
         self._seen.add(layouts)
         if self._transposes or any(_is_transposed(*each) for each in layouts):
-            with suppress(torch.OutOfMemoryError):  # the step itself may still fit
+            with suppress(RuntimeError):  # torch may lack the memory, or an operation of nvFuser's own
                 return any(map(_differ, results, _internals.region_in_torch(self._region)(*args)))
         return False
 
