@@ -99,6 +99,26 @@ def test_a_right_result_stays_fused():
     assert fuser.calls == 3
 
 
+class FuserInFloat64(FailingFuser):
+    """It rounds otherwise than torch, and adds `error` to its sums."""
+
+    def __init__(self, error):
+        super().__init__(None)
+        self._offset = error
+
+    def run(self, fusion, args):
+        return [(args[0].double().T.sum(-1) + self._offset).float()]
+
+
+@pytest.mark.parametrize("error", [0, 0.01])
+def test_sums_that_cancel_may_differ_by_their_rounding_alone(error, recwarn):
+    """As the gradient of a bias on attention's keys, which is zero but for rounding."""
+    x = torch.randn(256, 8)
+    compiled = thunder.jit(lambda x: x.T.sum(-1), executors=[lossfuse_ex, FuserInFloat64(error)])
+    torch.testing.assert_close(compiled(x - x.mean(0)), torch.zeros(8), atol=1e-4, rtol=0)
+    assert any("nvFuser fails" in str(each.message) for each in recwarn) == bool(error)
+
+
 class FuserOfLerp(FailingFuser):
     """Like nvFuser, it takes a primitive that Thunder's torch executor lacks."""
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+import torch
 from thunder.core import prims
 from thunder.core.symbol import BoundSymbol
 from torch import Tensor
@@ -16,6 +17,7 @@ from thunder_lossfuse import _internals
 from thunder_lossfuse._sites import walk
 
 _TOLERANCE = 1 / 16  # of the largest element: far above rounding, and far below a read of the wrong elements
+_ROUNDINGS = 4  # where terms cancel, the result is only as exact as this many roundings of the operands
 
 
 def reduces(region: BoundSymbol) -> bool:
@@ -35,8 +37,15 @@ class Comparison:
         self._seen.add(layouts)
         if self._transposes or any(_is_transposed(*each) for each in layouts):
             with suppress(RuntimeError):  # torch may lack the memory, or an operation of nvFuser's own
-                return any(map(_differ, results, _internals.region_in_torch(self._region)(*args)))
+                return self._differs_from_torch(args, results)
         return False
+
+    def _differs_from_torch(self, args: Sequence[Any], results: Sequence[Any]) -> bool:
+        in_torch = _internals.region_in_torch(self._region)
+        expected = in_torch(*args)
+        if not any(map(_differ, results, expected, expected)):
+            return False
+        return any(map(_differ, results, expected, in_torch(*map(_rounded_up, args))))
 
 
 def _is_transposed(shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -44,9 +53,17 @@ def _is_transposed(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return steps != sorted(steps, reverse=True)
 
 
-def _differ(actual: Any, expected: Any) -> bool:
+def _rounded_up(operand: Any) -> Any:
+    """Half precision is computed in fp32, so its own coarse rounding would hide real faults."""
+    if not isinstance(operand, Tensor) or operand.dtype not in (torch.float32, torch.float64):
+        return operand
+    return operand * (1 + torch.finfo(operand.dtype).eps * operand.sign())
+
+
+def _differ(actual: Any, expected: Any, after_rounding: Any) -> bool:
     """Rounding may decide a comparison or an index, so only floats count."""
     if not (isinstance(expected, Tensor) and expected.is_floating_point() and expected.numel()):
         return False
-    actual, expected = (each.float().nan_to_num(0, 0, 0) for each in (actual, expected))
-    return bool((actual - expected).abs_().max() > _TOLERANCE * expected.abs().max())
+    actual, expected, after_rounding = (each.float().nan_to_num(0, 0, 0) for each in (actual, expected, after_rounding))
+    noise = (after_rounding - expected).abs_().max()
+    return bool((actual - expected).abs_().max() > _TOLERANCE * expected.abs().max() + _ROUNDINGS * noise)
