@@ -11,6 +11,7 @@ from tests import helpers, readers
 from tests.heads import flat_loss, step
 from tests.helpers import assert_matches_eager, check, compiled_with_lossfuse, distribution, leaf
 from thunder_lossfuse import _internals, explain, lossfuse_ex
+from thunder_lossfuse._backends import comparison
 from thunder_lossfuse._sites import walk
 
 
@@ -117,6 +118,17 @@ def test_sums_that_cancel_may_differ_by_their_rounding_alone(error, recwarn):
     compiled = thunder.jit(lambda x: x.T.sum(-1), executors=[lossfuse_ex, FuserInFloat64(error)])
     torch.testing.assert_close(compiled(x - x.mean(0)), torch.zeros(8), atol=1e-4, rtol=0)
     assert any("nvFuser fails" in str(each.message) for each in recwarn) == bool(error)
+
+
+def test_a_difference_stands_if_there_is_no_memory_to_explain_it(monkeypatch):
+    def out_of_memory(operand):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(comparison, "_rounded_up", out_of_memory)
+    x = torch.rand(4, 4)
+    compiled = thunder.jit(lambda x: x.T.sum(-1), executors=[lossfuse_ex, FuserInFloat64(1)])
+    with pytest.warns(UserWarning, match="nvFuser fails on a region without a loss"):
+        torch.testing.assert_close(compiled(x), x.sum(0))
 
 
 class FuserOfLerp(FailingFuser):

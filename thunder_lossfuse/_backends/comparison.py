@@ -35,17 +35,18 @@ class Comparison:
         if layouts in self._seen:
             return False
         self._seen.add(layouts)
-        if self._transposes or any(_is_transposed(*each) for each in layouts):
-            with suppress(RuntimeError):  # torch may lack the memory, or an operation of nvFuser's own
-                return self._differs_from_torch(args, results)
-        return False
+        is_at_risk = self._transposes or any(_is_transposed(*each) for each in layouts)
+        return is_at_risk and self._differs_from_torch(args, results)
 
     def _differs_from_torch(self, args: Sequence[Any], results: Sequence[Any]) -> bool:
-        in_torch = _internals.region_in_torch(self._region)
-        expected = in_torch(*args)
-        if not any(map(_differ, results, expected, expected)):
-            return False
-        return any(map(_differ, results, expected, in_torch(*map(_rounded_up, args))))
+        """A difference stands unless rounding is shown to explain it."""
+        differs = False
+        with suppress(RuntimeError):  # torch may lack the memory, or an operation of nvFuser's own
+            in_torch = _internals.region_in_torch(self._region)
+            expected = in_torch(*args)
+            if differs := any(map(_differ, results, expected)):
+                differs = any(map(_differ, results, expected, in_torch(*map(_rounded_up, args))))
+        return differs
 
 
 def _is_transposed(shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -60,10 +61,14 @@ def _rounded_up(operand: Any) -> Any:
     return operand * (1 + torch.finfo(operand.dtype).eps * operand.sign())
 
 
-def _differ(actual: Any, expected: Any, after_rounding: Any) -> bool:
+def _differ(actual: Any, expected: Any, after_rounding: Any = None) -> bool:
     """Rounding may decide a comparison or an index, so only floats count."""
     if not (isinstance(expected, Tensor) and expected.is_floating_point() and expected.numel()):
         return False
-    actual, expected, after_rounding = (each.float().nan_to_num(0, 0, 0) for each in (actual, expected, after_rounding))
-    noise = (after_rounding - expected).abs_().max()
-    return bool((actual - expected).abs_().max() > _TOLERANCE * expected.abs().max() + _ROUNDINGS * noise)
+    expected = _finite(expected)
+    noise = 0 if after_rounding is None else (_finite(after_rounding) - expected).abs_().max()
+    return bool((_finite(actual) - expected).abs_().max() > _TOLERANCE * expected.abs().max() + _ROUNDINGS * noise)
+
+
+def _finite(values: Tensor) -> Tensor:
+    return values.float().nan_to_num(0, 0, 0)
