@@ -192,13 +192,31 @@ def test_inputs_that_share_memory(default_device):
         torch.testing.assert_close(_with_shared_inputs(compiled, how), _with_shared_inputs(_writes_the_first, how))
 
 
-def test_inputs_that_overlap_raise_or_run_in_eager(default_device):
-    where = f"test_in_place.py:{_writes_the_first.__code__.co_firstlineno + 3}"
+def _assigns_an_item(a, b):
+    a[1] = 3
+    return b.cos().sum()
+
+
+def _adds_to_an_item(a, b):
+    a[1] += 3
+    return b.cos().sum()
+
+
+def _calls_a_method(a, b):
+    a.mul_(3)
+    return b.cos().sum()
+
+
+@pytest.mark.parametrize(
+    ("fn", "line"), [(_writes_the_first, 3), (_assigns_an_item, 1), (_adds_to_an_item, 1), (_calls_a_method, 1)]
+)
+def test_inputs_that_overlap_raise_or_run_in_eager(default_device, fn, line):
+    where = f"test_in_place.py:{fn.__code__.co_firstlineno + line}"
     with pytest.raises(NotImplementedError, match=f"{where} cannot be compiled: its target overlaps"):
-        _with_shared_inputs(compiled_with_lossfuse(_writes_the_first), "overlapping")
-    with pytest.warns(UserWarning, match=f"thunder_lossfuse: .* runs in eager, as .*{where}"):
-        actual = _with_shared_inputs(compiled_with_lossfuse(_writes_the_first, "thunderfx"), "overlapping")
-    torch.testing.assert_close(actual, _with_shared_inputs(_writes_the_first, "overlapping"))
+        _with_shared_inputs(compiled_with_lossfuse(fn), "overlapping")
+    with pytest.warns(UserWarning, match=f"thunder_lossfuse: .* runs in eager, as .*{where} "):
+        actual = _with_shared_inputs(compiled_with_lossfuse(fn, "thunderfx"), "overlapping")
+    torch.testing.assert_close(actual, _with_shared_inputs(fn, "overlapping"))
 
 
 def _through_bits(x, y):

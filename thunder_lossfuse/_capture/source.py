@@ -1,4 +1,4 @@
-"""Finds the line of the user's program that called a loss."""
+"""Finds the line of the user's program that called a loss, or wrote in place."""
 
 import linecache
 import re
@@ -11,6 +11,7 @@ from thunder_lossfuse import _internals
 
 UNKNOWN = "unknown"
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_ASSIGNED = re.compile(r"(?:^|;) *(\w+) = ")
 _LIBRARY_FILE = re.compile(r"[/\\](torch[/\\](nn|utils|amp|_dynamo)[/\\]|thunder_lossfuse[/\\]functional\.py)")
 
 
@@ -29,8 +30,11 @@ def of_traced_call() -> str:
 
 
 def _of_generated_line(code: str) -> str:
-    """Under thunderfx Thunder traces code generated from a graph: one assignment for each node."""
-    name = code.partition("=")[0].strip()
+    """Under thunderfx Thunder traces code generated from a graph: a line for each node, which assigns its name.
+
+    A write comes before that assignment, as in `x += y;  iadd = x`.
+    """
+    name = next(iter(_ASSIGNED.findall(code)), None)
     graph = getattr(getattr(get_compile_data(), "fn", None), "graph", None)
     return next((of_node(node) for node in getattr(graph, "nodes", ()) if node.name == name), UNKNOWN)
 
