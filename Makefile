@@ -24,7 +24,7 @@ test: $(call installed,test)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
 # What depends most on the versions of torch, Triton and transformers.
-SHORT := shim installation internals semantics dispatch explain functional_linear loss_only_in_use
+SHORT := shim installation internals semantics dispatch explain functional_linear loss_only_in_use attention_gradients
 
 test-short:
 	$(MAKE) test ARGS='$(SHORT:%=tests/test_%.py) $(ARGS)'

@@ -59,6 +59,13 @@ def loss_and_gradient(model, inputs, autocast=None):
     return loss, torch.cat([each.flatten() for each in gradients])
 
 
+def ours_eager_and_exact(twin, model, inputs, autocast):
+    """The losses, and the gradients. Eager's error is the tolerance, so a plan of cuDNN must not have spoilt it."""
+    eager, exact = loss_and_gradient(model, inputs, autocast), loss_and_gradient(copy.deepcopy(model).double(), inputs)
+    assert (eager[1] - exact[1]).norm() < 0.1 * exact[1].norm()  # T5's rounding gives half of that
+    return tuple(zip(loss_and_gradient(twin, inputs, autocast), eager, exact, strict=True))
+
+
 def on(device, inputs):
     return {name: each.to(device) for name, each in inputs.items()}
 
@@ -74,8 +81,7 @@ def test_each_family_is_fused_and_as_accurate_as_eager(device, name, precision):
     model, inputs = MODELS[name]().to(device).eval(), on(device, batch())
     model, autocast = (model.bfloat16(), None) if precision == "bf16" else (model, torch.bfloat16)
     twin = loss_only(model)
-    runs = (twin, autocast), (model, autocast), (copy.deepcopy(model).double(), None)
-    losses, gradients = zip(*(loss_and_gradient(each, inputs, dtype) for each, dtype in runs), strict=True)
+    losses, gradients = ours_eager_and_exact(twin, model, inputs, autocast)
     assert losses[0].dtype == losses[1].dtype
     assert losses[0].item() == pytest.approx(losses[2].item(), rel=5e-3 if losses[0].dtype is torch.bfloat16 else 2e-3)
     assert_as_accurate(*gradients, resolution=0.0, norm=2)
@@ -101,8 +107,7 @@ def test_checkpointed_layers_under_autocast():
     model, inputs = MODELS["Llama"]().cuda().train(), on("cuda", batch())
     model.gradient_checkpointing_enable()
     twin = loss_only(model)
-    runs = (twin, torch.bfloat16), (model, torch.bfloat16), (copy.deepcopy(model).double(), None)
-    assert_as_accurate(*(loss_and_gradient(each, inputs, dtype)[1] for each, dtype in runs), resolution=0.0, norm=2)
+    assert_as_accurate(*ours_eager_and_exact(twin, model, inputs, torch.bfloat16)[1], resolution=0.0, norm=2)
     assert is_fused(twin)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import thunder.torch as ltorch
 import torch
 import torch.nn.functional as F
+from thunder.core import prims
 from thunder.core.compile_data import using_symbolic_values
 from thunder.core.proxies import ProxyTag, TensorProxy, variableify
 from thunder.core.symbol import BoundSymbol
@@ -24,6 +25,8 @@ from thunder_lossfuse._environment import active_executors
 from thunder_lossfuse._patterns.dataflow import Dataflow, tensor_inputs
 from thunder_lossfuse._patterns.edits import grad_enabled, in_place_of, with_operations
 from thunder_lossfuse._registry import registry
+from thunder_lossfuse._repairs.attention import with_gradient_in
+from thunder_lossfuse._sites import walk
 
 _REPLACED = ("sdpa", "nvfuser", "torch", "python")  # executors. Any other that takes the call is the user's choice
 _TENSORS = ("query", "key", "value", "attn_mask")
@@ -36,7 +39,7 @@ class AttentionInTorch(Transform):
         trace, flow = computation_trace, Dataflow(computation_trace.bound_symbols)
         chosen = [(at, bsym) for at, bsym in enumerate(trace.bound_symbols) if _suits_torch(bsym)]
         for position, bsym in chosen:
-            flow.replace(position, _in_torch(bsym, from_trace(trace)))
+            flow.replace(position, _in_torch(bsym, _order_of_reading(bsym.output, flow), from_trace(trace)))
         trace = with_operations(trace, flow.operations(), "lossfuse attention") if chosen else trace
         return prologue_trace, trace, epilogue_trace
 
@@ -53,20 +56,25 @@ def _suits_torch(bsym: BoundSymbol) -> bool:
     return registry in active_executors() and not any(each.can_execute(bsym) for each in others)
 
 
-def _in_torch(bsym: BoundSymbol, scratch: TraceCtx) -> Sequence[BoundSymbol]:
+def _order_of_reading(result: TensorProxy, flow: Dataflow) -> tuple[int, ...] | None:
+    steps = [each for reader in flow.readers(result) for each in walk(reader) if not each.subsymbols]
+    return tuple(steps[0].args[1]) if [each.sym for each in steps] == [prims.transpose] else None
+
+
+def _in_torch(bsym: BoundSymbol, order: tuple[int, ...] | None, scratch: TraceCtx) -> Sequence[BoundSymbol]:
     named = inspect.signature(bsym.sym.meta).bind(*bsym.args, **bsym.kwargs).arguments
     tensors = [tensor for name in _TENSORS if (tensor := named.pop(name, None)) is not None]
     # The trace has cast the other operands already, and autocast adds the mask's cast.
     autocast = _internals.autocast_dtype(bsym.output.device.type)
     autocast = autocast if autocast is torch_dtype(bsym.output) else None
     is_random = bool(named.get("dropout_p"))
-    call = eager_call.EagerCall(partial(_attention, **named), autocast, is_random=is_random, like=bsym.output)
+    call = eager_call.EagerCall(partial(_attention, order, **named), autocast, is_random=is_random, like=bsym.output)
     with tracectx(scratch), grad_enabled():
         result = eager_call.trace(call, tensors)
     return in_place_of(bsym, scratch.bound_symbols, {variableify(result): bsym.output})
 
 
-def _attention(*tensors: torch.Tensor, **options: Any) -> torch.Tensor:
+def _attention(order: tuple[int, ...] | None, *tensors: torch.Tensor, **options: Any) -> torch.Tensor:
     # nvFuser may store a tensor in another order than eager, for which torch has no fast kernel.
     operands: list[Any] = [each if each.stride(-1) == 1 else each.contiguous() for each in tensors]
-    return F.scaled_dot_product_attention(*operands, **options)
+    return with_gradient_in(order, F.scaled_dot_product_attention(*operands, **options))

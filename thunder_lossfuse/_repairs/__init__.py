@@ -1,1 +1,1 @@
-"""Mends what Thunder gets wrong around a loss: writes in place, shared memory, and scalars that are broadcast."""
+"""Mends what Thunder gets wrong around a loss: writes in place, shared memory, broadcast scalars, and strides."""
