@@ -9,8 +9,6 @@ import torch.nn.functional as F
 
 from thunder_lossfuse import _internals
 from thunder_lossfuse._capture.fx.nodes import callee_of, example_of
-from thunder_lossfuse._environment import names_among
-from thunder_lossfuse._registry import registry
 from thunder_lossfuse._repairs.attention import with_gradient_in
 
 _NAMES = ("transpose", "permute", "movedim", "moveaxis", "swapaxes", "swapdims")
@@ -20,8 +18,6 @@ _ORDER = "lossfuse_order"
 
 def with_attention_in_eager(stock_split: Callable[..., Any]) -> Callable[..., Any]:
     def split(graph_module: torch.fx.GraphModule, jit: Any, options: dict[str, Any], **rest: Any) -> Any:
-        if registry.name not in names_among(options.get("executors") or ()):
-            return stock_split(graph_module, jit, options, **rest)
         # The split parts a call from its reader, but copies its `meta`.
         for node in _trained_attention(graph_module.graph):
             node.meta[_ORDER] = _order_of_reading(node)

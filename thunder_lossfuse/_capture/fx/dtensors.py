@@ -7,17 +7,14 @@ import torch.fx
 
 from thunder_lossfuse import _internals
 from thunder_lossfuse._capture.fx.nodes import example_of
-from thunder_lossfuse._environment import names_among
 from thunder_lossfuse._library.sharded import has_dtensor
-from thunder_lossfuse._registry import registry
 
 _CONVERSIONS = ("from_local", "to_local", "redistribute")
 
 
 def aware_of_dtensors(stock_split: Callable[..., Any]) -> Callable[..., Any]:
     def split(graph_module: torch.fx.GraphModule, jit: Any, options: dict[str, Any], **rest: Any) -> Any:
-        names = names_among(options.get("executors") or ())
-        if registry.name not in names or not trains_dtensors(graph_module.graph):
+        if not trains_dtensors(graph_module.graph):
             return stock_split(graph_module, jit, options, **rest)
         # The splitter would give these to Thunder by their names, and Thunder has no gradient for them.
         for node in graph_module.graph.nodes:

@@ -7,8 +7,6 @@ from typing import Any
 import torch.fx
 
 from thunder_lossfuse import _internals, _torch_internals
-from thunder_lossfuse._environment import names_among
-from thunder_lossfuse._registry import registry
 from thunder_lossfuse._repairs.memory import UnsupportedWriteError
 
 _READS_VALUES = "it reads the values of a tensor on the host, which Inductor cannot compile"
@@ -36,11 +34,10 @@ class _CompiledOrEager(torch.nn.Module):
 def with_eager_in_reserve(stock_split: Callable[..., Any]) -> Callable[..., Any]:
     def split(graph_module: torch.fx.GraphModule, jit: Any, options: dict[str, Any], **rest: Any) -> Any:
         whole, info = stock_split(graph_module, jit, options, **rest)
-        if registry.name in names_among(options.get("executors") or ()):
-            originals = _internals.original_parts(info)
-            for name, part in list(whole.named_children()):
-                if part in originals:
-                    setattr(whole, name, _CompiledOrEager(part, originals[part]))
+        originals = _internals.original_parts(info)
+        for name, part in list(whole.named_children()):
+            if part in originals:
+                setattr(whole, name, _CompiledOrEager(part, originals[part]))
         return whole, info
 
     return split
