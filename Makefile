@@ -24,10 +24,11 @@ test: $(call installed,test)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
 # What depends most on the versions of torch, Triton and transformers.
-SHORT := shim installation internals semantics dispatch explain functional_linear loss_only_in_use attention_gradients
+SHORT := platform thunder/capture thunder/test_explain.py thunder/operators/test_semantics.py \
+	thunder/huggingface/test_loss_only_in_use.py thunder/repairs/test_attention_gradients.py ops/test_functional_linear.py
 
 test-short:
-	$(MAKE) test ARGS='$(SHORT:%=tests/test_%.py) $(ARGS)'
+	$(MAKE) test ARGS='$(SHORT:%=tests/%) $(ARGS)'
 
 test-older:
 	$(MAKE) test-short VENV=.venv-older EXTRAS=older

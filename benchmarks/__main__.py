@@ -9,9 +9,10 @@ import time
 from pathlib import Path
 
 from benchmarks import stored
-from thunder_lossfuse import _nvfuser
+from thunder_lossfuse._thunder import nvfuser
 
-SUITES = {"from_logits": 5, "functional": 1, "from_hidden": 2, "post_training": 2, "models": 5}  # about so many minutes
+# Each takes about so many minutes.
+SUITES = {"from_logits": 5, "rewrites": 1, "functional": 1, "from_hidden": 2, "post_training": 2, "models": 5}
 
 
 def measured(suite: str) -> bool:
@@ -30,7 +31,7 @@ def main() -> int:
     suites = parser.parse_args().suites or list(SUITES)
     if unknown := [suite for suite in suites if suite not in SUITES]:
         parser.error(f"no suite {unknown[0]!r}: choose from {', '.join(SUITES)}")
-    if reason := _nvfuser.why_unavailable():
+    if reason := nvfuser.why_unavailable():
         parser.exit(1, f"The benchmarks need a GPU and nvFuser (see docs/install.md): {reason}\n")
     failed = []
     for number, suite in enumerate(suites, 1):

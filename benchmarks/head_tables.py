@@ -33,16 +33,6 @@ def _errors(result: dict[str, Any]) -> str:
     return " / ".join(f"{100 * result['errors'][part]:.2f}" for part in ("weight", "unlabelled"))
 
 
-def _ratios(results: Results) -> str:
-    rows = []
-    for head in HEADS:
-        ours, compiled, lean, liger = (results[head.name, name] for name in (OURS, "torch.compile", LEAN, "Liger"))
-        speedups = [f"{compiled[clock] / ours[clock]:.2f}×" for clock in ("gpu_ms", "wall_ms")]
-        over_liger = [f"{liger[clock] / lean[clock]:.2f}×" for clock in ("gpu_ms", "wall_ms")]
-        rows.append([head.name, *speedups, f"{ours['peak_mib'] / compiled['peak_mib']:.2f}", *over_liger])
-    return table(rows, ["workload", "GPU time", "wall time", "memory", "over Liger: GPU time", "wall time"])
-
-
 def _scratch(results: Results) -> str:
     rows = [
         [
@@ -91,7 +81,6 @@ def tables() -> dict[str, str]:
         "model_headline": _headline(models, ("eager", "torch.compile", "thunderfx", "loss_only")),
         "head_gpu": _by_head(heads, _ALL, _time_and_memory),
         "head_wall": _by_head(heads, _ALL, lambda result: three_digits(result["wall_ms"])),
-        "head_ratios": _ratios(heads),
         "head_scratch": _scratch(heads),
         "head_errors": _by_head(heads, ("eager", *PEERS[3:], OURS, LEAN), _errors),
         "models": _models(models),

@@ -1,5 +1,6 @@
 """Whole Hugging Face models with random weights. Each contender has a process, so that all compile at once."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -33,6 +34,7 @@ class Model:
     architecture: Callable[[], torch.nn.Module]
     shape: tuple[int, int]
     ignored: float = 0.0
+    shift: int = 1  # a position predicts the label this far ahead
 
     def build(self) -> Any:
         torch.manual_seed(0)
@@ -44,9 +46,20 @@ class Model:
         is_ignored = torch.rand(tokens.shape, device="cuda") < self.ignored
         return {"input_ids": tokens, "labels": tokens.masked_fill(is_ignored, -100)}
 
+    def margin(self, loss: Callable[[Batch], torch.Tensor], model: Any, batch: Batch) -> float:
+        """How far the loss falls below log V when each label is the model's own first choice.
+
+        On random labels any logits give about log V, so that loss would agree with eager's even if it were wrong.
+        """
+        with torch.no_grad():
+            choices = model.eval()(input_ids=batch["input_ids"]).logits.argmax(-1).roll(self.shift, 1)
+        model.train()
+        easy = batch | {"labels": choices.masked_fill(batch["labels"] < 0, -100)}
+        return math.log(model.config.vocab_size) - loss(easy).item()
+
 
 MODELS = [
-    Model("BERT-base", partial(_bert, 12), (32, 512), ignored=0.85),
+    Model("BERT-base", partial(_bert, 12), (32, 512), ignored=0.85, shift=0),
     Model("Qwen2.5-0.5B, 8 layers", partial(_qwen, 8), (4, 2048)),
 ]
 FOR_LENGTHS = Model("Qwen2.5-0.5B, 2 layers", partial(_qwen, 2), (2, 1024))
@@ -77,14 +90,15 @@ def serve_steps(spec: Model, contender: str, parent: Connection) -> None:
     model = spec.build()
     called = loss_only(model) if contender == "loss_only" else model
     loss = COMPILERS.get(contender, COMPILERS["eager"])(lambda batch: called(**batch).loss)
-    step = partial(_step, loss, model, spec.batch(model))
+    step = partial(_step, loss, model, batch := spec.batch(model))
     compile_s = measure.seconds(step)
-    result, *gradients = step()
+    _, *gradients = step()
     norm = torch.nn.utils.get_total_norm([each.float() for each in gradients]).item()
     del gradients
+    margin = spec.margin(loss, model, batch)
     torch.cuda.empty_cache()
     is_fused = "loss" in contender and "linear," in explain(loss if called is model else called)
-    parent.send({"compile_s": compile_s, "loss": result.item(), "gradient_norm": norm, "is_fused": is_fused})
+    parent.send({"compile_s": compile_s, "margin": margin, "gradient_norm": norm, "is_fused": is_fused})
     while parent.recv():
         step()
         torch.cuda.reset_peak_memory_stats()
@@ -99,17 +113,17 @@ def serve_steps(spec: Model, contender: str, parent: Connection) -> None:
 def serve_lengths(way: str, parent: Connection) -> None:
     """Sends the seconds of a step at three new lengths, and on request those of a length that it has seen."""
     model = FOR_LENGTHS.build()
-    twin = loss_only(model, **LENGTH_OPTIONS[way])
+    wrapper = loss_only(model, **LENGTH_OPTIONS[way])
 
     def step(shorter_by: int) -> Callable[[], object]:
         batch = FOR_LENGTHS.batch(model, shorter_by)
         if way.startswith("padded"):
             padding = {"input_ids": 0, "labels": -100}
             batch = {name: torch.nn.functional.pad(batch[name], (0, shorter_by), value=padding[name]) for name in batch}
-        return partial(_step, lambda batch: twin(**batch).loss, model, batch)
+        return partial(_step, lambda batch: wrapper(**batch).loss, model, batch)
 
     seconds = [measure.seconds(step(shorter_by)) for shorter_by in (0, 24, 61)]
     torch.cuda.empty_cache()
-    parent.send({"new_length_s": seconds, "is_fused": "linear," in explain(twin)})
+    parent.send({"new_length_s": seconds, "is_fused": "linear," in explain(wrapper)})
     while parent.recv():
         parent.send({"wall_ms": 1000 * min(measure.seconds(step(61)) for _ in range(3))})

@@ -10,7 +10,7 @@ from benchmarks.stored import Results, table, three_digits
 from benchmarks.workloads import SWEEP, UPSTREAMS, WITH_UPSTREAMS, WORKLOADS
 
 ROOT = Path(__file__).parent.parent
-PAGES = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md")
+PAGES = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "rewrites.md")
 OURS, TRITON = "lossfuse", "lossfuse, Triton"
 STOCK = ("Thunder", "Thunder, nvFuser only")
 FORCED = ("lossfuse, nvFuser", TRITON)
@@ -72,16 +72,12 @@ def _functional(results: Results) -> str:
     return table(rows, ["up to", "kl_div of", "GPU time", "wall time on the GPU", "wall time on the CPU"])
 
 
-def _speedups(results: Results, names: Sequence[str]) -> str:
-    def over(name: str, *peers: str) -> str:
-        times = [result["gpu_ms"] for peer in peers if (result := results.get((name, peer))) and result["correct"]]
-        return f"{min(times) / results[name, OURS]['gpu_ms']:.2f}×" if times else "-"
-
+def _rewrites() -> str:
     rows = [
-        [name, results[name, OURS]["backend"], over(name, "torch.compile"), over(name, *STOCK), over(name, "Liger")]
-        for name in names
+        [name, form, three_digits(each["wall_ms"]), three_digits(each["gpu_ms"]), f"{each['peak_mib']:.0f}"]
+        for (name, form), each in stored.results("rewrites").items()
     ]
-    return table(rows, ["workload", "back end", "torch.compile", "the faster stock Thunder", "Liger"])
+    return table(rows, ["pass", "form", "wall ms", "GPU ms", "peak MiB"])
 
 
 def tables() -> dict[str, str]:
@@ -93,7 +89,7 @@ def tables() -> dict[str, str]:
         "machine": stored.machine(),
         "workloads": table(workloads, ["workload", "shape", "program"]),
         "gpu": _figures(results, "gpu_ms", names),
-        "speedups": _speedups(results, names),
+        "rewrites": _rewrites(),
         "bandwidth": _bandwidth(results),
         "sweep": _sweep(results),
         "upstreams": _upstreams(results),

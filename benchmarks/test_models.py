@@ -60,8 +60,9 @@ def _measured(benchmark, workers, group):
 def test_step(benchmark, workers, spec):
     figures = _measured(benchmark, workers, spec.name)
     assert figures["loss_only"]["is_fused"] and figures["thunderfx, lossfuse_ex"]["is_fused"]
-    for each in figures.values():  # the dropout masks differ
-        assert each["loss"] == pytest.approx(figures["eager"]["loss"], rel=0.02)
+    assert figures["eager"]["margin"] > 1
+    for each in figures.values():  # the dropout masks differ, and a loss in bf16 is rounded to 1/16
+        assert each["margin"] == pytest.approx(figures["eager"]["margin"], abs=0.1)
         assert each["gradient_norm"] == pytest.approx(figures["eager"]["gradient_norm"], rel=0.05)
 
 

@@ -1,6 +1,5 @@
 import gc
 import os
-import zlib
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ if INTERPRETS:
     os.environ["TRITON_INTERPRET"] = "1"
     os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # probing the CPU's vector units takes each process 15 seconds
 
-pytest.register_assert_rewrite("tests.helpers")
+pytest.register_assert_rewrite("tests.support.helpers")
 
 import thunder_lossfuse  # noqa: E402, F401  # patches Thunder, also where the start-up hook is not installed
 
@@ -20,9 +19,9 @@ import thunder_lossfuse  # noqa: E402, F401  # patches Thunder, also where the s
 import thunder  # noqa: E402
 from thunder.dynamo.utils import LazyInductorModule  # noqa: E402
 
-from tests import helpers, interpreter  # noqa: E402
-from thunder_lossfuse._linear import plan, rows  # noqa: E402
-from thunder_lossfuse._patterns import transform  # noqa: E402
+from tests.support import helpers, interpreter  # noqa: E402
+from thunder_lossfuse._chunked import plan, rows  # noqa: E402
+from thunder_lossfuse._thunder.passes import order  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
@@ -40,40 +39,20 @@ _WITH_NVFUSER = [
 ]
 
 
-def _thin_out_products(items):
-    """Of a product of parameters, enough stays unmarked to run each value on each back end."""
-    cases, covered = [item for item in items if hasattr(item, "callspec")], set()
-    for item in sorted(cases, key=lambda item: zlib.crc32(item.nodeid.encode())):
-        if item.get_closest_marker("extended"):
-            continue
-        given = {name: repr(value) for name, value in item.callspec.params.items()}
-        backend = tuple(given.pop(name) for name in list(given) if name.endswith("device") or name == "gpu")
-        values = {(item.function, backend, *each) for each in given.items()}
-        if values and values <= covered and len(_parametrizations(item)) > 1:
-            item.add_marker(pytest.mark.extended)
-        covered |= values
+_LEFT_OUT = pytest.StashKey[set]()
 
 
-def _alternate_cpu_back_ends(items):
-    """Of a test marked `alternates`, each case stays unmarked on one of the two back ends that the CPU has."""
-    cases = {}
-    for item in items:
-        if item.get_closest_marker("alternates") and not any(map(item.get_closest_marker, ("gpu", "extended"))):
-            given = [repr(value) for name, value in item.callspec.params.items() if not name.endswith("device")]
-            cases.setdefault((item.function, *given), []).append(item)
-    for number, twins in enumerate(cases.values()):
-        if len(twins) == 2:
-            twins[number % 2].add_marker(pytest.mark.extended)
-
-
-def _parametrizations(item):
-    return [*item.iter_markers("parametrize"), *(["via"] if "via" in item.fixturenames else [])]
+@pytest.fixture
+def functions_left_out(request):
+    """The collected test functions that could run anywhere, but have only extended cases that can."""
+    return request.config.stash[_LEFT_OUT]
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
-def pytest_collection_modifyitems(items):
-    _thin_out_products(items)
-    _alternate_cpu_back_ends(items)
+def pytest_collection_modifyitems(config, items):
+    anywhere = [item for item in items if not any(map(item.get_closest_marker, ("gpu", "slow")))]
+    by_default = {item.function for item in anywhere if not item.get_closest_marker("extended")}
+    config.stash[_LEFT_OUT] = {item.nodeid for item in anywhere if item.function not in by_default}
     missing = {
         "gpu": INTERPRETS and "needs CUDA",
         "nvfuser": thunder.get_executor("nvfuser") is None and "needs nvFuser",
@@ -146,7 +125,7 @@ def as_a_large_head(monkeypatch):
 @pytest.fixture
 def separate_readers(monkeypatch):
     """Each loss keeps its own operator, as with symbolic shapes."""
-    monkeypatch.setattr(transform, "with_readouts", lambda trace: None)
+    monkeypatch.setattr(order, "with_readouts", lambda trace: None)
 
 
 @pytest.fixture

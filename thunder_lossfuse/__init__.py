@@ -2,17 +2,17 @@
 
 from typing import TYPE_CHECKING, Any
 
-from thunder_lossfuse import _versions, functional
+from thunder_lossfuse import functional
+from thunder_lossfuse._thunder.loading import load_thunder
 
 __all__ = ["LossFuseExecutor", "LossFusePlugin", "explain", "functional", "loss_only", "lossfuse_ex"]
 
-_no_thunder = _versions.load_thunder()
+_no_thunder = load_thunder()
 
 if TYPE_CHECKING or _no_thunder is None:
-    from thunder_lossfuse._executor import LossFuseExecutor, lossfuse_ex
-    from thunder_lossfuse._huggingface.twin import loss_only
-    from thunder_lossfuse._plugin import LossFusePlugin
-    from thunder_lossfuse._report import explain
+    from thunder_lossfuse._thunder.executor import LossFuseExecutor, LossFusePlugin, lossfuse_ex
+    from thunder_lossfuse._thunder.huggingface.wrapper import loss_only
+    from thunder_lossfuse._thunder.report import explain
 else:
 
     def __getattr__(name: str) -> Any:

@@ -20,8 +20,8 @@ from thunder_lossfuse import explain, lossfuse_ex  # first, for its error if Thu
 # isort: split
 import thunder
 
-from thunder_lossfuse import _nvfuser
 from thunder_lossfuse._kernels import why_unavailable
+from thunder_lossfuse._thunder import nvfuser
 
 __all__: list[str] = []
 
@@ -73,7 +73,7 @@ def _installed(device: torch.device) -> list[tuple[str, str]]:
         ("Thunder", metadata.version("lightning-thunder")),
         ("GPU", torch.cuda.get_device_name() if torch.cuda.is_available() else "none"),
         ("Triton", why_unavailable(device) or metadata.version("triton")),
-        ("nvFuser", _nvfuser.why_unavailable() or str(thunder.get_executor(_nvfuser.NVFUSER).version)),
+        ("nvFuser", nvfuser.why_unavailable() or str(thunder.get_executor(nvfuser.NVFUSER).version)),
     ]
 
 

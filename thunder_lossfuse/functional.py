@@ -14,20 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from thunder_lossfuse import _kernels
-from thunder_lossfuse._library import arguments, distillation, from_hidden, from_logits, sharded
-from thunder_lossfuse._library.definitions import classes_second
-from thunder_lossfuse._library.eligibility import (
-    FLOATS,
-    REDUCTIONS,
-    are_ordinary,
-    cast_dtype,
-    cross_entropy_dtype,
-    runs_in_chunks,
-    suit_chunks,
-    suit_kernels,
-    uses_kernels,
-)
-from thunder_lossfuse._tasks import compute_dtype
+from thunder_lossfuse._core.tasks import compute_dtype
+from thunder_lossfuse._core.tensors import torch_dtype
+from thunder_lossfuse._ops import arguments, eligibility, from_hidden, from_logits, sharded
+from thunder_lossfuse._ops.definitions import classes_second
+from thunder_lossfuse._ops.eligibility import FLOATS, REDUCTIONS, cast_dtype, uses_kernels
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -64,17 +55,6 @@ def _in_graph_unless_sharded(function: _Function) -> _Function:
     return cast(_Function, call)
 
 
-def _require_tensors(name: str, *tensors: Any) -> None:
-    if not all(isinstance(each, Tensor) for each in tensors):
-        raise TypeError(f"{name} takes tensors, not {[type(each).__name__ for each in tensors]}")
-
-
-def _operand_dtype(operands: list[Tensor]) -> torch.dtype:
-    device = operands[0].device.type
-    autocasts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return arguments.operand_dtype(operands, torch.get_autocast_dtype(device) if autocasts else None)
-
-
 @_in_graph_unless_sharded
 def cross_entropy(
     input: Tensor,
@@ -95,14 +75,16 @@ def cross_entropy(
         process_group: its ranks hold consecutive shards of the classes, and the same labels and class weights.
     """
     ignore_index, label_smoothing = arguments.constants(ignore_index, label_smoothing)
-    ordinary = size_average is None and reduce is None and are_ordinary(ignore_index, reduction, label_smoothing)
+    ordinary = (
+        size_average is None and reduce is None and eligibility.are_ordinary(ignore_index, reduction, label_smoothing)
+    )
     settings = ignore_index, reduction, label_smoothing
     if process_group is not None or (ordinary and sharded.splits_classes(input, target, weight)):
         if not ordinary:
             raise ValueError(f"with a process_group, ignore_index, reduction and label_smoothing cannot be {settings}")
         return sharded.cross_entropy(input, target, weight, *settings, process_group)
-    if ordinary and (dtype := cross_entropy_dtype(input, target, weight, ignore_index)):
-        return from_logits.cross_entropy(input, target, weight, *settings[:2], float(label_smoothing), dtype)
+    if ordinary and (dtype := eligibility.cross_entropy_dtype(input, target, weight, ignore_index)):
+        return from_logits.cross_entropy(input, target, weight, *settings[:2], float(label_smoothing), dtype, 1.0)
     return F.cross_entropy(input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing)
 
 
@@ -139,15 +121,15 @@ def linear_cross_entropy(
     arguments.check_settings(scale, softcap, memory_budget)
     operands = [each for each in (input, linear_weight, linear_bias) if each is not None]
     tensors = [*operands, target, *(() if weight is None else (weight,))]
-    _require_tensors("linear_cross_entropy", *tensors)
-    dtype = _operand_dtype(operands)
+    arguments.check_tensors("linear_cross_entropy", *tensors)
+    dtype = arguments.operand_dtype(operands)
     settings = ignore_index, reduction, label_smoothing, scale, softcap, dtype, memory_budget, uses_kernels(input)
     args = from_hidden.Arguments(input, linear_weight, linear_bias, target, weight, *settings)
     if process_group is not None or sharded.splits_head(linear_weight):
         return sharded.linear_cross_entropy(args, process_group)
-    if runs_in_chunks(*tensors) and suit_chunks(args):
-        return from_hidden.in_chunks(*args)
-    return from_hidden.with_whole_logits(*args)
+    if eligibility.runs_in_chunks(*tensors) and eligibility.suit_chunks(args):
+        return from_hidden.cross_entropy(*args)
+    return from_hidden.cross_entropy_in_torch(*args)
 
 
 @_in_graph
@@ -158,14 +140,15 @@ def log_probs(input: Tensor, target: Tensor, *, temperature: float = 1.0, ignore
         input: logits of shape (..., V).
         target: int64 labels of shape (...).
     """
-    _require_tensors("log_probs", input, target)
+    arguments.check_tensors("log_probs", input, target)
     temperature, ignore_index = arguments.constants(temperature, ignore_index)
     arguments.check_temperature(temperature)
     arguments.check_labels(target)
     logits = classes_second(input)
-    dtype = compute_dtype(input.dtype) if input.is_floating_point() else input.dtype
+    dtype = torch_dtype(input)
+    dtype = compute_dtype(dtype) if dtype.is_floating_point else dtype
     args = logits, target, None, ignore_index, "none", 0.0, dtype, 1 / temperature
-    if type(ignore_index) is int and cross_entropy_dtype(logits, target, None, ignore_index):
+    if type(ignore_index) is int and eligibility.cross_entropy_dtype(logits, target, None, ignore_index):
         return 0.0 - from_logits.cross_entropy(*args)
     return 0.0 - from_logits.cross_entropy_in_torch(*args)
 
@@ -228,15 +211,15 @@ def linear_kl_div(
     student = [input, linear_weight, *(() if linear_bias is None else (linear_bias,))]
     teacher = [teacher_input, teacher_weight, *(() if teacher_bias is None else (teacher_bias,))]
     tensors = [*student, *teacher, *(() if mask is None else (mask,))]
-    _require_tensors("linear_kl_div", *tensors)
+    arguments.check_tensors("linear_kl_div", *tensors)
     temperature, reverse, memory_budget = arguments.constants(temperature, reverse, memory_budget)
     arguments.check_temperature(temperature)
     arguments.check_budget(memory_budget)
     arguments.check_distillation(student, teacher, mask, reduction)
     frozen = [None if each is None else each.detach() for each in (teacher_input, teacher_weight, teacher_bias)]
-    dtypes = _operand_dtype(student), _operand_dtype(teacher)
+    dtypes = arguments.operand_dtype(student), arguments.operand_dtype(teacher)
     settings = float(temperature), bool(reverse), reduction, *dtypes, memory_budget, uses_kernels(input)
-    compute = distillation.in_chunks if runs_in_chunks(*tensors) else distillation.with_whole_logits
+    compute = from_hidden.kl_div if eligibility.runs_in_chunks(*tensors) else from_hidden.kl_div_in_torch
     return compute(input, linear_weight, linear_bias, *frozen, mask, *settings)
 
 
@@ -258,13 +241,13 @@ def log_softmax(
 
 def _normalized(input: Tensor, dim: int | None, dtype: torch.dtype | None, log: bool) -> Tensor | None:
     (dim,) = arguments.constants(dim)
-    if not suit_kernels(input) or type(dim) is not int or not -input.ndim <= dim < input.ndim:
+    if not eligibility.suit_kernels(input) or type(dim) is not int or not -input.ndim <= dim < input.ndim:
         return None
     dtype = (cast_dtype(input) if input.is_cuda else input.dtype) if dtype is None else dtype
     if dtype not in FLOATS:
         return None
-    scores = input if input.dtype.itemsize < dtype.itemsize else input.to(dtype)
-    return from_logits.softmax(scores, dim % input.ndim, log, dtype)
+    logits = input if input.dtype.itemsize < dtype.itemsize else input.to(dtype)
+    return from_logits.softmax(logits, dim % input.ndim, log, dtype)
 
 
 @_in_graph
@@ -279,7 +262,7 @@ def kl_div(
     """`torch.nn.functional.kl_div`."""
     (log_target,) = arguments.constants(log_target)
     ordinary = size_average is None and reduce is None and reduction in (*REDUCTIONS, "batchmean")
-    ordinary = ordinary and type(log_target) is bool and suit_kernels(input, target)
+    ordinary = ordinary and type(log_target) is bool and eligibility.suit_kernels(input, target)
     ordinary = ordinary and target.dtype in FLOATS and target.shape == input.shape
     if not ordinary or _kernels.has_few_long_rows(input.shape, input.ndim - 1):
         return F.kl_div(input, target, size_average, reduce, reduction, log_target)

@@ -8,8 +8,8 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from tests import readers
-from tests.helpers import DTYPES
+from tests.support import readers
+from tests.support.helpers import DTYPES
 from thunder_lossfuse import functional
 
 LARGEST_SCALED = 100  # a program that scales logits or subtracts a logsumexp rounds at their size
@@ -50,7 +50,7 @@ def _prefix(draws, in_eager):
     scale, cap = (1, None) if in_eager else _scaling(draws)
     is_scaled = scale != 1 or cap is not None
     upcasts = is_scaled or (not in_eager and draws.flag("upcasts"))
-    return lambda scores: _scaled(readers.wide(scores) if upcasts else scores, scale, cap), is_scaled
+    return lambda logits: _scaled(readers.wide(logits) if upcasts else logits, scale, cap), is_scaled
 
 
 def _scores(draws, name, shape, dim, dtype, is_scaled, trains=True, masks=True):
@@ -75,7 +75,7 @@ def cross_entropy(draws, in_eager):
     dim, dtype = row_dims if form == "shifted" else min(1, row_dims), _dtype(draws)
     shape, (prefix, is_scaled) = (*rows[:dim], classes, *rows[dim:]), _prefix(draws, in_eager)
     options, class_weights = _class_options(draws, classes)
-    scores, place = _scores(draws, "logits", shape, dim, dtype, is_scaled), draws.layout("target")
+    logits, place = _scores(draws, "logits", shape, dim, dtype, is_scaled), draws.layout("target")
     if form != "probabilities":
         options["ignore_index"] = draws.pick("ignore_index", -100, -100, -1, 0)
 
@@ -91,8 +91,8 @@ def cross_entropy(draws, in_eager):
     def inputs():
         wide = prefix(torch.zeros((), dtype=dtype)).dtype
         if form == "probabilities":
-            return scores(), place((3 * torch.randn(shape)).softmax(dim).to(wide)), class_weights(wide)
-        return scores(), place(draws.labels(rows, classes, options["ignore_index"])), class_weights(wide)
+            return logits(), place((3 * torch.randn(shape)).softmax(dim).to(wide)), class_weights(wide)
+        return logits(), place(draws.labels(rows, classes, options["ignore_index"])), class_weights(wide)
 
     operator = "soft_cross_entropy" if form == "probabilities" else "cross_entropy"
     return Program(partial(loss, F), inputs, [operator], partial(loss, functional), is_scaled)
@@ -108,12 +108,12 @@ def softmax(draws, in_eager):
     name = draws.pick("function", "softmax", "log_softmax", *(() if in_eager else ("logsumexp",)))
     (shape, dim), (prefix, is_scaled) = _any_dimension(draws), _prefix(draws, in_eager)
     is_scaled |= name == "logsumexp"
-    scores = _scores(draws, "logits", shape, dim, _dtype(draws), is_scaled, draws.flag("trains", 0.9))
+    logits = _scores(draws, "logits", shape, dim, _dtype(draws), is_scaled, draws.flag("trains", 0.9))
 
     def normalized(module, x):
         return getattr(module, name)(prefix(x), dim)
 
-    return Program(partial(normalized, torch), lambda: (scores(),), [name], partial(normalized, functional), is_scaled)
+    return Program(partial(normalized, torch), lambda: (logits(),), [name], partial(normalized, functional), is_scaled)
 
 
 def kl_div(draws, in_eager):
@@ -122,8 +122,8 @@ def kl_div(draws, in_eager):
     are_logits = [not in_eager and draws.flag(f"{name} is logits", 0.7) for name in ("input", "target")]
     trains_target = draws.flag("trains the target", 0.4)
 
-    def normalized(place, scores):
-        return scores.log_softmax(dim) if place == 0 or log_target else scores.softmax(dim)
+    def normalized(place, logits):
+        return logits.log_softmax(dim) if place == 0 or log_target else logits.softmax(dim)
 
     def operand(place):
         name, trains = ("input", "target")[place], place == 0 or trains_target
@@ -135,8 +135,8 @@ def kl_div(draws, in_eager):
         store = draws.layout(name)
 
         def values():
-            scores = torch.randn(shape)
-            return scores if are_logits[place] else normalized(place, scores)
+            logits = torch.randn(shape)
+            return logits if are_logits[place] else normalized(place, logits)
 
         return lambda: store(values().to(dtype)).requires_grad_(trains)
 
@@ -195,7 +195,7 @@ def linear_cross_entropy(draws, in_eager):
 
 
 def _readers(draws):
-    """One of the programs in `tests.readers`. They take an even batch of sequences, with a label in each."""
+    """One of the programs in `tests.support.readers`. They take an even batch of sequences, with a label in each."""
     has_teacher = draws.flag("teacher", 0.35)
     programs = readers.WITH_A_TEACHER if has_teacher else readers.WITH_LABELS
     name = draws.pick("program", *programs)
@@ -211,12 +211,12 @@ def _readers(draws):
 def readout(draws, in_eager):
     program, has_teacher, rows, classes, labels = _readers(draws)
     dtype, names = _dtype(draws), ("student", "teacher")[: 1 + has_teacher]
-    scores = [_scores(draws, name, (*rows, classes), 2, dtype, True, name == "student", masks=False) for name in names]
+    logits = [_scores(draws, name, (*rows, classes), 2, dtype, True, name == "student", masks=False) for name in names]
 
     def plain(z, y, *teacher):
         return readers.from_logits(program)(z.contiguous() if program is readers.indexed else z, y, *teacher)
 
-    inputs = lambda: (scores[0](), labels(), *(make() for make in scores[1:]))  # noqa: E731
+    inputs = lambda: (logits[0](), labels(), *(make() for make in logits[1:]))  # noqa: E731
     return Program(plain, inputs, ["readout", "kl_div", "soft_cross_entropy"], rounds_logits=True)
 
 

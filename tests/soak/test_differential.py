@@ -7,10 +7,10 @@ import pytest
 import thunder
 import torch
 
-from tests import helpers
 from tests.soak.bounds import assert_accurate
 from tests.soak.draws import Draws
 from tests.soak.programs import FAMILIES
+from tests.support import helpers
 from thunder_lossfuse import explain
 
 CASES_A_PROGRAM = 3

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import time
 from contextlib import contextmanager
 from functools import partial
 
@@ -9,9 +10,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests import readers
-from tests.heads import flat_loss, gemm_count, head_inputs, head_loss, in_functional, peak_bytes, step
-from tests.helpers import compiled_with_lossfuse, extended, operators
+from tests.support import readers
+from tests.support.heads import flat_loss, gemm_count, head_inputs, head_loss, in_functional, peak_bytes, step
+from tests.support.helpers import compiled_with_lossfuse, extended, operators
 from thunder_lossfuse import explain
 
 
@@ -74,6 +75,7 @@ def _assert_survives_real_limits(fn, args):
     gc.collect()
     peak, held = peak_bytes(lambda: step(fn, *args)), torch.cuda.memory_allocated()
     assert _failed_passes(fn, args, [partial(_with_free_memory, peak * eighths // 8) for eighths in range(24)])
+    time.sleep(0.5)  # autograd's own thread may still wait for the GIL, to drop the last step's gradients
     gc.collect()
     assert torch.cuda.memory_allocated() <= held and peak_bytes(lambda: step(fn, *args)) == peak
 

@@ -1,1 +1,1 @@
-"""Each option once: from a loss's options to its task, on real and traced tensors alike. Nothing here knows Thunder."""
+"""The formulas and their options, for real and traced tensors alike."""

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 
 import torch
 
-from thunder_lossfuse._tasks import UNSCALED, Dims, Reader, Scaling
+from thunder_lossfuse._core.tasks import UNSCALED, Dims, Scaling, Statistic
 
 
 @dataclass(frozen=True)
 class _Options:
-    # Set once the patterns have found no neighbouring work that nvFuser would fuse with the operator.
+    # Set once the passes have found no neighbouring work that nvFuser would fuse with the operator.
     stands_alone: bool = field(default=False, kw_only=True)
 
 
@@ -28,12 +28,16 @@ class ClassOptions(_Options):
     ignore_index: int
     smoothing: float
     scaling: Scaling = UNSCALED
-    in_memory: bool = True  # the scores are not computed by the operations that nvFuser fuses with the loss
+    in_memory: bool = True  # the logits are not computed by the operations that nvFuser fuses with the loss
     labels_stand_alone: bool = False  # nvFuser has no other work on them
+
+    @property
+    def dims(self) -> Dims:
+        return (self.dim,)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProjectionOptions(ClassOptions):
+class HeadOptions(ClassOptions):
     operand_dtype: torch.dtype  # of the GEMM, to which wider operands are cast
     rounding: torch.dtype | None = None  # a narrower dtype that the GEMM's result passes through
     memory_budget: int | None = None
@@ -44,7 +48,7 @@ class DivergenceOptions(_Options):
     dtype: torch.dtype  # of the result
     reduction: str
     log_target: bool
-    # Set when an operand holds scores, whose softmax along `dims` the operator takes itself.
+    # Set when an operand holds logits, whose softmax along `dims` the operator takes itself.
     input_scaling: Scaling | None = None
     target_scaling: Scaling | None = None
     dims: Dims = ()
@@ -52,11 +56,11 @@ class DivergenceOptions(_Options):
 
 @dataclass(frozen=True)
 class ReadoutOptions(_Options):
-    readers: tuple[Reader, ...]
+    statistics: tuple[Statistic, ...]
     dtype: torch.dtype  # of the arithmetic
     scaling: Scaling = UNSCALED
     second_scaling: Scaling | None = None
-    other_scaling: Scaling = UNSCALED
-    # Of the GEMM that makes the scores, and of the one that makes the other scores.
+    teacher_scaling: Scaling = UNSCALED
+    # The dtypes of the student's and of the teacher's GEMM, where a head makes the logits.
     operand_dtypes: tuple[torch.dtype | None, torch.dtype | None] = (None, None)
     memory_budget: int | None = None

@@ -1,12 +1,20 @@
-"""The few operations that options need, on real tensors. `_backends.primitives` registers them for traced ones."""
+"""The few operations that the core needs, on real tensors. A front end registers them for its traced ones."""
 
 import math
+from collections.abc import Sequence
 from functools import singledispatch
 from typing import Any
 
 import torch
 
-from thunder_lossfuse._tasks import Shape, Tensor
+from thunder_lossfuse._core.tasks import Bounds, Dims, Shape, Tensor
+
+where: Any = singledispatch(torch.where)
+reshape: Any = singledispatch(torch.reshape)
+permute: Any = singledispatch(torch.permute)
+exp: Any = singledispatch(torch.exp)
+sum_all: Any = singledispatch(torch.sum)
+current_value: Any = singledispatch(lambda size: size)  # of a size that may be symbolic
 
 
 def are_static(*sizes: Any) -> bool:
@@ -14,8 +22,17 @@ def are_static(*sizes: Any) -> bool:
     return all(type(size) is int for size in sizes)
 
 
+def same_sizes(first: Shape, second: Shape) -> bool:
+    """Compares symbolic sizes too, so use it only where a mismatch in a later call would raise by itself."""
+    return [*map(current_value, first)] == [*map(current_value, second)]
+
+
 def is_empty(shape: Shape) -> bool:
     return any(are_static(size) and size == 0 for size in shape)
+
+
+def inverse(permutation: Sequence[int]) -> Dims:
+    return tuple(sorted(range(len(permutation)), key=permutation.__getitem__))
 
 
 @singledispatch
@@ -24,13 +41,13 @@ def torch_dtype(tensor: Tensor) -> torch.dtype:
 
 
 @singledispatch
-def cast(tensor: Tensor, dtype: Any) -> Tensor:
-    return tensor if tensor.dtype is dtype else tensor.to(dtype)
+def is_detached(tensor: Tensor) -> bool:
+    return not tensor.requires_grad
 
 
 @singledispatch
-def where(condition: Tensor, chosen: Tensor, otherwise: float) -> Tensor:
-    return torch.where(condition, chosen, otherwise)
+def cast(tensor: Tensor, dtype: Any) -> Tensor:
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
 @singledispatch
@@ -39,8 +56,21 @@ def broadcast_shape(first: Tensor, second: Tensor) -> Shape:
 
 
 @singledispatch
-def sum_all(tensor: Tensor) -> Tensor:
-    return tensor.sum()
+def sum_over(tensor: Tensor, dims: Dims) -> Tensor:
+    return tensor.sum(dims) if dims else tensor
+
+
+@singledispatch
+def sliced(tensor: Tensor, bounds: Bounds) -> Tensor:
+    return tensor[tuple(map(slice, *bounds))]
+
+
+@singledispatch
+def padded(values: Tensor, shape: Shape, at: Bounds, filler: int = 0, taken: Bounds | None = None) -> Tensor:
+    """Returns a tensor of `shape` that holds the values, or the `taken` slice of them. They get no gradient."""
+    result = values.new_full(shape, filler)
+    result[tuple(map(slice, *at))] = values if taken is None else sliced(values, taken)
+    return result
 
 
 @singledispatch
@@ -48,13 +78,30 @@ def take(table: Tensor, indices: Tensor, dtype: torch.dtype) -> Tensor:
     return table.take(indices).to(dtype)
 
 
+@singledispatch
+def not_recomputed(values: Tensor) -> Tensor:
+    """Tells a compiler to save the values for the backward pass."""
+    return values
+
+
+@singledispatch
+def checked(labels: Tensor, classes: int, ignore_index: int | None) -> Tensor:
+    """Raises eager's error for a label out of range, or for an index of a `gather` if there is no `ignore_index`."""
+    invalid = labels[(labels < 0) | (labels >= classes)]
+    if ignore_index is None and invalid.numel():
+        raise RuntimeError(f"index {int(invalid[0])} is out of bounds for the class dimension with size {classes}")
+    if ignore_index is not None and (invalid := invalid[invalid != ignore_index]).numel():
+        raise IndexError(f"Target {int(invalid[0])} is out of bounds.")
+    return labels
+
+
 def within(indices: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The indices with 0 for those out of range, and which are in range."""
+    """Returns the indices with 0 for those out of range, and which are in range."""
     in_range = (indices >= 0) & (indices < count)
     return where(in_range, indices, 0), in_range
 
 
 def look_up(table: Tensor, indices: Tensor, dtype: torch.dtype) -> Tensor:
-    """`table[indices]`, with NaN for an index out of range."""
+    """Returns `table[indices]`, with NaN out of range. nvFuser fails if the gathered values have two consumers."""
     indices, in_range = within(indices, table.shape[0])
     return where(in_range, take(table, indices, dtype), math.nan)

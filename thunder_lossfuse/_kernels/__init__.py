@@ -1,4 +1,4 @@
-"""The tasks as Triton kernels on real tensors. Nothing here knows Thunder. Only this file imports without Triton."""
+"""The tasks as Triton kernels on real tensors. This file and `calls` import without Triton."""
 
 import importlib
 import math
@@ -7,12 +7,12 @@ from types import ModuleType
 
 import torch
 
-from thunder_lossfuse._tasks import CrossEntropy, Divergence, Readout, Shape, Softmax
-from thunder_lossfuse._versions import install_triton
+from thunder_lossfuse._core.tasks import CrossEntropy, Divergence, Readout, Shape, Softmax, Task
+from thunder_lossfuse._platform.versions import install_triton
 
 # The numbers that a row keeps for the backward pass.
-STATISTICS = {CrossEntropy: 4, Softmax: 2, Divergence: 4}
-_MODULES = {CrossEntropy: "cross_entropy", Softmax: "softmax", Divergence: "divergence", Readout: "readout"}
+SAVED_STATS = {CrossEntropy: 4, Softmax: 2, Divergence: 4}
+_MODULES = {CrossEntropy: "cross_entropy", Softmax: "softmax", Divergence: "divergence", Readout: "readout.passes"}
 
 
 def has_few_long_rows(shape: Shape, dim: int) -> bool:
@@ -30,16 +30,20 @@ def is_captured(device: int) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
+def for_task(task: Task) -> ModuleType:
+    """Returns the module that has this task's `forward` and `backward`."""
+    return _module(_MODULES[type(task)])
+
+
 @cache
-def for_task(kind: type) -> ModuleType:
-    """The module with this task's `forward` and `backward`."""
-    return importlib.import_module(f"{__name__}.{_MODULES[kind]}")
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{name}")
 
 
 @cache
 def why_no_triton() -> str | None:
     try:
-        for_task(CrossEntropy)
+        _module("cross_entropy")
     except Exception as error:  # a broken or older Triton fails in many ways
         return f"Triton is not installed or does not import ({error}). Run: {install_triton()}"
     return None

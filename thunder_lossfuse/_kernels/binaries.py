@@ -15,13 +15,14 @@ from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.jit import mangle_type
 
 from thunder_lossfuse._kernels.layout import REGISTERS, Matrix, Tiling
-from thunder_lossfuse._versions import series
+from thunder_lossfuse._platform.versions import series
 
 _compiled: dict[Any, CompiledKernel] = {}
+_NO_SCRATCH, _NO_HOOKS = (None, None), (None, None, None)  # arguments of Triton's launcher
 
 
 def as_job(kind: type, values: list[Any]) -> Any:
-    """From the values of a launch, in which a matrix is a plain tuple."""
+    """Builds a job from the values of a launch, in which a matrix is a plain tuple."""
     return kind(*(Matrix(*value) if type(value) is tuple else value for value in values))
 
 
@@ -32,7 +33,7 @@ pointer: Callable[[torch.Tensor], Any] = (
 
 
 def runner(kernel: Any, tiles: Tiling, kind: type, values: list[Any], device: torch.device) -> Callable[..., None]:
-    """A function that launches the kernel on a job's values like these, each tensor given as its `pointer`."""
+    """Returns a function that launches the kernel on values like these, with each tensor given as its `pointer`."""
     if triton.knobs.runtime.interpret:
         return lambda values: kernel[(tiles.launched,)](tiles.grid, as_job(kind, values))
     driver = triton.runtime.driver.active
@@ -47,17 +48,15 @@ def runner(kernel: Any, tiles: Tiling, kind: type, values: list[Any], device: to
 
 def _launch_on_3_6(binary: CompiledKernel, tiles: Tiling, stream: Callable[[], int]) -> Callable[..., None]:
     run, launch = binary.run, binary.run.launch
-    no_scratch, no_hooks = (None, None), (None, None, None)
     modes = run.launch_cooperative_grid, run.launch_pdl
-    constant = binary.function, *modes, *no_scratch, binary.packed_metadata, *no_hooks, tiles.grid
+    constant = binary.function, *modes, *_NO_SCRATCH, binary.packed_metadata, *_NO_HOOKS, tiles.grid
     return lambda values: launch(tiles.launched, 1, 1, stream(), *constant, tuple(values))
 
 
 def _launch_on_3_9(binary: CompiledKernel, tiles: Tiling, stream: Callable[[], int]) -> Callable[..., None]:
     run, launch = binary.run, binary.run.launch
-    no_scratch, no_hooks = (None, None), (None, None, None)
     modes, types = (run.launch_cooperative_grid, run.launch_pdl), (run.arg_annotations, run.kernel_signature)
-    constant = binary.function, *modes, binary.packed_metadata, *no_hooks, *no_scratch, *types
+    constant = binary.function, *modes, binary.packed_metadata, *_NO_HOOKS, *_NO_SCRATCH, *types
     return lambda values: launch(tiles.launched, 1, 1, stream(), *constant, (tiles.grid, tuple(values)))
 
 

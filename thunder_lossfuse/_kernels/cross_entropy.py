@@ -7,49 +7,51 @@ import torch
 import triton
 import triton.language as tl
 
-from thunder_lossfuse._kernels import STATISTICS, forecasts
-from thunder_lossfuse._kernels.forecasts import write_unless_prepared
+from thunder_lossfuse._core.tasks import CrossEntropy, Outputs, can_prepare, compute_dtype, row_shape
+from thunder_lossfuse._kernels import SAVED_STATS, preparation
 from thunder_lossfuse._kernels.launch import Launch, launcher, new, new_like, read, written
 from thunder_lossfuse._kernels.layout import Grid, Passes
 from thunder_lossfuse._kernels.logits import (
     INF,
     advance,
-    live_rows,
+    divided,
+    divisors,
     load_logits,
     load_row_values,
     merge_lanes,
     normalizer,
     number,
+    reduced,
     scaled,
     shift_of,
     softmax_times,
     spread,
     store_sum,
     through_scaling,
+    valid_rows,
 )
-from thunder_lossfuse._kernels.reduction import divided, divisors, reduced
+from thunder_lossfuse._kernels.preparation import write_unless_prepared
 from thunder_lossfuse._kernels.tiles import FIRST, ONLY, SECOND, Span, load, load_column, own_rows, per_lane, sweep
-from thunder_lossfuse._tasks import CrossEntropy, Outputs, can_prepare, compute_dtype, row_shape
 
-# The max, the sum, the target's mass, and the upstream value for which a gradient was prepared.
-_KEPT = tl.constexpr(STATISTICS[CrossEntropy])
+# The max, the sum, the target's mass, and the upstream gradient for which a gradient was prepared.
+_KEPT = tl.constexpr(SAVED_STATS[CrossEntropy])
 
 
 class _Job(NamedTuple):
-    scores: Any
+    logits: Any
     soft: Any
     class_weights: Any
-    partner: Any
+    multiplier: Any
     label: Any
     label_weight: Any
-    live: Any
+    valid: Any
     kept: Any
     share: Any
     divisor: Any
     host_divisor: Any
     stats: Any = None
     gradient: Any = None
-    forecast: Any = None
+    expected_upstream: Any = None
     losses: Any = None
     products: Any = None
     upstream: Any = None
@@ -72,7 +74,7 @@ def _dense_target(span: Span, job: _Job, like: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _label(grid: Grid, job: _Job, row: tl.tensor, exists: tl.tensor) -> tl.tuple:
-    """Each row's label, and the target there."""
+    """Loads each row's label, and the target's probability there."""
     index, on_label = 0, 0.0
     if job.label is not None:
         given = tl.load(job.label + row, exists, 0)
@@ -87,12 +89,12 @@ def _label(grid: Grid, job: _Job, row: tl.tensor, exists: tl.tensor) -> tl.tuple
 @triton.jit
 def _read(state: tl.tuple, span: Span, job: _Job) -> tl.tuple:
     largest, total, mass, weighted, products = state  # weighted is Σ target·(logit - max)
-    if job.partner is None:
-        logits = load_logits(span, job.scores)
+    if job.multiplier is None:
+        logits = load_logits(span, job.logits)
     else:
-        scores = load(span, job.scores)
-        products += tl.sum(scores * load(span, job.partner), 2)
-        logits = tl.where(span.mask, scaled(scores, job.scores), -INF)
+        raw_logits = load(span, job.logits)
+        products += tl.sum(raw_logits * load(span, job.multiplier), 2)
+        logits = tl.where(span.mask, scaled(raw_logits, job.logits), -INF)
     new_largest, total, shifted = advance(largest, total, logits)
     if job.soft is not None or job.share is not None:
         target = tl.where(span.mask, _dense_target(span, job, logits), 0.0)
@@ -106,20 +108,22 @@ def _read(state: tl.tuple, span: Span, job: _Job) -> tl.tuple:
 def _store(span: Span, job: _Job, gradient: tl.tensor) -> None:
     if job.products_upstream is not None:
         row, exists = own_rows(span.grid)
-        gradient += load(span, job.partner) * spread(load_row_values(span.grid, job.products_upstream, row, exists))
+        gradient += load(span, job.multiplier) * spread(load_row_values(span.grid, job.products_upstream, row, exists))
     store_sum(span, job, gradient)
 
 
 @triton.jit
-def _write_live(state: tl.tuple, span: Span, job: _Job, scale: tl.tensor, stats: tl.tuple, label: tl.tuple) -> tl.tuple:
+def _write_valid(
+    state: tl.tuple, span: Span, job: _Job, scale: tl.tensor, stats: tl.tuple, label: tl.tuple
+) -> tl.tuple:
     largest, total, mass = stats
-    logits = load_logits(span, job.scores)
+    logits = load_logits(span, job.logits)
     gradient = softmax_times(scale * mass, logits, largest, total)
     if job.label is not None:
         gradient = tl.where(span.columns == spread(label[0]), gradient - spread(scale * label[1]), gradient)
     if job.soft is not None or job.share is not None:
         gradient -= _dense_target(span, job, logits) * spread(scale)
-    _store(span, job, through_scaling(job.scores, logits, gradient))
+    _store(span, job, through_scaling(job.logits, logits, gradient))
     return state
 
 
@@ -134,7 +138,7 @@ def _write_gradient(
     grid: Grid,
     job: _Job,
     rows: tl.tensor,
-    live: tl.tensor,
+    valid: tl.tensor,
     upstream: tl.tensor,
     stats: tl.tuple,
     label: tl.tuple,
@@ -142,26 +146,26 @@ def _write_gradient(
 ) -> None:
     """Both passes call this, so a prepared gradient has the bits of a fresh one."""
     scale = divided(job, upstream)
-    sweep(_write_live, (), grid, job, job.gradient, rows & live, visit, (scale, stats, label))
-    if job.live is not None:
-        sweep(_write_ignored, (), grid, job, job.gradient, rows & ~live, visit, ())
+    sweep(_write_valid, (), grid, job, job.gradient, rows & valid, visit, (scale, stats, label))
+    if job.valid is not None:
+        sweep(_write_ignored, (), grid, job, job.gradient, rows & ~valid, visit, ())
 
 
 @triton.jit
 def cross_entropy_forward(grid: Grid, job: _Job) -> None:
     row, exists = own_rows(grid)
-    live = live_rows(job, row, exists)
-    forecast = 0.0 if job.forecast is None else tl.load(job.forecast + 1).to(grid.dtype)
+    valid = valid_rows(job, row, exists)
+    expected_upstream = 0.0 if job.expected_upstream is None else tl.load(job.expected_upstream + 1).to(grid.dtype)
     label = _label(grid, job, row, exists)
     if job.label is not None:  # early, to arrive while the row is read
-        at_label = load_column(grid, job.scores, label[0], live)
+        at_label = load_column(grid, job.logits, label[0], valid)
     zeros = per_lane(grid, 0)
     visit: tl.constexpr = ONLY if job.gradient is None else FIRST
     state = (per_lane(grid, -INF), zeros, zeros, zeros, zeros)
-    state = sweep(_read, state, grid, job, job.scores, live if job.partner is None else exists, visit, ())
+    state = sweep(_read, state, grid, job, job.logits, valid if job.multiplier is None else exists, visit, ())
     lane_largest, lane_total, lane_mass, lane_weighted, lane_products = state
     largest, total = merge_lanes(lane_largest, lane_total)
-    total = tl.where(live, normalizer(largest, total), 1.0)
+    total = tl.where(valid, normalizer(largest, total), 1.0)
 
     mass = tl.zeros_like(total)
     losses = tl.zeros_like(total)
@@ -170,25 +174,25 @@ def cross_entropy_forward(grid: Grid, job: _Job) -> None:
         weighted = tl.sum(lane_weighted + lane_mass * (shift_of(lane_largest) - shift_of(largest)[:, None]), 1)
         losses = mass * tl.log(total) - weighted
     if job.label is not None:
-        losses += label[1] * (tl.log(total) - (scaled(at_label, job.scores) - largest))
+        losses += label[1] * (tl.log(total) - (scaled(at_label, job.logits) - largest))
         mass += label[1]
-    tl.store(job.losses + row, divided(job, tl.where(live, losses, 0.0)), exists)
-    if job.partner is not None:
+    tl.store(job.losses + row, divided(job, tl.where(valid, losses, 0.0)), exists)
+    if job.multiplier is not None:
         tl.store(job.products + row, tl.sum(lane_products, 1), exists)
 
     stats = job.stats + row * _KEPT
     tl.store(stats, largest, exists)
     tl.store(stats + 1, total, exists)
-    tl.store(stats + 2, tl.where(live, mass, 0.0), exists)
-    upstream = tl.zeros_like(total) + forecast
+    tl.store(stats + 2, tl.where(valid, mass, 0.0), exists)
+    upstream = tl.zeros_like(total) + expected_upstream
     tl.store(stats + 3, upstream, exists)
-    if job.forecast is not None:
-        rows = exists & (upstream == upstream)  # none without a forecast
-        _write_gradient(grid, job, rows, live, upstream, (largest, total, mass), label, SECOND)
+    if job.expected_upstream is not None:
+        rows = exists & (upstream == upstream)  # none if no upstream gradient is expected
+        _write_gradient(grid, job, rows, valid, upstream, (largest, total, mass), label, SECOND)
     if job.upstream is not None:
         upstream = load_row_values(grid, job.upstream, row, exists)
-        tl.debug_barrier()  # the gradient replaces scores that another warp may still read
-        _write_gradient(grid, job, exists, live, upstream, (largest, total, mass), label, SECOND)
+        tl.debug_barrier()  # the gradient replaces logits that another warp may still read
+        _write_gradient(grid, job, exists, valid, upstream, (largest, total, mass), label, SECOND)
 
 
 @triton.jit
@@ -199,7 +203,7 @@ def _write_from_statistics(grid: Grid, job: _Job) -> None:
     total = load_row_values(grid, job.stats + 1, row * _KEPT, exists)
     mass = load_row_values(grid, job.stats + 2, row * _KEPT, exists)
     label = _label(grid, job, row, exists)
-    _write_gradient(grid, job, exists, live_rows(job, row, exists), upstream, (largest, total, mass), label, ONLY)
+    _write_gradient(grid, job, exists, valid_rows(job, row, exists), upstream, (largest, total, mass), label, ONLY)
 
 
 @triton.jit
@@ -208,23 +212,23 @@ def cross_entropy_backward(grid: Grid, job: _Job) -> None:
 
 
 def _job(task: CrossEntropy, **rest: Any) -> _Job:
-    shape, weights = task.scores.shape, task.class_weights
+    shape, weights = task.logits.shape, task.class_weights
     if weights is not None:
         weights = weights.as_strided(shape, [weights.stride(0) * (dim in task.dims) for dim in range(len(shape))])
-    partner = None if task.partner is None else task.partner.expand(shape)
-    matrices = read(task.scores, task.scaling), read(task.soft), read(weights), read(partner)
-    return _Job(*matrices, task.label, task.label_weight, task.live, task.kept, task.share, *divisors(task), **rest)
+    multiplier = None if task.multiplier is None else task.multiplier.expand(shape)
+    matrices = read(task.logits, task.scaling), read(task.soft), read(weights), read(multiplier)
+    return _Job(*matrices, task.label, task.label_weight, task.valid, task.kept, task.share, *divisors(task), **rest)
 
 
 @launcher
 def _forward(task: CrossEntropy, gradient: torch.Tensor | None, **rest: Any) -> Launch:
-    rows, dtype = row_shape(task.scores.shape, task.dims), compute_dtype(task.dtype)
+    rows, dtype = row_shape(task.logits.shape, task.dims), compute_dtype(task.dtype)
     job = _job(
         task,
         stats=new((*rows, _KEPT.value), dtype),
         gradient=written(gradient),
         losses=new(rows, dtype if task.sums else task.dtype),
-        products=None if task.partner is None else new(rows, dtype),
+        products=None if task.multiplier is None else new(rows, dtype),
         **rest,
     )
     # The tile decides the order of the sums, so it must not depend on whether this call prepares.
@@ -234,15 +238,15 @@ def _forward(task: CrossEntropy, gradient: torch.Tensor | None, **rest: Any) -> 
 
 @launcher
 def _backward(task: CrossEntropy, gradient: torch.Tensor | None, addend: torch.Tensor | None, **rest: Any) -> Launch:
-    output = written(new_like(task.scores) if gradient is None else gradient)
+    output = written(new_like(task.logits) if gradient is None else gradient)
     job = _job(task, gradient=output, addend=read(addend), sums=task.sums, **rest)
-    passes = Passes.WRITE if job.forecast is None else Passes.SELDOM_WRITE
+    passes = Passes.WRITE if job.expected_upstream is None else Passes.SELDOM_WRITE
     return Launch(cross_entropy_backward, job, task.dims[0], compute_dtype(task.dtype), passes)
 
 
 def forward(task: CrossEntropy, prepare: bool = False) -> Outputs:
-    gradient, forecast = forecasts.reserve(task.scores, task.dims[0]) if prepare else (None, None)
-    made = _forward(task, gradient=None if forecast is None else gradient, forecast=forecast)
+    gradient, expected_upstream = preparation.reserve(task.logits, task.dims[0]) if prepare else (None, None)
+    made = _forward(task, gradient=None if expected_upstream is None else gradient, expected_upstream=expected_upstream)
     return Outputs(reduced(task, made["losses"]), made["stats"], gradient, made.get("products"))
 
 
@@ -254,18 +258,20 @@ def backward(
     prepared: torch.Tensor | None = None,
     products_upstream: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """The scores' gradient. A `prepared` one excludes an `addend`."""
-    gradient, forecast = forecasts.claim(prepared, task.dims[0])
+    """Returns the logits' gradient. It takes a `prepared` gradient or an `addend`, never both."""
+    gradient, expected_upstream = preparation.claim(prepared, task.dims[0])
     upstreams = {"upstream": upstream, "products_upstream": products_upstream}
-    return _backward(task, gradient=gradient, addend=addend, forecast=forecast, stats=stats, **upstreams)["gradient"]
+    return _backward(
+        task, gradient=gradient, addend=addend, expected_upstream=expected_upstream, stats=stats, **upstreams
+    )["gradient"]
 
 
 def of_chunk(task: CrossEntropy, upstream: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each row's loss and statistics. Given each row's `upstream`, it overwrites the scores with their gradient."""
-    made = _forward(task, gradient=None if upstream is None else task.scores, upstream=upstream)
+    """Returns each row's loss and statistics. Given `upstream`, it overwrites the logits with their gradient."""
+    made = _forward(task, gradient=None if upstream is None else task.logits, upstream=upstream)
     return made["losses"], made["stats"]
 
 
 def of_block(task: CrossEntropy, stats: torch.Tensor, upstream: torch.Tensor) -> None:
-    """Overwrites some classes' scores with their gradient, given the whole rows' statistics."""
-    _backward(replace(task, sums=False), gradient=task.scores, addend=None, stats=stats, upstream=upstream)
+    """Overwrites some classes' logits with their gradient, given the statistics of the whole rows."""
+    _backward(replace(task, sums=False), gradient=task.logits, addend=None, stats=stats, upstream=upstream)

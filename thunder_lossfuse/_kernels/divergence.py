@@ -6,13 +6,16 @@ import torch
 import triton
 import triton.language as tl
 
-from thunder_lossfuse._kernels import STATISTICS
+from thunder_lossfuse._core.tasks import Divergence, Outputs, compute_dtype, row_shape
+from thunder_lossfuse._kernels import SAVED_STATS
 from thunder_lossfuse._kernels.launch import Launch, launcher, new, new_like, read, written
 from thunder_lossfuse._kernels.layout import Grid, Passes
 from thunder_lossfuse._kernels.logits import (
     HEADROOM,
     INF,
     advance,
+    divided,
+    divisors,
     exp,
     load_logits,
     load_row_values,
@@ -20,16 +23,16 @@ from thunder_lossfuse._kernels.logits import (
     merge_lanes,
     normalizer,
     rebased,
+    reduced,
     shift_of,
     softmax_times,
-    store_gradient,
+    store_sum,
+    through_scaling,
 )
-from thunder_lossfuse._kernels.reduction import divided, divisors, reduced
 from thunder_lossfuse._kernels.tiles import FIRST, ONLY, SECOND, Span, load, own_rows, per_lane, store, sweep
-from thunder_lossfuse._tasks import Divergence, Outputs, compute_dtype, row_shape
 
 # The max and the sum of q, then of p. If p is not logits, its sum is its mass.
-_KEPT = tl.constexpr(STATISTICS[Divergence])
+_KEPT = tl.constexpr(SAVED_STATS[Divergence])
 
 
 class _Job(NamedTuple):
@@ -51,7 +54,7 @@ class _Job(NamedTuple):
 
 @triton.jit
 def _load_p(span: Span, job: _Job) -> tl.tuple:
-    """A target that is not logits, and its log."""
+    """Loads a target that is not logits, and its log."""
     if job.log_target:
         log_p = load(span, job.target, -INF)
         p = exp(log_p)
@@ -69,7 +72,7 @@ def _terms(job: _Job, p: tl.tensor, log_p: tl.tensor, log_q: tl.tensor) -> tl.te
 
 @triton.jit
 def _moved(job: _Job, state: tl.tuple, q_largest: tl.tensor, p_largest: tl.tensor) -> tl.tensor:
-    """The lanes' sums of terms, shifted by new maxima."""
+    """Shifts the lanes' sums of terms to new maxima."""
     old_q_largest, _, old_p_largest, mass, summed = state
     move = shift_of(q_largest) - shift_of(old_q_largest)
     if job.p_is_logits:
@@ -99,7 +102,7 @@ def _read(state: tl.tuple, span: Span, job: _Job) -> tl.tuple:
 
 @triton.jit
 def _distributions(span: Span, job: _Job, stats: tl.tuple) -> tl.tuple:
-    """p, log p and log q, and then q and p before any softmax."""
+    """Returns p, log p and log q, and then q and p as they were before any softmax."""
     q_largest, q_total, p_largest, p_total = stats
     q_logits = load_logits(span, job.input)
     log_q = log_softmax(q_logits, q_largest, q_total) if job.q_is_logits else q_logits
@@ -154,7 +157,7 @@ def _scale(grid: Grid, job: _Job) -> tl.tensor:
 
 @triton.jit
 def _before_softmax(span: Span, job: _Job, stats: tl.tuple) -> tl.tuple:
-    """The gradient of an operand's log-probabilities, or of the operand if it is not logits; and the operand."""
+    """Returns the gradient of an operand's log-probabilities, or its own if it is not logits; and the operand."""
     p, log_p, log_q, q_logits, p_logits = _distributions(span, job, stats)
     scale = _scale(span.grid, job) if job.sums else load(span, job.upstream)
     if job.for_q:
@@ -179,7 +182,7 @@ def _write_gradient(state: tl.tuple, span: Span, job: _Job, stats: tl.tuple, sum
         gradient -= softmax_times(summed, logits, stats[0], stats[1])
     elif not job.for_q and job.p_is_logits:
         gradient -= softmax_times(summed, logits, stats[2], stats[3])
-    store_gradient(span, job, job.input if job.for_q else job.target, logits, gradient)
+    store_sum(span, job, through_scaling(job.input if job.for_q else job.target, logits, gradient))
     return state
 
 
@@ -247,7 +250,7 @@ def backward(
     addend: torch.Tensor | None = None,
     for_input: bool = True,
 ) -> torch.Tensor:
-    """The gradient of the input, or of the target."""
+    """Returns the gradient of the input, or of the target."""
     gradient = _backward(task, stats=stats, upstream=upstream, addend=addend, for_input=for_input)["gradient"]
     operand = task.input if for_input else task.target
     if gradient.shape == operand.shape:

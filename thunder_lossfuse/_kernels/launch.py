@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import triton.language as tl
 
+from thunder_lossfuse._core.tasks import UNSCALED, Scaling, Task
 from thunder_lossfuse._kernels import binaries
 from thunder_lossfuse._kernels.layout import Passes, Placement, tiling
-from thunder_lossfuse._tasks import UNSCALED, Scaling, Task
 
 _COARSEST_ALIGNMENT = 64  # bytes: a vector's 8 elements in fp64
 _MOST_PLANS = 1024  # of one kernel
@@ -84,7 +84,7 @@ def launcher(describe: Callable[..., Launch]) -> Callable[..., Named]:
 
 
 def _signature(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """What a plan may depend on."""
+    """A plan may depend on nothing else of a tensor."""
     address = tensor.data_ptr()
     alignment = address % _COARSEST_ALIGNMENT if address else None
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.get_device(), alignment, tensor.is_neg()
@@ -102,7 +102,7 @@ def _placement(operand: Operand, is_copied: bool) -> Placement:
 
 
 class _Plan:
-    """Holds no tensor."""
+    """All of a launch but the addresses. It holds no tensor."""
 
     def __init__(self, launch: Launch) -> None:
         fields = dict(zip(type(launch.job).__annotations__, launch.job, strict=True))

@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from thunder_lossfuse._tasks import Scaling
+from thunder_lossfuse._core.tasks import Scaling
 
 _VECTOR_BYTES = 16
 _STORE_BYTES = 256  # stores that start at such a boundary fill whole cache lines
@@ -91,7 +91,7 @@ def _resources(device: torch.device) -> tuple[int, int]:
 
 
 def _row_axes(shape: Sequence[int], dim: int, matrices: Sequence[Placement]) -> list[tuple[int, list[int]]]:
-    """The size and the strides of each row dimension, merged where all matrices allow it; at least two."""
+    """Returns the size and strides of at least two row dimensions, merged where all matrices allow it."""
     axes: list[tuple[int, list[int]]] = []
     for axis, size in enumerate(shape):
         if axis == dim or size == 1:
@@ -106,7 +106,7 @@ def _row_axes(shape: Sequence[int], dim: int, matrices: Sequence[Placement]) -> 
 
 
 def _tile(passes: Passes, classes: int, read_bytes: int, is_capped: bool, device: torch.device) -> tuple[int, int, int]:
-    """The warps of a program, and the rows and columns that it holds at once. The rules are fitted on an H100."""
+    """Returns a program's warps, and the rows and columns that it holds at once. The rules are fitted on an H100."""
     width = triton.next_power_of_2(max(classes, 1))
     # A thread's share is bounded by its registers.
     per_thread = 8 if read_bytes >= 8 else 16
@@ -127,7 +127,7 @@ def _tile(passes: Passes, classes: int, read_bytes: int, is_capped: bool, device
 
 
 def _tile_across_rows(classes: int, width: int, read_bytes: int) -> tuple[int, int, int]:
-    """For rows whose neighbours, and not whose classes, are next to each other in memory."""
+    """Chooses a tile for a matrix whose rows, and not whose classes, are next to each other in memory."""
     if classes > _LONG_ROW:  # a lane adds its tiles one by one, and thousands of equal terms would lose digits
         return 32, 16, 512 if read_bytes >= 8 else 1024
     return 8, max(32, 2048 // width), min(64, width)
@@ -146,7 +146,7 @@ def tiling(
     dtype: torch.dtype,
     device: torch.device,
 ) -> Tiling | None:
-    """None if the rows must be made contiguous first. `read_bytes` are read for each element of the first matrix."""
+    """Returns None if the rows must be made contiguous first. `read_bytes` is the sum over all operands."""
     axes, classes = _row_axes(shape, dim, matrices), shape[dim]
     if len(axes) > 2:
         return None

@@ -1,11 +1,13 @@
-"""On the device: scores read as logits, their running statistics, and the way back for a gradient."""
+"""On the device: loading and scaling logits, the running max and sum of a softmax, and a gradient's last steps."""
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from thunder_lossfuse._core.tasks import CrossEntropy, Divergence
 from thunder_lossfuse._kernels.layout import Grid, Matrix
 from thunder_lossfuse._kernels.tiles import Span, load, store
 
@@ -36,17 +38,17 @@ def _tanh(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def scaled(scores: tl.tensor, matrix: Matrix) -> tl.tensor:
+def scaled(logits: tl.tensor, matrix: Matrix) -> tl.tensor:
     if matrix.is_scaled:
-        scores = scores * number(matrix.scale, scores)
+        logits = logits * number(matrix.scale, logits)
     if matrix.is_capped:
-        scores = _tanh(scores) * number(matrix.cap, scores)
-    return scores
+        logits = _tanh(logits) * number(matrix.cap, logits)
+    return logits
 
 
 @triton.jit
 def load_logits(span: Span, matrix: Matrix) -> tl.tensor:
-    """-inf outside the span."""
+    """Loads and scales a span's logits, with -inf outside it."""
     if matrix.is_scaled or matrix.is_capped:
         logits = tl.where(span.mask, scaled(load(span, matrix), matrix), -INF)
     else:
@@ -55,23 +57,18 @@ def load_logits(span: Span, matrix: Matrix) -> tl.tensor:
 
 
 @triton.jit
-def store_gradient(span: Span, job: tl.tuple, scores: Matrix, logits: tl.tensor, gradient: tl.tensor) -> None:
-    """Takes the logits' gradient back through the scaling, adds `job.addend`, and rounds once."""
-    store_sum(span, job, through_scaling(scores, logits, gradient))
-
-
-@triton.jit
-def through_scaling(scores: Matrix, logits: tl.tensor, gradient: tl.tensor) -> tl.tensor:
-    if scores.is_capped:
-        cap = number(scores.cap, logits)
+def through_scaling(matrix: Matrix, logits: tl.tensor, gradient: tl.tensor) -> tl.tensor:
+    if matrix.is_capped:
+        cap = number(matrix.cap, logits)
         gradient = gradient * ((cap - logits) * (1 + logits * (1 / cap)))
-    if scores.is_scaled:
-        gradient = gradient * number(scores.scale, logits)
+    if matrix.is_scaled:
+        gradient = gradient * number(matrix.scale, logits)
     return gradient
 
 
 @triton.jit
 def store_sum(span: Span, job: tl.tuple, gradient: tl.tensor) -> None:
+    """Adds any `job.addend` before the one rounding."""
     if job.addend is not None:
         gradient += load(span, job.addend)
     store(span, job.gradient, gradient)
@@ -79,19 +76,19 @@ def store_sum(span: Span, job: tl.tuple, gradient: tl.tensor) -> None:
 
 @triton.jit
 def shift_of(largest: tl.tensor) -> tl.tensor:
-    """What is subtracted before `exp`. A lane may have seen only -inf so far."""
+    """Returns what to subtract before `exp`. A lane may have seen only -inf so far."""
     return tl.where(tl.abs(largest) == INF, 0.0, largest)
 
 
 @triton.jit
 def rebased(total: tl.tensor, largest: tl.tensor, new_largest: tl.tensor) -> tl.tensor:
-    """A sum of exponentials, shifted by a new max."""
+    """Shifts a sum of exponentials to a new max."""
     return total * exp(largest - shift_of(new_largest))
 
 
 @triton.jit
 def advance(largest: tl.tensor, total: tl.tensor, logits: tl.tensor) -> tl.tuple:
-    """Each lane's max and Σ exp(logit - max) after a tile, and the tile less that max."""
+    """Returns each lane's max and Σ exp(logit - max) after a tile, and the tile less that max."""
     new_largest = tl.maximum(largest, tl.max(logits, 2))
     shifted = logits - shift_of(new_largest)[:, :, None]
     return new_largest, rebased(total, largest, new_largest) + tl.sum(exp(shifted), 2), shifted
@@ -105,7 +102,7 @@ def merge_lanes(largest: tl.tensor, total: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def normalizer(largest: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """The sum that a softmax divides by. As in eager, a row with an infinite max is NaN throughout."""
+    """Returns the sum that a softmax divides by. As in eager, a row with an infinite max is NaN throughout."""
     return tl.where(tl.abs(largest) == INF, float("nan"), total)
 
 
@@ -130,5 +127,30 @@ def load_row_values(grid: Grid, pointer: tl.tensor, row: tl.tensor, rows: tl.ten
 
 
 @triton.jit
-def live_rows(job: tl.tuple, row: tl.tensor, exists: tl.tensor) -> tl.tensor:
-    return exists if job.live is None else tl.load(job.live + row, exists, 0) != 0
+def valid_rows(job: tl.tuple, row: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    return exists if job.valid is None else tl.load(job.valid + row, exists, 0) != 0
+
+
+def divisors(task: CrossEntropy | Divergence) -> tuple[torch.Tensor | None, float | None]:
+    """Returns a job's `divisor` and `host_divisor`. Kernels divide each row's loss, and torch adds the rows up."""
+    if isinstance(task.divisor, torch.Tensor) or task.divisor is None:
+        return task.divisor, None
+    return None, float(task.divisor)
+
+
+@triton.jit
+def divided(job: tl.tuple, values: tl.tensor) -> tl.tensor:
+    if job.divisor is not None:
+        values /= tl.load(job.divisor)
+    if job.host_divisor is not None:
+        values /= number(job.host_divisor, values)
+    return values
+
+
+def reduced(task: CrossEntropy | Divergence, losses: torch.Tensor) -> torch.Tensor:
+    if not task.sums:
+        return losses
+    total = losses.sum()
+    if task.divisor is not None and not losses.numel():
+        total = total / task.divisor
+    return total if total.dtype is task.dtype else total.to(task.dtype)

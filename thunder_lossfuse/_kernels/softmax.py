@@ -6,7 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from thunder_lossfuse._kernels import STATISTICS
+from thunder_lossfuse._core.tasks import Outputs, Softmax, compute_dtype, row_shape, saves_result
+from thunder_lossfuse._kernels import SAVED_STATS
 from thunder_lossfuse._kernels.launch import Launch, launcher, new, new_like, read, written
 from thunder_lossfuse._kernels.layout import Grid, Passes
 from thunder_lossfuse._kernels.logits import (
@@ -20,16 +21,16 @@ from thunder_lossfuse._kernels.logits import (
     shift_of,
     softmax_times,
     spread,
-    store_gradient,
+    store_sum,
+    through_scaling,
 )
 from thunder_lossfuse._kernels.tiles import FIRST, ONLY, SECOND, Span, load, own_rows, per_lane, store, sweep
-from thunder_lossfuse._tasks import Outputs, Softmax, compute_dtype, row_shape, saves_result
 
-_KEPT = tl.constexpr(STATISTICS[Softmax])  # the max and the sum
+_KEPT = tl.constexpr(SAVED_STATS[Softmax])  # the max and the sum
 
 
 class _Job(NamedTuple):
-    scores: Any  # the softmax itself in a backward pass without `stats`
+    logits: Any  # the softmax itself in a backward pass without `stats`
     stats: Any
     result: Any = None
     upstream: Any = None
@@ -40,13 +41,13 @@ class _Job(NamedTuple):
 
 @triton.jit
 def _read(state: tl.tuple, span: Span, job: _Job) -> tl.tuple:
-    largest, total, _ = advance(state[0], state[1], load_logits(span, job.scores))
+    largest, total, _ = advance(state[0], state[1], load_logits(span, job.logits))
     return largest, total
 
 
 @triton.jit
 def _write(state: tl.tuple, span: Span, job: _Job, largest: tl.tensor, total: tl.tensor) -> tl.tuple:
-    logits = load_logits(span, job.scores)
+    logits = load_logits(span, job.logits)
     if job.form == "softmax":
         store(span, job.result, softmax_times(1.0, logits, largest, total))
     else:
@@ -58,7 +59,7 @@ def _write(state: tl.tuple, span: Span, job: _Job, largest: tl.tensor, total: tl
 def softmax_forward(grid: Grid, job: _Job) -> None:
     row, exists = own_rows(grid)
     visit: tl.constexpr = ONLY if job.form == "logsumexp" else FIRST
-    largest, total = sweep(_read, (per_lane(grid, -INF), per_lane(grid, 0)), grid, job, job.scores, exists, visit, ())
+    largest, total = sweep(_read, (per_lane(grid, -INF), per_lane(grid, 0)), grid, job, job.logits, exists, visit, ())
     largest, total = merge_lanes(largest, total)
     if job.form == "logsumexp":
         tl.store(job.result + row, shift_of(largest) + tl.log(total), exists)
@@ -73,10 +74,10 @@ def softmax_forward(grid: Grid, job: _Job) -> None:
 @triton.jit
 def _probabilities(span: Span, job: _Job, largest: tl.tensor, total: tl.tensor) -> tl.tuple:
     if job.stats is None:
-        probabilities = load(span, job.scores)
+        probabilities = load(span, job.logits)
         logits = probabilities  # only a cap would look at them
     else:
-        logits = load_logits(span, job.scores)
+        logits = load_logits(span, job.logits)
         probabilities = softmax_times(1.0, logits, largest, total)
     return probabilities, logits
 
@@ -100,7 +101,7 @@ def _write_gradient(
         gradient = load(span, job.upstream) - probabilities * spread(summed)
     else:
         gradient = probabilities * spread(summed)
-    store_gradient(span, job, job.scores, logits, gradient)
+    store_sum(span, job, through_scaling(job.logits, logits, gradient))
     return state
 
 
@@ -122,19 +123,19 @@ def softmax_backward(grid: Grid, job: _Job) -> None:
 
 @launcher
 def _forward(task: Softmax) -> Launch:
-    scores, dtype = task.scores, compute_dtype(task.dtype)
-    rows, reduces = row_shape(scores.shape, task.dims), task.form == "logsumexp"
-    stats = None if saves_result(task, scores.dtype) else new((*rows, _KEPT.value), dtype)
-    result = new(rows, task.dtype) if reduces else written(new(scores.shape, task.dtype))
-    job = _Job(read(scores, task.scaling), stats, result, form=task.form)
+    logits, dtype = task.logits, compute_dtype(task.dtype)
+    rows, reduces = row_shape(logits.shape, task.dims), task.form == "logsumexp"
+    stats = None if saves_result(task, logits.dtype) else new((*rows, _KEPT.value), dtype)
+    result = new(rows, task.dtype) if reduces else written(new(logits.shape, task.dtype))
+    job = _Job(read(logits, task.scaling), stats, result, form=task.form)
     return Launch(softmax_forward, job, task.dims[0], dtype, Passes.READ if reduces else Passes.READ_THEN_WRITE)
 
 
 @launcher
 def _backward(task: Softmax, stats: torch.Tensor | None, upstream: torch.Tensor, addend: torch.Tensor | None) -> Launch:
     reduces = task.form == "logsumexp"
-    given, gradient = upstream if reduces else read(upstream), written(new_like(task.scores))
-    job = _Job(read(task.scores, task.scaling), stats, None, given, read(addend), gradient, task.form)
+    given, gradient = upstream if reduces else read(upstream), written(new_like(task.logits))
+    job = _Job(read(task.logits, task.scaling), stats, None, given, read(addend), gradient, task.form)
     passes = Passes.WRITE if reduces else Passes.READ_THEN_WRITE
     return Launch(softmax_backward, job, task.dims[0], compute_dtype(task.dtype), passes)
 
@@ -148,5 +149,5 @@ def forward(task: Softmax) -> Outputs:
 def backward(
     task: Softmax, stats: torch.Tensor | None, upstream: torch.Tensor, addend: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """Without `stats`, the task holds the result in place of the scores."""
+    """Without `stats`, the task holds the result in place of the logits."""
     return _backward(task, stats=stats, upstream=upstream, addend=addend)["gradient"]

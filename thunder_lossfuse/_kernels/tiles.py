@@ -37,7 +37,7 @@ def _position(grid: Grid) -> tl.tuple:
 
 @triton.jit
 def own_rows(grid: Grid) -> tl.tuple:
-    """The numbers of this program's rows, and which of them exist."""
+    """Returns the numbers of this program's rows, and which of them exist."""
     outer, inner = _position(grid)
     return outer * grid.inner + inner, inner < grid.inner
 
@@ -50,14 +50,12 @@ def _row_starts(grid: Grid, matrix: Matrix) -> tl.tensor:
 
 @triton.jit
 def load_column(grid: Grid, matrix: Matrix, column: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    """One element of each row."""
     addresses = _row_starts(grid, matrix) + column * matrix.class_stride
     return tl.load(addresses, rows & (column < grid.classes), 0.0).to(grid.dtype)
 
 
 @triton.jit
 def load_columns(grid: Grid, matrix: Matrix, columns: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    """A few elements of each row."""
     addresses = _row_starts(grid, matrix)[:, None] + columns * matrix.class_stride
     return tl.load(addresses, rows[:, None] & (columns < grid.classes), 0.0).to(grid.dtype)
 

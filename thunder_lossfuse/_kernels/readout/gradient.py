@@ -1,11 +1,11 @@
-"""On the device: the readers' gradients, summed and rounded once."""
+"""On the device: the gradients of a readout's statistics, summed and rounded once. `which` picks one of the logits."""
 
 import triton
 import triton.language as tl
 
 from thunder_lossfuse._kernels.layout import Grid
 from thunder_lossfuse._kernels.logits import INF, log_softmax, softmax_times, spread, store_sum, through_scaling
-from thunder_lossfuse._kernels.readout.job import Job, class_weights_in, is_trained, load_views, log_ratio, reader_at
+from thunder_lossfuse._kernels.readout.job import Job, all_logits, class_weights_in, is_trained, log_ratio, statistic_at
 from thunder_lossfuse._kernels.tiles import Span, sweep
 
 
@@ -16,51 +16,51 @@ def _weight(grid: Grid, job: Job, place: tl.constexpr, row: tl.tensor, rows: tl.
 
 @triton.jit
 def _upstream(
-    reader: tl.constexpr, grid: Grid, job: Job, row: tl.tensor, rows: tl.tensor, largest: tl.tuple, value: tl.tensor
+    statistic: tl.constexpr, grid: Grid, job: Job, row: tl.tensor, rows: tl.tensor, largest: tl.tuple, value: tl.tensor
 ) -> tl.tensor:
-    """Before the common factor. It is NaN where all of eager's row would be."""
+    """Returns a statistic's upstream gradient, but for the common factor. It is NaN where eager's row would be."""
     upstream = tl.zeros_like(value)
-    if reader.weight is not None:
-        upstream = _weight(grid, job, reader.weight, row, rows)
-    if reader.slope is not None:
-        slope = _weight(grid, job, reader.slope, row, rows)
+    if statistic.weight is not None:
+        upstream = _weight(grid, job, statistic.weight, row, rows)
+    if statistic.slope is not None:
+        slope = _weight(grid, job, statistic.slope, row, rows)
         upstream += tl.where(slope == 0, 0.0, slope * value)
-    if reader.partner is not None:
-        is_spoilt = (tl.abs(largest[reader.view]) == INF) | (tl.abs(largest[reader.partner]) == INF)
+    if statistic.q is not None:
+        is_undefined = (tl.abs(largest[statistic.p]) == INF) | (tl.abs(largest[statistic.q]) == INF)
     else:
-        is_spoilt = value != value
-    return tl.where(is_spoilt & (upstream != 0), float("nan"), upstream)
+        is_undefined = value != value
+    return tl.where(is_undefined & (upstream != 0), float("nan"), upstream)
 
 
 @triton.jit
-def _label(reader: tl.constexpr, grid: Grid, job: Job, row: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    """-1 for none. In a block of the classes, a label may well be outside."""
+def _label(statistic: tl.constexpr, grid: Grid, job: Job, row: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """Loads the statistic's label, or -1. In a block of the classes, a label may well be outside."""
     label = tl.full((grid.rows,), -1, tl.int64)
-    if reader.label is not None:
-        label = tl.load(job.labels + row * job.label_count + reader.label, rows, -1)
+    if statistic.label is not None:
+        label = tl.load(job.labels + row * job.label_count + statistic.label, rows, -1)
     return tl.where((label >= 0) & (label < grid.classes), label, -1).to(grid.classes.dtype)
 
 
 @triton.jit
-def _softmax_share(reader: tl.constexpr, view: tl.constexpr, upstream: tl.tensor, mass: tl.tensor) -> tl.tensor:
-    """The multiple of the view's softmax in a reader's gradient."""
+def _softmax_share(statistic: tl.constexpr, which: tl.constexpr, upstream: tl.tensor, mass: tl.tensor) -> tl.tensor:
+    """Returns the multiple of these logits' softmax that a statistic's gradient holds."""
     share = tl.zeros_like(upstream)
-    if reader.view == view:
-        if reader.statistic == "logsumexp":
+    if statistic.p == which:
+        if statistic.name == "logsumexp":
             share = upstream
-        elif reader.statistic == "log_prob":
+        elif statistic.name == "log_prob":
             share = -upstream
-        elif reader.statistic == "log_prob_sum":
+        elif statistic.name == "log_prob_sum":
             share = -upstream * mass
-    elif reader.partner == view and reader.trains_partner:
+    elif statistic.q == which and statistic.trains_q:
         share = upstream
     return share
 
 
 @triton.jit
 def _with_term(
-    reader: tl.constexpr,
-    view: tl.constexpr,
+    statistic: tl.constexpr,
+    which: tl.constexpr,
     gradient: tl.tensor,
     span: Span,
     job: Job,
@@ -68,43 +68,45 @@ def _with_term(
     stats: tl.tuple,
     own: tl.tuple,
 ) -> tl.tensor:
-    """Adds the rest of a reader's gradient for the view."""
+    """Adds the rest of a statistic's gradient for these logits."""
     upstream, label, value = own
     largest, totals = stats[0], stats[1]
-    if reader.partner is None:
-        if reader.view == view and reader.label is not None:
+    if statistic.q is None:
+        if statistic.p == which and statistic.label is not None:
             gradient = tl.where(span.columns == spread(label), gradient + spread(upstream), gradient)
-        if reader.view == view and reader.statistic == "log_prob_sum":
+        if statistic.p == which and statistic.name == "log_prob_sum":
             gradient += class_weights_in(span, job) * spread(upstream)
     else:
-        p = softmax_times(upstream, logits[reader.view], largest[reader.view], totals[reader.view])
-        # The other scores may be NaN in a row that this reader leaves out.
-        if reader.view == view and reader.trains_view:
-            log_p = log_softmax(logits[view], largest[view], totals[view])
-            log_q = log_softmax(logits[reader.partner], largest[reader.partner], totals[reader.partner])
-            gradient += tl.where(spread(upstream == 0), 0.0, p * (log_ratio(reader, log_p, log_q) - spread(value)))
-        elif reader.view != view and reader.partner == view and reader.trains_partner:
+        p = softmax_times(upstream, logits[statistic.p], largest[statistic.p], totals[statistic.p])
+        # The teacher's logits may be NaN in a row that this statistic leaves out.
+        if statistic.p == which and statistic.trains_p:
+            log_p = log_softmax(logits[which], largest[which], totals[which])
+            log_q = log_softmax(logits[statistic.q], largest[statistic.q], totals[statistic.q])
+            gradient += tl.where(spread(upstream == 0), 0.0, p * (log_ratio(statistic, log_p, log_q) - spread(value)))
+        elif statistic.p != which and statistic.q == which and statistic.trains_q:
             gradient -= tl.where(spread(upstream == 0), 0.0, p)
     return gradient
 
 
 @triton.jit
-def _for_view(
-    view: tl.constexpr, span: Span, job: Job, logits: tl.tuple, stats: tl.tuple, shares: tl.tuple, owns: tl.tuple
+def _of_logits(
+    which: tl.constexpr, span: Span, job: Job, logits: tl.tuple, stats: tl.tuple, shares: tl.tuple, owns: tl.tuple
 ) -> tl.tensor:
-    gradient = softmax_times(shares[view], logits[view], stats[0][view], stats[1][view])
+    gradient = softmax_times(shares[which], logits[which], stats[0][which], stats[1][which])
     for place in tl.static_range(job.count):
-        if reader_at(job.readers, place).has_gradient:
-            gradient = _with_term(reader_at(job.readers, place), view, gradient, span, job, logits, stats, owns[place])
+        if statistic_at(job.statistics, place).has_gradient:
+            gradient = _with_term(
+                statistic_at(job.statistics, place), which, gradient, span, job, logits, stats, owns[place]
+            )
     return gradient
 
 
 @triton.jit
 def _write(state: tl.tuple, span: Span, job: Job, stats: tl.tuple, shares: tl.tuple, owns: tl.tuple) -> tl.tuple:
-    logits = load_views(span, job)
-    gradient = through_scaling(job.scores, logits[0], _for_view(0, span, job, logits, stats, shares, owns))
-    if is_trained(job.readers, 1):
-        gradient += through_scaling(job.rescaled, logits[1], _for_view(1, span, job, logits, stats, shares, owns))
+    logits = all_logits(span, job)
+    gradient = through_scaling(job.logits, logits[0], _of_logits(0, span, job, logits, stats, shares, owns))
+    if is_trained(job.statistics, 1):
+        gradient += through_scaling(job.rescaled, logits[1], _of_logits(1, span, job, logits, stats, shares, owns))
     store_sum(span, job, gradient)
     return state
 
@@ -121,7 +123,7 @@ def write_gradient(
     job: Job,
     row: tl.tensor,
     rows: tl.tensor,
-    live: tl.tensor,
+    valid: tl.tensor,
     factor: tl.tensor,
     stats: tl.tuple,
     visit: tl.constexpr,
@@ -132,12 +134,12 @@ def write_gradient(
     is_weighted = first != 0
     owns: tl.tuple = ()
     for place in tl.static_range(job.count):
-        upstream = _upstream(reader_at(job.readers, place), grid, job, row, rows & live, largest, values[place])
+        upstream = _upstream(statistic_at(job.statistics, place), grid, job, row, rows & valid, largest, values[place])
         is_weighted |= upstream != 0
         upstream = tl.where(upstream == 0, 0.0, upstream * factor)
-        if reader_at(job.readers, place).has_gradient:
-            first += _softmax_share(reader_at(job.readers, place), 0, upstream, mass)
-            second += _softmax_share(reader_at(job.readers, place), 1, upstream, mass)
-        owns += ((upstream, _label(reader_at(job.readers, place), grid, job, row, rows), values[place]),)
+        if statistic_at(job.statistics, place).has_gradient:
+            first += _softmax_share(statistic_at(job.statistics, place), 0, upstream, mass)
+            second += _softmax_share(statistic_at(job.statistics, place), 1, upstream, mass)
+        owns += ((upstream, _label(statistic_at(job.statistics, place), grid, job, row, rows), values[place]),)
     sweep(_write, (), grid, job, job.gradient, rows & is_weighted, visit, (stats, (first, second), owns))
     sweep(_write_zeros, (), grid, job, job.gradient, rows & ~is_weighted, visit, ())

@@ -1,4 +1,4 @@
-"""The readout kernels' arguments. The readers are compiled in, so a kernel does only what they need."""
+"""The readout kernels' arguments. The statistics are compiled in, so a kernel does only what they need."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -6,50 +6,50 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from thunder_lossfuse import _tasks
+from thunder_lossfuse._core import tasks
+from thunder_lossfuse._core.tasks import Statistic
 from thunder_lossfuse._kernels.logits import INF, load_logits, scaled
 from thunder_lossfuse._kernels.tiles import Span, load
-from thunder_lossfuse._tasks import Reader
 
-MASS, PREPARED = tl.constexpr(_tasks.MASS_COLUMN), tl.constexpr(_tasks.PREPARED_COLUMN)
-FIRST_VALUE = tl.constexpr(_tasks.FIRST_VALUE_COLUMN)
+MASS, PREPARED = tl.constexpr(tasks.MASS_COLUMN), tl.constexpr(tasks.PREPARED_COLUMN)
+FIRST_VALUE = tl.constexpr(tasks.FIRST_VALUE_COLUMN)
 
 
 @dataclass(frozen=True)
-class Readers:
-    """Triton would take a tuple apart."""
+class Statistics:
+    """Wraps a tuple, which Triton would take apart."""
 
-    all: tuple[Reader, ...]
+    all: tuple[Statistic, ...]
 
 
 class Job(NamedTuple):
-    scores: Any
-    rescaled: Any  # the scores again, for the second view's scaling
-    other: Any
+    logits: Any
+    rescaled: Any  # the logits again, under the second scaling
+    teacher: Any
     class_weights: Any
     labels: Any  # `label_count` for each row
     weights: Any  # `weight_count` for each row
-    live: Any
+    valid: Any
     stats: Any
     label_count: Any
     weight_count: Any
     count: Any
-    readers: Any
+    statistics: Any
     gradient: Any = None
-    forecast: Any = None
+    expected_upstream: Any = None
     upstream: Any = None  # multiplies the weights
     addend: Any = None
     sums: Any = None  # whether `upstream` is one value for all rows
 
 
 @triton.constexpr_function
-def reader_at(readers: Readers, place: int) -> Reader:
-    return readers.all[place]
+def statistic_at(statistics: Statistics, place: int) -> Statistic:
+    return statistics.all[place]
 
 
 @triton.constexpr_function
-def is_trained(readers: Readers, view: int) -> bool:
-    return any(reader.has_gradient and view in (reader.view, reader.partner) for reader in readers.all)
+def is_trained(statistics: Statistics, which: int) -> bool:
+    return any(statistic.has_gradient and which in (statistic.p, statistic.q) for statistic in statistics.all)
 
 
 @triton.jit
@@ -58,27 +58,27 @@ def stats_of(job: Job, row: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_views(span: Span, job: Job) -> tl.tuple:
-    """The logits of each view. The first stands in for those that the job lacks."""
+def all_logits(span: Span, job: Job) -> tl.tuple:
+    """Loads the student's logits under both scalings, and the teacher's. The first stand in for any that are absent."""
     if job.rescaled is None:
-        first = load_logits(span, job.scores)
+        first = load_logits(span, job.logits)
         second = first
     else:
-        scores = load(span, job.scores)
-        first = tl.where(span.mask, scaled(scores, job.scores), -INF)
-        second = tl.where(span.mask, scaled(scores, job.rescaled), -INF)
-    return first, second, first if job.other is None else load_logits(span, job.other)
+        logits = load(span, job.logits)
+        first = tl.where(span.mask, scaled(logits, job.logits), -INF)
+        second = tl.where(span.mask, scaled(logits, job.rescaled), -INF)
+    return first, second, first if job.teacher is None else load_logits(span, job.teacher)
 
 
 @triton.jit
-def view_at(job: Job, view: tl.constexpr, grid: tl.tuple, load: tl.constexpr, where: tl.tuple) -> tl.tensor:
-    """The logits of one view, from `load(grid, matrix, *where)`."""
-    if view == 0:
-        logits = scaled(load(grid, job.scores, *where), job.scores)
-    elif view == 1:
-        logits = scaled(load(grid, job.scores, *where), job.rescaled)
+def logits_at(job: Job, which: tl.constexpr, grid: tl.tuple, load: tl.constexpr, where: tl.tuple) -> tl.tensor:
+    """Scales what `load(grid, matrix, *where)` gives of one of those three."""
+    if which == 0:
+        logits = scaled(load(grid, job.logits, *where), job.logits)
+    elif which == 1:
+        logits = scaled(load(grid, job.logits, *where), job.rescaled)
     else:
-        logits = scaled(load(grid, job.other, *where), job.other)
+        logits = scaled(load(grid, job.teacher, *where), job.teacher)
     return logits
 
 
@@ -88,11 +88,11 @@ def class_weights_in(span: Span, job: Job) -> tl.tensor:
 
 
 @triton.jit
-def log_ratio(reader: tl.constexpr, log_p: tl.tensor, log_q: tl.tensor) -> tl.tensor:
-    """What a reader with a partner averages under p."""
-    if reader.statistic == "cross_entropy":
+def log_ratio(statistic: tl.constexpr, log_p: tl.tensor, log_q: tl.tensor) -> tl.tensor:
+    """Returns what a divergence averages under p."""
+    if statistic.name == "cross_entropy":
         ratio = -log_q
-    elif reader.statistic == "divergence":
+    elif statistic.name == "divergence":
         ratio = log_p - log_q
     else:
         ratio = tl.where(log_p == -INF, 0.0, log_p) - log_q

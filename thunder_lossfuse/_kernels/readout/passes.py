@@ -7,57 +7,57 @@ import torch
 import triton
 import triton.language as tl
 
-from thunder_lossfuse._kernels import forecasts
-from thunder_lossfuse._kernels.forecasts import write_unless_prepared
+from thunder_lossfuse._core.tasks import Outputs, Readout
+from thunder_lossfuse._kernels import preparation
 from thunder_lossfuse._kernels.launch import Launch, launcher, new, new_like, read, written
 from thunder_lossfuse._kernels.layout import Grid, Passes
-from thunder_lossfuse._kernels.logits import live_rows, load_row_values
+from thunder_lossfuse._kernels.logits import load_row_values, valid_rows
+from thunder_lossfuse._kernels.preparation import write_unless_prepared
 from thunder_lossfuse._kernels.readout.gradient import write_gradient
-from thunder_lossfuse._kernels.readout.job import FIRST_VALUE, MASS, PREPARED, Job, Readers, stats_of
+from thunder_lossfuse._kernels.readout.job import FIRST_VALUE, MASS, PREPARED, Job, Statistics, stats_of
 from thunder_lossfuse._kernels.readout.values import read_rows
 from thunder_lossfuse._kernels.tiles import FIRST, ONLY, SECOND, own_rows
-from thunder_lossfuse._tasks import FIRST_VALUE_COLUMN, Outputs, Readout
 
 
 @triton.jit
 def readout_forward(grid: Grid, job: Job) -> None:
     row, exists = own_rows(grid)
-    live = live_rows(job, row, exists)
-    forecast = 0.0 if job.forecast is None else tl.load(job.forecast + 1).to(grid.dtype)
-    stats = read_rows(grid, job, row, live, ONLY if job.gradient is None else FIRST)
+    valid = valid_rows(job, row, exists)
+    expected_upstream = 0.0 if job.expected_upstream is None else tl.load(job.expected_upstream + 1).to(grid.dtype)
+    stats = read_rows(grid, job, row, valid, ONLY if job.gradient is None else FIRST)
     largest, totals, mass, values = stats
-    factor = tl.zeros_like(mass) + forecast
+    factor = tl.zeros_like(mass) + expected_upstream
 
     kept = stats_of(job, row)
-    for view in tl.static_range(3):
-        tl.store(kept + 2 * view, largest[view], exists)
-        tl.store(kept + 2 * view + 1, totals[view], exists)
+    for which in tl.static_range(3):
+        tl.store(kept + 2 * which, largest[which], exists)
+        tl.store(kept + 2 * which + 1, totals[which], exists)
     tl.store(kept + MASS, mass, exists)
     tl.store(kept + PREPARED, factor, exists)
     for place in tl.static_range(job.count):
         tl.store(kept + FIRST_VALUE + place, values[place], exists)
 
-    if job.forecast is not None:
-        rows = exists & (factor == factor)  # none without a forecast
-        write_gradient(grid, job, row, rows, live, factor, stats, SECOND)
+    if job.expected_upstream is not None:
+        rows = exists & (factor == factor)  # none if no upstream gradient is expected
+        write_gradient(grid, job, row, rows, valid, factor, stats, SECOND)
     if job.upstream is not None:
         factor = load_row_values(grid, job.upstream, row, exists)
-        tl.debug_barrier()  # the gradient replaces scores that another warp may still read
-        write_gradient(grid, job, row, exists, live, factor, stats, SECOND)
+        tl.debug_barrier()  # the gradient replaces logits that another warp may still read
+        write_gradient(grid, job, row, exists, valid, factor, stats, SECOND)
 
 
 @triton.jit
 def _write_from_statistics(grid: Grid, job: Job) -> None:
     row, exists = own_rows(grid)
     kept = stats_of(job, row)
-    largest = [load_row_values(grid, kept, 2 * view, exists) for view in (0, 1, 2)]
-    totals = [load_row_values(grid, kept, 2 * view + 1, exists) for view in (0, 1, 2)]
+    largest = [load_row_values(grid, kept, 2 * which, exists) for which in (0, 1, 2)]
+    totals = [load_row_values(grid, kept, 2 * which + 1, exists) for which in (0, 1, 2)]
     values: tl.tuple = ()
     for place in tl.static_range(job.count):
         values += (load_row_values(grid, kept, FIRST_VALUE + place, exists),)
     stats = (largest, totals, load_row_values(grid, kept, MASS, exists), values)
     factor = 1.0 if job.upstream is None else load_row_values(grid, job.upstream, row * 0 if job.sums else row, exists)
-    write_gradient(grid, job, row, exists, live_rows(job, row, exists), factor, stats, ONLY)
+    write_gradient(grid, job, row, exists, valid_rows(job, row, exists), factor, stats, ONLY)
 
 
 @triton.jit
@@ -66,17 +66,17 @@ def readout_backward(grid: Grid, job: Job) -> None:
 
 
 def _launch(kernel: Any, task: Readout, passes: Passes, counts: tuple[int, int], **fields: Any) -> Launch:
-    shape, weights = task.scores.shape, task.class_weights
+    shape, weights = task.logits.shape, task.class_weights
     job = Job(
-        read(task.scores, task.scaling),
+        read(task.logits, task.scaling),
         read(fields.pop("rescaled"), task.second_scaling),
-        read(task.other, task.other_scaling),
+        read(task.teacher, task.teacher_scaling),
         read(None if weights is None else weights.expand(shape)),
-        live=task.live,
+        valid=task.valid,
         label_count=counts[0],
         weight_count=counts[1],
-        count=len(task.readers),
-        readers=Readers(task.readers),
+        count=len(task.statistics),
+        statistics=Statistics(task.statistics),
         **fields,
     )
     return Launch(kernel, job, len(shape) - 1, task.dtype, passes)
@@ -84,7 +84,7 @@ def _launch(kernel: Any, task: Readout, passes: Passes, counts: tuple[int, int],
 
 @launcher
 def _forward(task: Readout, gradient: torch.Tensor | None, **rest: Any) -> Launch:
-    stats = new((*task.scores.shape[:-1], FIRST_VALUE_COLUMN + len(task.readers)), task.dtype)
+    stats = new((*task.logits.shape[:-1], task.columns), task.dtype)
     # The tile decides the order of the sums, so it must not depend on whether this call prepares.
     passes = Passes.READ_THEN_WRITE if task.sums or gradient is not None else Passes.READ
     return _launch(readout_forward, task, passes, stats=stats, gradient=written(gradient), **rest)
@@ -92,8 +92,8 @@ def _forward(task: Readout, gradient: torch.Tensor | None, **rest: Any) -> Launc
 
 @launcher
 def _backward(task: Readout, gradient: torch.Tensor | None, addend: torch.Tensor | None, **rest: Any) -> Launch:
-    output = written(new_like(task.scores) if gradient is None else gradient)
-    passes = Passes.WRITE if rest.get("forecast") is None else Passes.SELDOM_WRITE
+    output = written(new_like(task.logits) if gradient is None else gradient)
+    passes = Passes.WRITE if rest.get("expected_upstream") is None else Passes.SELDOM_WRITE
     return _launch(readout_backward, task, passes, gradient=output, addend=read(addend), sums=task.sums, **rest)
 
 
@@ -107,14 +107,16 @@ def _arguments(task: Readout, writes: bool) -> dict[str, Any]:
         "labels": _side_by_side(task.labels),
         "weights": _side_by_side(task.weights if writes else ()),
         "counts": (len(task.labels), len(task.weights)),
-        "rescaled": None if task.second_scaling is None else task.scores,
+        "rescaled": None if task.second_scaling is None else task.logits,
     }
 
 
 def forward(task: Readout, prepare: bool = False) -> Outputs:
-    gradient, forecast = forecasts.reserve(task.scores, -1) if prepare else (None, None)
-    writes = forecast is not None
-    made = _forward(task, gradient=gradient if writes else None, forecast=forecast, **_arguments(task, writes))
+    gradient, expected_upstream = preparation.reserve(task.logits, -1) if prepare else (None, None)
+    writes = expected_upstream is not None
+    made = _forward(
+        task, gradient=gradient if writes else None, expected_upstream=expected_upstream, **_arguments(task, writes)
+    )
     return Outputs(task.results(made["stats"]), made["stats"], gradient)
 
 
@@ -125,20 +127,26 @@ def backward(
     addend: torch.Tensor | None = None,
     prepared: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """The scores' gradient for the task's weights, times `upstream`. A `prepared` one excludes an `addend`."""
-    gradient, forecast = forecasts.claim(prepared, -1)
-    given = {"gradient": gradient, "addend": addend, "forecast": forecast, "stats": stats, "upstream": upstream}
+    """Returns the logits' gradient for the task's weights times `upstream`. `prepared` excludes an `addend`."""
+    gradient, expected_upstream = preparation.claim(prepared, -1)
+    given = {
+        "gradient": gradient,
+        "addend": addend,
+        "expected_upstream": expected_upstream,
+        "stats": stats,
+        "upstream": upstream,
+    }
     return _backward(task, **given, **_arguments(task, writes=True))["gradient"]
 
 
 def of_chunk(task: Readout, upstream: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """The statistics, which hold the values too. Given a factor for each row, the gradient overwrites the scores."""
+    """Returns the statistics twice. Given a factor for each row, it overwrites the logits with their gradient."""
     writes = upstream is not None
-    made = _forward(task, gradient=task.scores if writes else None, upstream=upstream, **_arguments(task, writes))
+    made = _forward(task, gradient=task.logits if writes else None, upstream=upstream, **_arguments(task, writes))
     return made["stats"], made["stats"]
 
 
 def of_block(task: Readout, stats: torch.Tensor, upstream: torch.Tensor) -> None:
-    """Overwrites some classes' scores with their gradient, given the whole rows' statistics."""
-    given = {"gradient": task.scores, "addend": None, "stats": stats, "upstream": upstream}
+    """Overwrites some classes' logits with their gradient, given the statistics of the whole rows."""
+    given = {"gradient": task.logits, "addend": None, "stats": stats, "upstream": upstream}
     _backward(replace(task, sums=False), **given, **_arguments(task, writes=True))

@@ -1,0 +1,141 @@
+"""The demo, the notebooks and the docs, run as a user would."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from accelerate.state import AcceleratorState
+
+from benchmarks import plots, tables
+from tests.support.heads import head_inputs
+from tests.support.helpers import check, compiled_with_lossfuse, operators
+from thunder_lossfuse._recognition.table import RULES
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_the_demo():
+    result = subprocess.run([sys.executable, "-m", "thunder_lossfuse"], capture_output=True, text=True, cwd=ROOT)
+    assert result.returncode == 0, result.stderr
+    assert "The losses agree" in result.stdout
+    assert re.search(r"cross_entropy +__main__.py:\d+ +1 +linear, view", result.stdout)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("traces", r"(?s)lossfuse_cross_entropy\(.*lossfuse_kl_div\("),
+        ("nvfuser_and_torch_compile", r"(?s)stock Thunder +2.00.*nvFuser +0.00.*nvFuser: \['exp', 'iota', 'where'\]"),
+        pytest.param("fine_tuning", r"(?s)cross_entropy .* linear, .*The curves agree", marks=pytest.mark.slow),
+    ],
+    ids=lambda value: value if value.isidentifier() else "",
+)
+def test_a_notebook(name, expected, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
+    nbclient.NotebookClient(notebook, resources={"metadata": {"path": ROOT / "notebooks"}}).execute()
+    printed = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", []))
+    assert re.search(expected, printed), printed
+
+
+def snippets(page):
+    return "".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+
+
+def run_snippets(page):
+    names = {"__name__": "example"}
+    exec(compile(snippets(page), "example.py", "exec"), names)
+    return names
+
+
+def test_each_page_with_snippets_has_a_test_below():
+    assert {page.stem for page in PAGES if snippets(page)} == {
+        "README",
+        "api",
+        "architecture",
+        "huggingface",
+        "distributed",
+    }
+
+
+def test_the_readme(capsys):
+    names = run_snippets("README.md")
+    assert re.search(r"cross_entropy +example.py:\d+ +1 +linear", capsys.readouterr().out)
+    args, model, step = (torch.randn(4, 64), torch.randint(32000, (4,))), names["model"], names["step"]
+    whole = compiled_with_lossfuse(model)
+    torch.testing.assert_close([step(*args), whole(*args)[1]], [model(*args)[1]] * 2)
+    assert (operators(step), operators(whole)) == (["linear_cross_entropy"], ["cross_entropy"])
+
+
+def test_the_architecture_page(monkeypatch):
+    def program(hidden, weight, bias, labels):
+        return torch.nn.functional.linear(hidden, weight, bias).clone().softmax(-1).square().sum(-1)
+
+    check(program, *head_inputs(), uses="softmax")
+    for name in ("clone", "square"):
+        monkeypatch.setitem(RULES, name, [])
+    run_snippets("docs/architecture.md")
+    check(program, *head_inputs(), uses="linear_readout", scale=1.0)
+
+
+def test_the_api_page(capsys):
+    names = run_snippets("docs/api.md")
+    assert len(re.findall(r"log_softmax .* 1 +- +(?:torch|Triton)", capsys.readouterr().out)) == 3
+    assert names["hidden"].grad[:, :-1].any() and not names["hidden"].grad[:, -1].any()
+    assert names["loss"].dtype == torch.float32 and "Eager" in names["loss"].grad_fn.name()
+    assert names["logits"].grad[:, :-1].any() and not names["logits"].grad[:, -1].any()
+
+
+@pytest.mark.usefixtures("quick_inductor")
+def test_the_hugging_face_page(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    AcceleratorState._reset_state(reset_partial_state=True)
+    names = run_snippets("docs/huggingface.md")
+    assert re.search(r"cross_entropy .* linear, ", capsys.readouterr().out)
+    tokens = names["tokens"].to(names["model"].device)
+    assert names["model"].eval()(tokens, labels=tokens).loss < 10.6  # it starts at log(50257) = 10.82
+
+
+def test_the_distributed_page(tmp_path):
+    # On a busy machine, gloo's threads may still free the last gather while Python shuts down, which aborts it.
+    without_shutdown = "import os, sys\nsys.stdout.flush()\nos._exit(0)\n"
+    (script := tmp_path / "script.py").write_text(snippets("docs/distributed.md") + without_shutdown)
+    launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
+    settings = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
+    settings["PYTHONPATH"] = os.pathsep.join(sys.path)
+    command = [sys.executable, *launcher, script]
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | settings)
+    assert result.returncode == 0, result.stderr
+    assert len(re.findall(r"cross_entropy +script.py:\d+ +1 +linear", result.stdout)) == 2
+    torch.manual_seed(0)
+    hidden, labels, head = torch.randn(8, 64), torch.randint(1000, (8,)), torch.nn.Linear(64, 1000)
+    expected = torch.nn.functional.cross_entropy(head(hidden), labels).item()
+    assert [float(each) for each in re.findall(r"\d\.\d{4}", result.stdout)] == pytest.approx([expected] * 6, abs=1e-4)
+
+
+@pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)
+def test_the_tables_match_the_stored_results(page):
+    text = page.read_text()
+    assert "<!-- table:" in text and tables.refreshed(text) == text, "run `make figures`"
+
+
+@pytest.mark.parametrize("name", plots.PLOTS)
+def test_a_plot_draws_each_of_its_contenders(name):
+    lines = plots.PLOTS[name]().axes[0].lines
+    assert len(lines) >= 5 and all(len(line.get_xdata()) for line in lines)
+    assert f"(plots/{name}.png)" in (ROOT / "docs" / "benchmarks.md").read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^#)]*)(?:#([^)]*))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]

@@ -1,0 +1,87 @@
+"""Inputs for a linear layer and its loss, and meters for the work and the memory that a step takes."""
+
+import math
+from collections import Counter
+
+import torch
+import torch.nn.functional as F
+from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from thunder_lossfuse import functional
+
+FUSED = "linear_cross_entropy"
+# For 43 or 203 classes: one chunk; several, with a wide sum; several, and the weight gradient by blocks of classes.
+BUDGETS = [None, 30_000, 4_000]
+_GEMMS = {"aten::mm": 0, "aten::addmm": 1, "aten::addmm_": 1}  # with the place of the first factor
+
+
+def head_inputs(rows=(24,), width=16, classes=43, dtype=torch.float32, ignored=0.3):
+    """Hidden states, weight, bias and labels. The logits are spread widely enough to be far from uniform."""
+    hidden, weight, bias = torch.randn(*rows, width), 2 * torch.randn(classes, width) / width**0.5, torch.randn(classes)
+    labels = torch.randint(classes, rows).masked_fill(torch.rand(rows) < ignored, -100)
+    return *(each.to(dtype).requires_grad_() for each in (hidden, weight, bias)), labels
+
+
+def flat_loss(logits, labels, *weight, **options):
+    return F.cross_entropy(logits.reshape(-1, logits.shape[-1]), labels.reshape(-1), *weight, **options)
+
+
+def head_loss(hidden, weight, bias, labels, class_weights=None, **options):
+    logits = F.linear(hidden, weight, bias)
+    return flat_loss(logits if logits.dtype is torch.float64 else logits.float(), labels, class_weights, **options)
+
+
+def in_functional(hidden, weight, bias, labels, class_weights=None, **options):
+    return functional.linear_cross_entropy(hidden, weight, labels, linear_bias=bias, weight=class_weights, **options)
+
+
+def step(fn, *args, upstream=None):
+    """The loss, and the gradients of the arguments that need one."""
+    loss = fn(*args)
+    trained = [each for each in args if isinstance(each, torch.Tensor) and each.requires_grad]
+    if not loss.requires_grad:
+        return (loss,)
+    return loss.detach(), *torch.autograd.grad(loss, trained, torch.ones_like(loss) if upstream is None else upstream)
+
+
+class Gemms(TorchDispatchMode):
+    """Records the factors of each matrix product."""
+
+    def __init__(self):
+        super().__init__()
+        self.factors = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if (name := func.overloadpacket.__name__) in ("mm", "addmm", "addmm_"):
+            first, second = args[:2] if name == "mm" else args[1:3]
+            self.factors.append([(tuple(each.shape), each.stride()) for each in (first, second)])
+        return func(*args, **(kwargs or {}))
+
+
+def gemm_count(run, rows, weight):
+    """In units of one product of `rows` hidden states and the weight. Dynamo would decline to run under `Gemms`."""
+    with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as profiler:
+        run()
+    multiplications = 0
+    for event in profiler.events():
+        if event.name in _GEMMS and getattr(event.cpu_parent, "name", None) not in _GEMMS:
+            first, second = event.input_shapes[_GEMMS[event.name] :][:2]
+            multiplications += math.prod(first) * second[1]
+    return multiplications / (int(rows) * weight.numel())
+
+
+def peak_bytes(run):
+    """Of the tensors that `run` allocates, its results among them."""
+    if torch.get_default_device().type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        run()
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        run()
+    changes = Counter()
+    for event in profiler.profiler.kineto_results.events():
+        if event.name() == "[memory]":
+            changes[event.start_ns()] += event.nbytes()
+    return int(torch.tensor([changes[time] for time in sorted(changes)]).cumsum(0).max())

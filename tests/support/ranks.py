@@ -1,0 +1,63 @@
+"""Runs functions in several real processes, which talk through gloo on the loopback interface."""
+
+import os
+import tempfile
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch._inductor
+import torch.distributed as dist
+import torch.multiprocessing as mp
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from tests.support import interpreter
+
+# Importing these takes most of a rank's time.
+mp.set_forkserver_preload(["thunder_lossfuse", "torch.distributed.fsdp", "transformers.models.qwen2.modeling_qwen2"])
+
+
+def run(functions, count, device="cpu"):
+    """Calls each `function(mesh)` on `count` ranks, which draw the same random numbers. On "cuda" they share a GPU."""
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = functions, count, device, Path(folder, "store").as_uri()
+        mp.start_processes(_rank, arguments, count, start_method="spawn" if device == "cuda" else "forkserver")
+
+
+def _rank(rank, functions, count, device, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    if torch.cuda.is_available():
+        torch.cuda.set_device(0)
+    else:
+        interpreter.adjust()
+    if device == "cpu":  # building Inductor's C++ would take most of the time
+        torch._inductor.compile = _uncompiled
+    else:
+        torch.library.register_kernel("_c10d_functional::all_gather_into_tensor", "cuda", _gathered_on_the_cpu)
+    dist.init_process_group("gloo", store, timedelta(minutes=2), count, rank)
+    mesh = DeviceMesh.from_group(dist.group.WORLD, device)  # `init_device_mesh` would turn to NCCL
+    for function in functions:
+        torch.manual_seed(0)
+        torch.compiler.reset()
+        with torch.device(device):
+            function(mesh)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def _uncompiled(graph_module, args, **options):
+    if any(isinstance(each, DTensor) and each.requires_grad for each in args):
+        raise RuntimeError("Inductor may fail to differentiate DTensors")
+    return graph_module
+
+
+def _gathered_on_the_cpu(tensor, *group):
+    """Gloo's form of this collective takes no CUDA tensors."""
+    collectives = torch.ops._c10d_functional
+    return collectives.wait_tensor(collectives.all_gather_into_tensor(tensor.cpu(), *group)).to(tensor.device)
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

@@ -1,0 +1,157 @@
+"""The forward and the backward pass.
+
+A summed loss has its gradients up to one factor while its logits exist, so the forward pass prepares them and the
+backward pass multiplies. Where they are missing, the backward pass prepares them itself, with the same bits.
+"""
+
+import importlib
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thunder_lossfuse._chunked import plan
+from thunder_lossfuse._chunked.plan import naming_the_budget
+from thunder_lossfuse._chunked.products import pieces
+from thunder_lossfuse._chunked.rows import Rows, gradient_rows, unweighted_rows, valid_rows
+from thunder_lossfuse._chunked.sweeps import Gradients, Sweeps
+from thunder_lossfuse._core import ownership
+from thunder_lossfuse._core.tasks import ChunkedTask, CrossEntropy, Head, Readout, compute_dtype
+from thunder_lossfuse._kernels import is_captured
+
+_FP16_PEAK = 2.0**14  # of a prepared gradient of fp16 logits: small probabilities survive, and nothing overflows
+
+
+def as_prepared(task: ChunkedTask, operand_dtype: torch.dtype) -> Head:
+    """Returns the head with the dtypes in which its gradients are prepared."""
+    wanted = task.logits.gradient_dtypes if task.sums else (None, None, None)
+    wide = tuple(dtype and compute_dtype(dtype) for dtype in wanted)
+    # fp16 lacks the range for a gradient whose loss scale is still unknown. The bias's is small, so it is rounded once.
+    return replace(task.logits, gradient_dtypes=wide if operand_dtype is torch.float16 else (*wanted[:2], wide[2]))
+
+
+def for_preparing(task: ChunkedTask) -> ChunkedTask | None:
+    """Returns the task that prepares the gradients, or None if they must wait for the upstream gradient."""
+    head: Head = task.logits
+    prepared = as_prepared(task, head.hidden.dtype)
+    if not any(prepared.gradient_dtypes):
+        return None
+    if head.hidden.dtype is not torch.float16:
+        return replace(task, logits=prepared)
+    if isinstance(task, Readout):  # its gradient has no bound from which to take a loss scale
+        return None
+    # The fp32 form of a gradient that ends up narrower is scratch memory.
+    for_hidden, *for_head = head.gradients(lambda operand, dtype: 4 * operand.numel() if dtype.itemsize < 4 else 0)
+    if head.budget is None:
+        return replace(task, logits=prepared) if (for_hidden or 0) <= plan.default_chunk_bytes(head) else None
+    left = head.budget - sum(filter(None, (for_hidden, *for_head)))
+    return replace(task, logits=replace(prepared, budget=left)) if 2 * left >= head.budget else None
+
+
+@naming_the_budget
+def forward(task: ChunkedTask, keeps_gradients: bool = True) -> tuple[Any, ...]:
+    """Returns the result, a scale, and the three prepared gradients or placeholders for them.
+
+    The gradients are right up to that scale: the backward pass multiplies them by it and by the upstream gradient.
+    Without `keeps_gradients` they are the caller's, who multiplies them itself.
+    """
+    head: Head = task.logits
+    preparing = for_preparing(task)
+    rows = gradient_rows(task) if preparing else valid_rows(task)
+    # Before the first sweep is enqueued, or its sync would wait for that.
+    unweighted = unweighted_rows(task, rows) if preparing and isinstance(task, Readout) else None
+    receipt = ownership.Receipt(valid_count=None if rows.has_ignored else rows.count)
+    receipt.turn = head.weight.data_ptr() if head.gradient_dtypes[1] and keeps_gradients else None
+    if preparing and ownership.is_free(receipt.turn):
+        losses, gradient_scale, prepared = _prepare(preparing, rows)
+        receipt.is_prepared, receipt.is_read_only = keeps_gradients, is_captured(gradient_scale.get_device())
+    else:
+        losses = Sweeps(preparing or task, rows).losses()
+        gradient_scale = losses.new_ones(())
+        prepared = as_prepared(task, head.hidden.dtype).gradients(_placeholder)
+    ownership.attach(receipt, gradient_scale)
+    if isinstance(task, Readout):
+        stats = rows.spread(losses, head.shape[:-1])
+        if unweighted:
+            stats += unweighted.spread(_values_beside(task, unweighted), head.shape[:-1])
+        return task.results(stats), gradient_scale, *prepared
+    result = losses.sum() if task.sums else rows.spread(losses, head.shape[:-1])
+    return _divided(result, task).to(task.dtype), gradient_scale, *prepared
+
+
+def _values_beside(task: Readout, rows: Rows) -> Tensor:
+    """Computes the statistics of rows that have no gradient, while the other rows' gradients are held."""
+    return Sweeps(replace(task, logits=task.logits.with_gradients([False] * 3)), rows).losses()
+
+
+@naming_the_budget
+def backward(task: ChunkedTask, upstream: Tensor | None, gradient_scale: Tensor, prepared: Gradients) -> Gradients:
+    """A readout that does not sum has its upstream gradients as its weights, and no `upstream`."""
+    receipt = ownership.receipt_of(gradient_scale)
+    upstream = gradient_scale if upstream is None else upstream.to(compute_dtype(task.dtype))
+    preparing = for_preparing(task)
+    if preparing is None and isinstance(task, Readout):
+        rows = gradient_rows(task)
+        return Sweeps(task, rows).gradients(_each_row(upstream, rows))[1]
+    if preparing is None:
+        rows = valid_rows(task, receipt.valid_count)
+        scale = _divided(upstream, task)
+        return Sweeps(task, rows).gradients(_each_row(scale, rows) if task.sums else rows.of(scale))[1]
+
+    if receipt.is_prepared:
+        owned = not receipt.is_read_only and not is_captured(upstream.get_device()) and receipt.take()
+    else:
+        (_, gradient_scale, prepared), owned = _prepare(preparing, gradient_rows(task, receipt.valid_count)), True
+    factor = upstream * gradient_scale
+    pairs = zip(prepared, task.logits.gradient_dtypes, strict=True)
+    return tuple(dtype and rescaled(each, factor, dtype, owned, task.logits.uses_kernels) for each, dtype in pairs)
+
+
+def _divided(values: Tensor, task: ChunkedTask) -> Tensor:
+    return values if isinstance(task, Readout) or task.divisor is None else values / task.divisor
+
+
+def _placeholder(operand: Tensor, dtype: torch.dtype) -> Tensor:
+    """Takes no memory but has the real shape, which a checkpoint compares between its two forward passes."""
+    return operand.new_empty((), dtype=dtype).expand(operand.shape)
+
+
+def _each_row(value: Tensor, rows: Rows) -> Tensor:
+    return value.expand(rows.count).contiguous()
+
+
+def _prepare(task: ChunkedTask, rows: Rows) -> tuple[Tensor, Tensor, Gradients]:
+    gradient_scale = task.logits.hidden.new_ones((), dtype=compute_dtype(task.dtype))
+    scale = _divided(gradient_scale, task)
+    if isinstance(task, CrossEntropy) and task.logits.hidden.dtype is torch.float16 and rows.count:
+        own_scale = (_FP16_PEAK / _largest_gradient(task, gradient_scale)).clamp(max=2.0**80).log2().floor().exp2()
+        scale, gradient_scale = own_scale, scale / own_scale
+    losses, gradients = Sweeps(task, rows).gradients(_each_row(scale, rows))
+    return losses, gradient_scale, gradients
+
+
+def _largest_gradient(task: CrossEntropy, one: Tensor) -> Tensor:
+    """Returns a bound on the logits' gradient when each row's upstream gradient is 1."""
+    weight = one if task.label_weight is None else task.label_weight.nan_to_num().abs().amax()
+    if task.class_weights is not None:
+        weight = task.class_weights.abs().amax().to(one.dtype)
+    return weight * abs(task.scaling.scale * (task.scaling.cap or 1))
+
+
+def multiplied(gradient: Tensor, factor: Tensor) -> Tensor:
+    """Zeros stay zeros: a sum of no rows that is divided by their count has an infinite upstream gradient."""
+    return gradient.to(factor.dtype, copy=True).mul_(factor).masked_fill_(gradient == 0, 0)
+
+
+def rescaled(prepared: Tensor, factor: Tensor, dtype: torch.dtype, owned: bool, uses_kernels: bool) -> Tensor:
+    """Does what `multiplied` does with no large temporary, and in place if the gradient is `owned`."""
+    # `data` has a version counter of its own, so the caller may change the gradient and still run backward again.
+    source = prepared.data.contiguous()
+    target = source if owned and source.dtype is dtype else torch.empty_like(source, dtype=dtype)
+    if uses_kernels and source.numel():
+        importlib.import_module("thunder_lossfuse._kernels.preparation").rescale(source, factor, target)
+    elif source is not target or (source.numel() and factor != 1):
+        for part in pieces(source.numel(), 1):
+            target.view(-1)[part] = multiplied(source.view(-1)[part], factor)
+    return target

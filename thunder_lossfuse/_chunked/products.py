@@ -1,0 +1,90 @@
+"""The three GEMMs on a chunk of logits, into given memory. Autocast leaves operations with an `out` alone."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+_PIECES = 16
+_SMALLEST_PIECE = 2**14
+# cuBLAS is several times slower unless a matrix's width and row stride are multiples of this.
+ALIGNMENT = 8
+_FEWEST_TO_SPLIT = 32  # classes; of fewer, the odd ones are so large a part of a sum that rounding it apart shows
+
+
+def logits(
+    states: Tensor, weight: Tensor, bias: Tensor | None, rounding: torch.dtype | None, out: Tensor, bias_apart: bool
+) -> Tensor:
+    for part in _class_parts(out, states.shape[1]):
+        if bias is None or bias_apart:
+            torch.mm(states, weight[part].T, out=out[:, part])
+        else:
+            torch.addmm(bias[part], states, weight[part].T, out=out[:, part])
+    if bias is not None and bias_apart:
+        out += bias
+    return out if rounding is None else out.copy_(out.to(rounding))
+
+
+def weight_gradient(gradient: Tensor, states: Tensor, out: Tensor, adds: bool) -> None:
+    for part in _class_parts(gradient, states.shape[1]):
+        _multiply(gradient[:, part].T, states, out[part], adds)
+
+
+def states_gradient(gradient: Tensor, weight: Tensor, out: Tensor) -> Tensor:
+    total = torch.empty_like(out, dtype=torch.float32) if _is_widened(gradient) and out.itemsize < 4 else out
+    for number, part in enumerate(_class_parts(gradient, weight.shape[1])):
+        _multiply(gradient[:, part], weight[part], total, adds=number > 0)
+    return out if total is out else out.copy_(total)
+
+
+def suits_gemm(weight: Tensor) -> bool:
+    """Whether a contiguous copy would be no faster."""
+    inner, outer = sorted(weight.stride())
+    is_aligned = inner == 1 and outer % ALIGNMENT == 0 and weight.storage_offset() % ALIGNMENT == 0
+    return bool(is_aligned) or weight.shape[1] % ALIGNMENT != 0
+
+
+def _is_widened(chunk: Tensor) -> bool:
+    """On the CPU, a half-precision GEMM may take fp32 copies, and none has an fp32 result."""
+    return chunk.is_cpu and chunk.itemsize < 4
+
+
+def _class_parts(chunk: Tensor, width: int) -> list[slice]:
+    """The few classes past the last multiple come first, so that a sum is rounded while it is small."""
+    rows, classes = chunk.shape
+    if _is_widened(chunk):
+        return pieces(classes, max(rows, width), chunk.numel())
+    split = classes - classes % ALIGNMENT
+    return [slice(split, None), slice(split)] if _FEWEST_TO_SPLIT <= split < classes else [slice(None)]
+
+
+def _multiply(first: Tensor, second: Tensor, out: Tensor, adds: bool) -> None:
+    """`out` may be wider than the factors."""
+    if out.dtype is first.dtype:
+        out.addmm_(first, second, beta=int(adds))
+    elif out.is_cuda:
+        with _fp32_accumulation():
+            torch.addmm(out, first, second, out_dtype=out.dtype, beta=int(adds), out=out)
+    else:
+        out.addmm_(first.to(out.dtype), second.to(out.dtype), beta=int(adds))
+
+
+@contextmanager
+def _fp32_accumulation() -> Iterator[None]:
+    """torch refuses an fp32 result of fp16 factors while it may accumulate in fp16."""
+    switches = torch.backends.cuda.matmul
+    if not switches.allow_fp16_accumulation:
+        yield
+        return
+    switches.allow_fp16_accumulation = False
+    try:
+        yield
+    finally:
+        switches.allow_fp16_accumulation = True
+
+
+def pieces(rows: int, columns: int, whole: int | None = None) -> list[slice]:
+    """Cuts a matrix's rows for the CPU, so that torch's wide temporaries are small beside the matrix, or `whole`."""
+    size = max(1, max((whole or rows * columns) // _PIECES, _SMALLEST_PIECE) // columns)
+    return [slice(start, start + size) for start in range(0, rows, size)]

@@ -1,0 +1,102 @@
+"""The rows that take part: those whose label is not ignored, or that have a gradient."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from thunder_lossfuse._core.tasks import ChunkedTask, CrossEntropy, Head, Readout, Shape
+from thunder_lossfuse._kernels import is_captured
+
+_LEAST_WORK_FOR_A_SYNC = 2**32  # N·V·H; three such GEMMs take an H100 about 40 µs
+_VECTORS = {CrossEntropy: ("label", "label_weight", "valid"), Readout: ("labels", "weights", "valid")}
+_Task = TypeVar("_Task", bound=ChunkedTask)
+
+
+def with_vectors(task: _Task, change: Callable[[Tensor], Tensor]) -> _Task:
+    """Changes each tensor that has a value for each row."""
+    given = {name: values for name in _VECTORS[type(task)] if (values := getattr(task, name)) is not None}
+    changed = {name: tuple(map(change, each)) if type(each) is tuple else change(each) for name, each in given.items()}
+    return replace(task, **changed)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Rows:
+    count: int
+    index: Tensor | None  # among all rows; None if all take part
+    has_ignored: bool = False  # so that the kernels must mask them
+
+    def of(self, values: Tensor) -> Tensor:
+        """Picks the values of the rows that take part from a tensor in the labels' shape."""
+        flat = values.reshape(-1)
+        return flat.contiguous() if self.index is None else flat.index_select(0, self.index)
+
+    def spread(self, values: Tensor, shape: Shape) -> Tensor:
+        """Undoes `of`, with zeros for the other rows. A row may have several values."""
+        if self.index is not None:
+            values = values.new_zeros(math.prod(shape), *values.shape[1:]).index_copy_(0, self.index, values)
+        return values.view((*shape, *values.shape[1:]))
+
+    def are_copied(self, hidden: Tensor) -> bool:
+        return self.index is not None or not hidden.is_contiguous()
+
+    def states(self, hidden: Tensor, part: slice, columns: slice = slice(None)) -> Tensor:
+        """Returns a part of the hidden states as a matrix with contiguous rows. No other row is copied."""
+        if hidden.is_contiguous():
+            matrix = hidden.view(-1, hidden.shape[-1])[:, columns]
+            return matrix[part] if self.index is None else matrix.index_select(0, self.index[part])
+        flat = torch.arange(part.start, part.stop, device=hidden.device) if self.index is None else self.index[part]
+        hidden, indices = torch.atleast_2d(hidden)[..., columns], []
+        for size in reversed(hidden.shape[:-1]):
+            indices.append(flat % size)
+            flat = flat // size
+        return hidden[tuple(reversed(indices))].contiguous()
+
+
+def valid_rows(task: ChunkedTask, count: int | None = None) -> Rows:
+    """Finds the rows that are not ignored. Without a `count` this syncs the host, and checks the labels."""
+    return _chosen(task.logits, task.valid, count, task.label if isinstance(task, CrossEntropy) else None)
+
+
+def gradient_rows(task: ChunkedTask, count: int | None = None) -> Rows:
+    return _chosen(task.logits, _is_weighted(task), count) if isinstance(task, Readout) else valid_rows(task, count)
+
+
+def unweighted_rows(task: Readout, weighted: Rows) -> Rows | None:
+    """Finds the rows that are not ignored but have no gradient, if there are any."""
+    if weighted.index is None:
+        return None
+    is_idle = ~_is_weighted(task)
+    rows = _chosen(task.logits, is_idle if task.valid is None else is_idle & task.valid)
+    return rows if rows.count else None
+
+
+def _is_weighted(task: Readout) -> Tensor:
+    is_weighted = reduce(torch.logical_or, (weights != 0 for weights in task.weights))
+    return is_weighted if task.valid is None else is_weighted & task.valid
+
+
+def _chosen(head: Head, mask: Tensor | None, count: int | None = None, labels: Tensor | None = None) -> Rows:
+    """A CUDA graph allows no sync, and a small GEMM is not worth one, so there all rows take part."""
+    total = math.prod(head.shape[:-1])
+    if mask is None:
+        return Rows(total, None)
+    is_small = head.uses_kernels and total * head.weight.numel() < _LEAST_WORK_FOR_A_SYNC
+    if is_small or is_captured(mask.get_device()):
+        return Rows(total, None, has_ignored=True)
+    if total in (0, count):
+        return Rows(total, None)
+    mask = mask.reshape(-1).bool()
+    # All is enqueued before the sync, after which the GPU waits for the host.
+    index = torch.nonzero_static(mask, size=total).view(-1)
+    if count is None:
+        extremes = () if labels is None else (labels.reshape(-1) * mask).aminmax()
+        count, *found = torch.stack((mask.sum(), *extremes)).tolist()
+        for label in found:
+            if not 0 <= label < head.shape[-1]:
+                raise IndexError(f"Target {label} is out of bounds.")
+    return Rows(count, None if count == total else index[:count])

@@ -1,0 +1,211 @@
+"""The walks over the logits: by chunks of rows, and, under a small budget, again by blocks of classes."""
+
+from dataclasses import replace
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thunder_lossfuse import _kernels
+from thunder_lossfuse._chunked import in_torch, plan, products
+from thunder_lossfuse._chunked.rows import Rows, with_vectors
+from thunder_lossfuse._core.tasks import ChunkedTask, CrossEntropy, Head, Readout, Shape, compute_dtype
+
+Gradients = tuple[Any, ...]  # of the hidden states, the weight and the bias; each a tensor or None
+_Parameters = tuple[Tensor, Tensor | None]  # a weight and a bias
+
+
+class TeacherLogits:
+    """Gives a teacher's logits a part at a time. If a head makes them, each part overwrites the last."""
+
+    def __init__(self, teacher: Head | Tensor | None, rows: Rows, shape: Shape, budget: int | None) -> None:
+        self._teacher, self._rows = teacher, rows
+        if isinstance(teacher, Head):
+            self._buffer, self._bias_apart = (
+                teacher.hidden.new_empty(shape),
+                plan.adds_bias_apart(teacher.weight, budget),
+            )
+
+    def of(self, part: slice, classes: slice) -> Tensor | None:
+        teacher = self._teacher
+        if not isinstance(teacher, Head):
+            return None if teacher is None else self._rows.states(teacher, part, classes)
+        states, weight = self._rows.states(teacher.hidden, part), teacher.weight[classes]
+        bias = None if teacher.bias is None else teacher.bias[classes]
+        out = plan.part_of(self._buffer, len(states), len(weight))
+        return products.logits(states, weight, bias, teacher.rounding, out, self._bias_apart)
+
+
+class Sweeps:
+    """Walks the rows that take part in one task. For a readout, a row's "loss" is all its statistics.
+
+    If the head is a shard of the classes, `stats` are the statistics of the whole rows.
+    """
+
+    def __init__(self, task: ChunkedTask, rows: Rows, stats: Tensor | None = None) -> None:
+        head: Head = task.logits
+        self._parameters = head.weight, head.bias  # that make a chunk's logits
+        if plan.copies_weight(head, rows):
+            self._parameters = weight, _ = _padded(head.weight), None if head.bias is None else _padded(head.bias)
+            budget = head.budget and head.budget - weight.nbytes
+            head = replace(head, weight=weight[: len(head.weight)], budget=budget)
+        self._head, self._rows, self._stats = head, rows, stats
+        self._bias_apart = plan.adds_bias_apart(self._parameters[0], head.budget)
+        self._steps: ModuleType = _kernels.for_task(task) if head.uses_kernels else in_torch
+        self._teacher = task.teacher if isinstance(task, Readout) else None
+        if isinstance(task, CrossEntropy):
+            task = replace(task, dims=(1,), dtype=compute_dtype(task.dtype), divisor=None)
+        self._task = with_vectors(task if rows.has_ignored else replace(task, valid=None), rows.of)
+
+    def losses(self) -> Tensor:
+        """Returns each row's loss. The chunks are those of `gradients`, so the bits are too."""
+        if not self._rows.count:
+            columns = (self._task.columns,) if isinstance(self._task, Readout) else ()
+            return self._new((0, *columns), self._task.dtype)
+        return self._by_rows(plan.chunks(self._head, self._rows, self._teacher).rows, None, (None, None, None))[0]
+
+    def gradients(self, upstream: Tensor) -> tuple[Tensor, Gradients]:
+        """Returns each row's loss and the head's gradients, given each row's upstream gradient."""
+        head, rows = self._head, self._rows
+        if not rows.count:
+            return self.losses(), head.gradients(lambda operand, dtype: operand.new_zeros(operand.shape, dtype=dtype))
+        chunks = plan.chunks(head, rows, self._teacher)
+        hidden_dtype, weight_dtype, bias_dtype = head.gradient_dtypes
+        for_hidden = for_weight = for_bias = None
+        if hidden_dtype:
+            for_hidden = self._new(head.hidden.shape, hidden_dtype)
+            if rows.index is not None:
+                for_hidden.zero_()
+        if chunks.sum_dtype:
+            for_weight = self._new(head.weight.shape, chunks.sum_dtype)
+        if bias_dtype:  # as the weight gradient for states of ones: torch's column sum takes memory of its own
+            for_bias = self._new((head.shape[-1], products.ALIGNMENT), compute_dtype(bias_dtype))
+        losses, *for_blocks = self._by_rows(chunks.rows, upstream, (for_hidden, for_weight, for_bias))
+        if weight_dtype:
+            for_weight = self._by_classes(upstream, *for_blocks) if for_weight is None else for_weight.to(weight_dtype)
+        return losses, (for_hidden, for_weight, None if for_bias is None else for_bias[:, 0].to(bias_dtype, copy=True))
+
+    def _by_rows(self, size: int, upstream: Tensor | None, gradients: Gradients) -> list[Tensor]:
+        """Returns each row's loss and, if `_by_classes` must follow, its statistics and the gradient at its label."""
+        head, rows, classes = self._head, self._rows, self._head.shape[-1]
+        for_hidden, for_weight, for_bias = gradients
+        blocks_follow = upstream is not None and head.gradient_dtypes[1] is not None and for_weight is None
+        buffer = self._new((plan.buffer_rows(head, rows, size), plan.padded(classes)), head.hidden.dtype)
+        step = size if self._teacher is None else plan.teacher_rows(head, size)
+        teacher, found = TeacherLogits(self._teacher, rows, (step, buffer.shape[1]), head.budget), []
+        for part in plan.parts(rows.count, size):
+            states = rows.states(head.hidden, part)
+            chunk = self._logits(states, self._parameters, classes, buffer)
+            for inner in plan.parts(len(chunk), step):
+                among_all = slice(part.start + inner.start, part.start + inner.stop)
+                task = _for_rows(self._task, chunk[inner], among_all, teacher, slice(classes))
+                losses, stats = self._visit(task, among_all, upstream)
+                found.append((losses, stats, _at_labels(task)) if blocks_follow else (losses,))
+                del task
+            if for_weight is not None:
+                products.weight_gradient(chunk, states, for_weight, adds=part.start > 0)
+            del states
+            if for_bias is not None:
+                ones = chunk.new_ones(len(chunk), products.ALIGNMENT)
+                products.weight_gradient(chunk, ones, for_bias, adds=part.start > 0)
+            if for_hidden is not None:
+                self._write_states_gradient(chunk, part, for_hidden.view(-1, for_hidden.shape[-1]))
+        return [each[0] if len(each) == 1 else torch.cat(each) for each in zip(*found, strict=True)]
+
+    def _logits(self, states: Tensor, parameters: _Parameters, classes: int, buffer: Tensor) -> Tensor:
+        """Computes the logits of the first `classes`. Any other rows of the weight are padding."""
+        weight, bias = parameters
+        out = plan.part_of(buffer, len(states), len(weight))
+        products.logits(states, weight, bias, self._head.rounding, out, self._bias_apart)
+        return out if classes == len(weight) else out[:, :classes]
+
+    def _visit(self, task: ChunkedTask, part: slice, upstream: Tensor | None) -> tuple[Tensor, Tensor]:
+        if self._stats is None or upstream is None:
+            return self._steps.of_chunk(task, None if upstream is None else upstream[part])
+        self._steps.of_block(task, self._stats[part], upstream[part])
+        return self._stats[part], self._stats[part]
+
+    def _write_states_gradient(self, chunk: Tensor, part: slice, gradient: Tensor) -> None:
+        weight, index = self._head.weight, self._rows.index
+        if index is None:
+            products.states_gradient(chunk, weight, gradient[part])
+        else:
+            packed = gradient.new_empty(len(chunk), weight.shape[1])
+            gradient.index_copy_(0, index[part], products.states_gradient(chunk, weight, packed))
+
+    def _by_classes(self, upstream: Tensor, stats: Tensor, at_labels: Tensor) -> Tensor:
+        """Computes the weight gradient from logits that are made again, so that only a block's sum need be in fp32."""
+        head, rows = self._head, self._rows
+        blocks, dtype = plan.blocks(head, rows, self._teacher), head.gradient_dtypes[1]
+        assert dtype is not None
+        gradient = self._new(head.weight.shape, dtype)
+        buffer = self._new((blocks.rows, blocks.classes), head.hidden.dtype)
+        teacher = TeacherLogits(self._teacher, rows, buffer.shape, head.budget)
+        sums = None if blocks.sum_dtype is dtype else self._new(gradient[: blocks.classes].shape, blocks.sum_dtype)
+        # Small blocks wait for the host, so the inner loop does only what depends on both its rows and its classes.
+        parts = [(part, stats[part], upstream[part]) for part in plan.parts(rows.count, blocks.rows)]
+        labels = list(zip(_labels(self._task, upstream).T[..., None], at_labels.T[..., None], strict=True))
+        for classes in plan.parts(len(gradient), blocks.classes):
+            width = classes.stop - classes.start
+            of_classes, parameters = _for_classes(self._task, classes), _padded_part(self._parameters, classes)
+            at_columns = [(*_columns(label, classes), value) for label, value in labels]
+            total = gradient[classes] if sums is None else sums[:width]
+            for part, part_stats, part_upstream in parts:
+                states = rows.states(head.hidden, part)
+                block = self._logits(states, parameters, width, buffer)
+                self._steps.of_block(_for_rows(of_classes, block, part, teacher, classes), part_stats, part_upstream)
+                # From the first walk: softmax - 1 cancels, and a GEMM of another shape may round the logit otherwise.
+                for column, is_inside, value in at_columns:
+                    at = column[part]
+                    block.scatter_(1, at, value[part].where(is_inside[part], block.gather(1, at)))
+                products.weight_gradient(block, states, total, adds=part.start > 0)
+                del states
+            if sums is not None:
+                gradient[classes] = total
+        return gradient
+
+    def _new(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return self._head.hidden.new_empty(shape, dtype=dtype)
+
+
+def _padded(operand: Tensor) -> Tensor:
+    """Makes a contiguous copy, with zeros for more classes."""
+    result = operand.new_empty(plan.padded(len(operand)), *operand.shape[1:])
+    result[: len(operand)] = operand
+    result[len(operand) :].zero_()
+    return result
+
+
+def _padded_part(parameters: _Parameters, classes: slice) -> _Parameters:
+    (weight, bias), with_padding = parameters, slice(classes.start, plan.padded(classes.stop))
+    return weight[with_padding], None if bias is None else bias[with_padding]
+
+
+def _columns(labels: Tensor, classes: slice) -> tuple[Tensor, Tensor]:
+    """Returns each label's nearest column among `classes`, and whether that is the label's own."""
+    offsets = labels - classes.start
+    columns = offsets.clamp(0, classes.stop - classes.start - 1)
+    return columns, columns == offsets
+
+
+def _for_rows(task: ChunkedTask, logits: Tensor, part: slice, teacher: TeacherLogits, classes: slice) -> ChunkedTask:
+    task = replace(with_vectors(task, lambda values: values[part]), logits=logits)
+    return replace(task, teacher=teacher.of(part, classes)) if isinstance(task, Readout) else task
+
+
+def _for_classes(task: ChunkedTask, classes: slice) -> ChunkedTask:
+    task = task if task.class_weights is None else replace(task, class_weights=task.class_weights[classes])
+    if isinstance(task, Readout):
+        return replace(task, labels=tuple(labels - classes.start for labels in task.labels))
+    return replace(task, label=None, label_weight=None)
+
+
+def _labels(task: ChunkedTask, like: Tensor) -> Tensor:
+    """Returns the task's labels as a matrix with a row for each row of `like`."""
+    labels: Any = task.labels if isinstance(task, Readout) else (task.label,)
+    return torch.stack(labels, 1) if labels else like.new_empty(len(like), 0, dtype=torch.int64)
+
+
+def _at_labels(task: ChunkedTask) -> Tensor:
+    return task.logits.gather(1, _labels(task, task.logits).clamp(0, task.logits.shape[1] - 1))

@@ -1,0 +1,152 @@
+"""A scaling and a readout in tensor methods, so that one text serves Thunder's traces and the CPU's chunks.
+
+A readout's values for each row keep a last dimension of size 1. `positions` numbers the classes.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from thunder_lossfuse._core import tasks
+from thunder_lossfuse._core.tasks import UNSCALED, Readout, Scaling, Statistic, Tensor
+
+
+def scaled(raw_logits: Tensor, scaling: Scaling, tanh: Callable[[Tensor], Tensor] = lambda each: each.tanh()) -> Tensor:
+    logits = raw_logits if scaling.scale == 1 else raw_logits * scaling.scale
+    logits = logits if scaling.cap is None else tanh(logits) * scaling.cap
+    # Adding 0 rounds the product. Contracted with the next subtraction, it could differ from its own max.
+    return logits if scaling == UNSCALED else logits + 0.0
+
+
+def through_scaling(gradient: Tensor, logits: Tensor, scaling: Scaling) -> Tensor:
+    """Turns the gradient of the scaled `logits` into that of the logits before their scaling."""
+    if (cap := scaling.cap) is not None:
+        gradient = gradient * ((cap - logits) * (1 + logits * (1 / cap)))
+    return gradient if scaling.scale == 1 else gradient * scaling.scale
+
+
+class _Softmax:
+    """Each pass widens the logits afresh, or Thunder would save them wide."""
+
+    def __init__(self, raw_logits: Tensor, scaling: Scaling, task: Readout, stats: Sequence[Tensor] = ()) -> None:
+        self.scaling = scaling
+        self.logits = logits = scaled(raw_logits.to(task.dtype), scaling)
+        self.largest = stats[0] if stats else logits.amax(-1, True)
+        self.is_undefined = self.largest.abs() == math.inf
+        self.shift = self.largest.masked_fill(self.is_undefined, 0.0)
+        self.total = stats[1] if stats else (logits - self.shift).exp().sum(-1, True)
+        self.log_total = self.total.log().masked_fill(self.is_undefined, math.nan)
+
+    def softmax_times(self, factor: Tensor) -> Tensor:
+        return (self.logits - self.largest).exp() * (factor / self.total)
+
+
+def _softmaxes(task: Readout, stats: Sequence[Tensor] = ()) -> dict[int, _Softmax]:
+    given = (task.logits, task.scaling), (task.logits, task.second_scaling), (task.teacher, task.teacher_scaling)
+    return {
+        place: _Softmax(logits, scaling, task, stats[2 * place : 2 * place + 2])
+        for place, (logits, scaling) in enumerate(given)
+        if logits is not None and scaling is not None
+    }
+
+
+def _log_ratio(statistic: Statistic, log_p: Tensor, log_q: Tensor) -> Tensor:
+    """Returns what a divergence averages under p."""
+    if statistic.name == "cross_entropy":
+        return -log_q
+    return (log_p if statistic.name == "divergence" else log_p.masked_fill(log_p == -math.inf, 0.0)) - log_q
+
+
+def _weighted(task: Readout, values: Tensor) -> Tensor:
+    return values if task.class_weights is None else values * task.class_weights.to(task.dtype)
+
+
+def _value(
+    statistic: Statistic, task: Readout, softmaxes: dict[int, _Softmax], positions: Tensor, mass: Tensor
+) -> Tensor:
+    p = softmaxes[statistic.p]
+    if statistic.name == "logsumexp":
+        return p.shift + p.total.log()
+    if statistic.name == "argmax":
+        return p.logits.argmax(-1, True)
+    if statistic.label is not None:
+        label = task.labels[statistic.label].unsqueeze(-1)
+        # No logit exceeds the max. nvFuser fails to compile a sum of wide rows that does not wait for it.
+        logit = p.logits.masked_fill((positions != label) | (p.logits > p.largest), 0.0).sum(-1, True)
+        logit = logit.masked_fill((label < 0) | (label >= positions.shape[0]), math.nan)
+        return logit if statistic.name == "logit" else (logit - p.shift) - p.log_total
+    shifted = p.logits - p.shift
+    if statistic.q is None:
+        return _weighted(task, shifted).sum(-1, True) - mass * p.log_total
+    q = softmaxes[statistic.q]
+    terms = shifted.exp() * _log_ratio(statistic, shifted, q.logits - q.shift)
+    return terms.sum(-1, True) / p.total - _log_ratio(statistic, p.log_total, q.log_total)
+
+
+def row_stats(task: Readout, positions: Tensor) -> list[Tensor]:
+    """Returns the columns of a readout's statistics, in the order that `tasks` gives."""
+    softmaxes = _softmaxes(task)
+    zeros = softmaxes[0].shift * 0
+    stats = [zeros] * tasks.FIRST_VALUE_COLUMN
+    for place, p in softmaxes.items():
+        stats[2 * place : 2 * place + 2] = p.largest, p.total
+    mass = positions.shape[0] if task.class_weights is None else task.class_weights.to(task.dtype).sum()
+    stats[tasks.MASS_COLUMN] = zeros + mass
+    values = [_value(statistic, task, softmaxes, positions, mass) for statistic in task.statistics]
+    return stats + [
+        value if task.valid is None else value.masked_fill(~task.valid.unsqueeze(-1), 0) for value in values
+    ]
+
+
+def _upstream(statistic: Statistic, task: Readout, softmaxes: dict[int, _Softmax], value: Tensor) -> Tensor:
+    """Returns a statistic's upstream gradient, but for the common factor. It is NaN where eager's row would be."""
+    upstream = 0 if statistic.weight is None else task.weights[statistic.weight].to(task.dtype).unsqueeze(-1)
+    if statistic.slope is not None:
+        slope = task.weights[statistic.slope].to(task.dtype).unsqueeze(-1)
+        upstream = upstream + (slope * value).masked_fill(slope == 0, 0.0)
+    is_undefined = value != value
+    if statistic.q is not None:
+        is_undefined = softmaxes[statistic.p].is_undefined | softmaxes[statistic.q].is_undefined
+    return upstream.masked_fill(is_undefined & (upstream != 0), math.nan)  # type: ignore[union-attr]
+
+
+def gradient(task: Readout, positions: Tensor, stats: Sequence[Tensor], factor: Tensor | None) -> Tensor:
+    """Returns the logits' gradient for the task's weights times `factor`. It is not yet rounded."""
+    softmaxes = _softmaxes(task, stats)
+    shares: dict[int, list[Tensor]] = {place: [] for place in softmaxes}  # multiples of each softmax
+    terms: dict[int, list[Tensor]] = {place: [] for place in softmaxes}
+    is_idle: Tensor = True
+    for statistic, value in zip(task.statistics, stats[tasks.FIRST_VALUE_COLUMN :], strict=True):
+        if not statistic.has_gradient:
+            continue
+        p, upstream = softmaxes[statistic.p], _upstream(statistic, task, softmaxes, value)
+        is_zero = upstream == 0
+        is_idle = is_zero & is_idle
+        upstream = upstream if factor is None else (upstream * factor).masked_fill(is_zero, 0.0)
+        if statistic.name in ("logsumexp", "log_prob"):
+            shares[statistic.p].append(upstream if statistic.name == "logsumexp" else -upstream)
+        if statistic.label is not None:
+            is_elsewhere = positions != task.labels[statistic.label].unsqueeze(-1)
+            terms[statistic.p].append(upstream.expand(p.logits.shape).masked_fill(is_elsewhere, 0.0))
+        if statistic.name == "log_prob_sum":
+            shares[statistic.p].append(-upstream * stats[tasks.MASS_COLUMN])
+            terms[statistic.p].append(_weighted(task, upstream))
+        if statistic.q is None:
+            continue
+        q, weighted = softmaxes[statistic.q], p.softmax_times(upstream)
+        if statistic.trains_p:
+            logs = ((each.logits - each.shift) - each.log_total for each in (p, q))
+            terms[statistic.p].append((weighted * (_log_ratio(statistic, *logs) - value)).masked_fill(is_zero, 0.0))
+        if statistic.trains_q and q is not p:
+            shares[statistic.q].append(upstream)
+            terms[statistic.q].append(-weighted.masked_fill(is_zero, 0.0))
+
+    for place, multiples in shares.items():
+        terms[place][:0] = [softmaxes[place].softmax_times(_total(multiples))] if multiples else []
+    trained = [(softmaxes[place], _total(each)) for place, each in terms.items() if each and place != tasks.TEACHER]
+    parts = [through_scaling(total, p.logits, p.scaling) for p, total in trained]
+    is_idle = is_idle if task.valid is None else is_idle | ~task.valid.unsqueeze(-1)
+    return _total(parts or [softmaxes[0].softmax_times(0.0)]).masked_fill(is_idle, 0.0)
+
+
+def _total(tensors: Sequence[Tensor]) -> Tensor:
+    return sum(tensors[1:], tensors[0])

@@ -1,0 +1,47 @@
+"""Who holds the gradients that a forward pass has prepared. It decides only time and memory, never a result.
+
+This is global for two reasons. A trace, a checkpoint and a saved-tensor hook carry nothing but tensors from a forward
+pass to its backward pass, so a receipt is found by the storage of one of them. And losses that know nothing of each
+other must take turns, or a loop of them would hold a gradient each.
+"""
+
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from torch import Tensor, UntypedStorage
+
+
+@dataclass
+class Receipt:
+    """Holds no tensor, which torch.compile's CUDA graphs would take for a leak."""
+
+    is_prepared: bool = False  # and not handed to the caller yet
+    turn: Hashable = None  # of the losses with the same one, only one at a time prepares
+    is_read_only: bool = False  # a CUDA graph writes the gradients again at each replay
+    valid_count: int | None = None  # of the rows, which spares the backward pass a host sync
+
+    def take(self) -> bool:
+        """Whether the caller may overwrite the gradients and hand them out. It is true at most once."""
+        was_prepared, self.is_prepared = self.is_prepared, False
+        return was_prepared
+
+
+_receipts: weakref.WeakKeyDictionary[UntypedStorage, Receipt] = weakref.WeakKeyDictionary()
+_turns: weakref.WeakValueDictionary[Hashable, Receipt] = weakref.WeakValueDictionary()
+
+
+def is_free(turn: Hashable) -> bool:
+    holder = _turns.get(turn)
+    return holder is None or not holder.is_prepared
+
+
+def attach(receipt: Receipt, saved: Tensor) -> None:
+    _receipts[saved.untyped_storage()] = receipt
+    if receipt.is_prepared and receipt.turn is not None:
+        _turns[receipt.turn] = receipt
+
+
+def receipt_of(saved: Tensor) -> Receipt:
+    """An empty one if a hook has copied the tensor. The backward pass then computes everything again."""
+    return _receipts.get(saved.untyped_storage()) or Receipt()

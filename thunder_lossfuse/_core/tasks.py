@@ -1,0 +1,220 @@
+"""What a back end is asked for: the N×V work of a loss, with every option already turned into coefficients.
+
+The tensors are traced or real. Dimensions are never negative.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+Tensor = Any  # a Thunder proxy or a torch tensor
+Dims = tuple[int, ...]
+Shape = Sequence[int]
+Bounds = tuple[Shape, Shape]  # of a slice: the starts and the ends
+Form = Literal["softmax", "log_softmax", "logsumexp"]
+
+
+def compute_dtype(result: torch.dtype) -> torch.dtype:
+    return torch.float64 if result is torch.float64 else torch.float32
+
+
+def row_shape(shape: Shape, dims: Dims) -> Shape:
+    return tuple([size for dim, size in enumerate(shape) if dim not in dims])
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """A temperature and a soft cap. The logits x become scale·x, or cap·tanh(scale·x)."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+
+UNSCALED = Scaling()
+
+
+def is_moderate(factor: float) -> bool:
+    """Whether it and its inverse are far enough from the limits of fp32 to be part of a `Scaling`."""
+    return 2**-60 < abs(factor) < 2**60
+
+
+@dataclass(frozen=True)
+class Head:
+    """Stands for logits that are never whole: hidden·weightᵀ + bias. The three operands have one dtype."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    gradient_dtypes: tuple[torch.dtype | None, ...]  # of each operand; None where no gradient is wanted
+    rounding: torch.dtype | None  # a narrower dtype that the logits pass through
+    budget: int | None  # bytes of scratch memory
+    uses_kernels: bool
+
+    def gradients(self, make: Callable[[Tensor, torch.dtype], Tensor]) -> tuple[Tensor, ...]:
+        """Returns `make(operand, dtype)` for each gradient that is wanted, and None for the others."""
+        pairs = zip((self.hidden, self.weight, self.bias), self.gradient_dtypes, strict=True)
+        return tuple(None if dtype is None else make(operand, dtype) for operand, dtype in pairs)
+
+    def with_gradients(self, wanted: Sequence[bool]) -> "Head":
+        pairs = zip(self.gradient_dtypes, wanted, strict=True)
+        return replace(self, gradient_dtypes=tuple([dtype if is_wanted else None for dtype, is_wanted in pairs]))
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.hidden.shape[:-1], self.weight.shape[0])
+
+    @property
+    def device(self) -> Any:
+        return self.hidden.device
+
+
+@dataclass
+class CrossEntropy:
+    """Each row's -Σ t·log softmax, for the target t = kept·label_weight·onehot + (kept·soft + share)·class_weights."""
+
+    logits: Tensor  # or a `Head`, for the chunks
+    dims: Dims
+    dtype: torch.dtype  # of the result
+    sums: bool  # whether the result is the rows' sum
+    divisor: Tensor | int | None  # of the result
+    scaling: Scaling = UNSCALED
+    label: Tensor | None = None  # one out of range makes its row NaN, which needs no host sync
+    label_weight: Tensor | None = None  # NaN for a label out of range
+    valid: Tensor | None = (
+        None  # the rows that are not ignored; others have no loss and no gradient; bool, or ones and zeros
+    )
+    soft: Tensor | None = None
+    kept: float = 1.0
+    share: float | None = None
+    class_weights: Tensor | None = None
+    multiplier: Tensor | None = None  # asks for a second result, each row's Σ logits·multiplier
+    in_memory: bool = True  # false if nvFuser computes the logits as it goes, so that it cannot gather from them
+
+
+@dataclass
+class Softmax:
+    logits: Tensor
+    dims: Dims
+    dtype: torch.dtype  # of the result
+    form: Form
+    scaling: Scaling = UNSCALED
+
+
+@dataclass
+class Divergence:
+    """The terms p·(log p - log q). An operand with a scaling holds logits, whose softmax along `dims` is p or q."""
+
+    input: Tensor  # or else log q
+    target: Tensor  # or else p, or log p
+    dims: Dims
+    input_scaling: Scaling | None
+    target_scaling: Scaling | None
+    log_target: bool
+    dtype: torch.dtype  # of the result
+    sums: bool
+    divisor: int | None
+
+
+# Each is a function of a row's logits z and their softmax p. The last three compare p with another softmax q.
+StatisticName = Literal[
+    "logsumexp",
+    "argmax",
+    "logit",  # z at a label
+    "log_prob",  # log p at a label
+    "log_prob_sum",  # Σ class_weights·log p
+    "cross_entropy",  # -Σ p·log q
+    "divergence",  # Σ p·(log p - log q)
+    "kl_div",  # the same, but a logit of -inf in p contributes 0
+]
+# The logits that p and q can come from: the student's under `scaling` or `second_scaling`, and the teacher's.
+STUDENT, RESCALED_STUDENT, TEACHER = range(3)
+# The columns of a readout's statistics. Before these stand the max and the Σ exp(z - max) of each of those three.
+MASS_COLUMN, PREPARED_COLUMN, FIRST_VALUE_COLUMN = range(6, 9)
+
+
+@dataclass(frozen=True)
+class Statistic:
+    """One value for each row. Its upstream gradient is weight + slope·value."""
+
+    name: StatisticName
+    p: int = STUDENT
+    q: int | None = None
+    label: int | None = None  # a place in `labels`
+    weight: int | None = None  # a place in `weights`, as is `slope`
+    slope: int | None = None
+    trains_p: bool = True
+    trains_q: bool = True
+
+    @property
+    def has_gradient(self) -> bool:
+        return self.weight is not None or self.slope is not None
+
+
+@dataclass
+class Readout:
+    """Several values of each row from one pass, and one gradient for them all. The classes are the last dimension."""
+
+    logits: Tensor  # or a `Head`, for the chunks
+    statistics: tuple[Statistic, ...]
+    dtype: torch.dtype  # of the arithmetic, and of all values but an argmax
+    scaling: Scaling = UNSCALED
+    second_scaling: Scaling | None = None
+    teacher: Tensor | None = None  # logits or a `Head`; it gets no gradient
+    teacher_scaling: Scaling = UNSCALED
+    labels: tuple[Tensor, ...] = ()  # one out of range makes its value and its row's gradient NaN
+    class_weights: Tensor | None = None
+    valid: Tensor | None = None  # the rows that are not ignored; others have values of 0 and no gradient
+    # Whether the forward pass has the weights, so that only one factor for them all is missing. If not, they are
+    # the backward pass's upstream gradients. A row whose weights are all 0 has a gradient of exactly 0.
+    sums: bool = False
+    weights: tuple[Tensor, ...] = ()
+
+    @property
+    def dims(self) -> Dims:
+        return (len(self.logits.shape) - 1,)
+
+    @property
+    def columns(self) -> int:
+        return FIRST_VALUE_COLUMN + len(self.statistics)
+
+    @property
+    def result_dtypes(self) -> list[torch.dtype]:
+        return [torch.int64 if statistic.name == "argmax" else self.dtype for statistic in self.statistics]
+
+    def results(self, stats: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Copies the statistics' values out, as the caller may change them."""
+        columns = zip(stats.unbind(-1)[FIRST_VALUE_COLUMN:], self.result_dtypes, strict=True)
+        return tuple([column.to(dtype, copy=True, memory_format=torch.contiguous_format) for column, dtype in columns])
+
+
+Task = CrossEntropy | Softmax | Divergence | Readout
+ChunkedTask = CrossEntropy | Readout
+
+
+class Outputs(NamedTuple):
+    """What a forward kernel returns."""
+
+    result: Tensor  # of a readout, a tuple
+    stats: Tensor  # a few numbers a row for the backward kernel, or None if it needs none
+    prepared: Tensor | None = None  # the gradient for the expected upstream gradient
+    products: Tensor | None = None  # each row's Σ logits·multiplier
+
+
+def class_loss_statistics(task: CrossEntropy) -> tuple[Statistic, ...]:
+    """A cross-entropy over labels is a weighted sum of these."""
+    at_label = Statistic("log_prob", label=0, weight=0)
+    return (at_label,) if task.share is None else (at_label, Statistic("log_prob_sum", weight=1))
+
+
+def can_prepare(task: Task) -> bool:
+    """Whether a forward kernel can write the gradient too."""
+    if isinstance(task, Readout):
+        return task.sums
+    return isinstance(task, CrossEntropy) and task.sums and task.multiplier is None
+
+
+def saves_result(task: Softmax, logits_dtype: torch.dtype) -> bool:
+    """Whether the backward pass reads the result. It reads the logits if they are narrower, or for a cap's slope."""
+    return task.form == "softmax" and logits_dtype == task.dtype and task.scaling.cap is None

@@ -1,0 +1,92 @@
+"""Gradients that a forward kernel writes while the row is in the cache, for an expected upstream gradient.
+
+The backward kernel compares, and writes the gradient again if the real one differs. So only the time is at stake.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from thunder_lossfuse._core import ownership
+from thunder_lossfuse._kernels import is_captured
+from thunder_lossfuse._kernels.layout import Grid
+
+_BLOCK = 8192
+_MOST_PROGRAMS = 4096  # few enough that finding nothing to do takes microseconds
+_Key = tuple[int, int, torch.dtype, int]
+
+# On the device: the last upstream gradient, and the expected one. That is NaN, for none, until a value repeats.
+_expected_upstreams: dict[_Key, torch.Tensor] = {}
+
+
+def _key(tensor: torch.Tensor, dim: int) -> _Key:
+    # Each stream has its own expected value, so none changes while a kernel reads it.
+    device = tensor.get_device()
+    stream = 0 if device < 0 else triton.runtime.driver.active.get_current_stream(device)
+    return device, stream, tensor.dtype, tensor.shape[dim]
+
+
+def reserve(logits: torch.Tensor, dim: int) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Returns a buffer for the gradient and the upstream gradient to expect, or else a placeholder and None."""
+    key = _key(logits, dim)
+    if not ownership.is_free(key) or is_captured(key[0]):  # a replayed graph would skip the bookkeeping here
+        return logits.new_empty(()).expand(logits.shape), None
+    if key not in _expected_upstreams:
+        _expected_upstreams[key] = logits.new_ones(2, dtype=torch.float64)
+    gradient = torch.empty_like(logits)
+    ownership.attach(ownership.Receipt(is_prepared=True, turn=key), gradient)
+    return gradient, _expected_upstreams[key]
+
+
+def claim(gradient: torch.Tensor | None, dim: int) -> tuple[torch.Tensor, torch.Tensor] | tuple[None, None]:
+    """Returns what `reserve` did, if this is the first claim of its buffer. After that the buffer is the caller's."""
+    if gradient is None:
+        return None, None
+    key, receipt = _key(gradient, dim), ownership.receipt_of(gradient)
+    if receipt.turn == key and receipt.take() and not is_captured(key[0]):
+        # `data` has a version counter of its own, so the caller may change the gradient and still run backward again.
+        return gradient.data, _expected_upstreams[key]
+    return None, None
+
+
+@triton.jit
+def write_unless_prepared(write: tl.constexpr, grid: Grid, job: tl.tuple, prepared_for: tl.tensor) -> None:
+    """Calls `write(grid, job)` for all rows, unless the upstream gradient is the one at `prepared_for`."""
+    if job.expected_upstream is None:
+        write(grid, job)
+    else:
+        upstream = tl.load(job.upstream).to(grid.dtype)
+        if tl.program_id(0) == 0:
+            seen, last = upstream.to(tl.float64), tl.load(job.expected_upstream)
+            tl.debug_barrier()
+            tl.store(job.expected_upstream, seen)
+            tl.store(job.expected_upstream + 1, tl.where(seen == last, seen, float("nan")))
+        # From the last rows, which the forward kernel has left in the cache.
+        program = tl.where(upstream == tl.load(prepared_for), -1, grid.programs - 1 - tl.program_id(0))
+        while program >= 0:
+            write(Grid(program - tl.program_id(0), *grid[1:]), job)
+            tl.debug_barrier()  # warps that drift to different rows waste bandwidth
+            program -= tl.num_programs(0)
+
+
+@triton.jit
+def rescale_kernel(
+    source: tl.tensor, target: tl.tensor, factor: tl.tensor, size: tl.int64, in_place: tl.constexpr, block: tl.constexpr
+) -> None:
+    """`size` is annotated `tl.int64`, because Triton gives an `int` only 32 bits."""
+    value = tl.load(factor)
+    start = tl.program_id(0).to(tl.int64) * block
+    if in_place:
+        start = tl.where(value == 1, size, start)
+    while start < size:
+        at = tl.multiple_of(start, block) + tl.arange(0, block)
+        values = tl.load(source + at, at < size).to(value.dtype)
+        tl.store(target + at, tl.where(values == 0, values, values * value), at < size)
+        start += tl.num_programs(0) * block
+
+
+def rescale(source: torch.Tensor, factor: torch.Tensor, target: torch.Tensor) -> None:
+    """Multiplies a head's prepared gradient, and keeps its zeros. Both tensors are contiguous, and may be one."""
+    programs = min(triton.cdiv(source.numel(), _BLOCK), _MOST_PROGRAMS)
+    with torch.cuda.device(source.get_device()):
+        rescale_kernel[(programs,)](source, target, factor, source.numel(), source is target, _BLOCK, num_warps=8)

@@ -1,0 +1,161 @@
+"""Makes a task differentiable: a `torch.library` operator for tracers, and a shortcut past it for eager."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.library import custom_op
+
+from thunder_lossfuse._chunked.passes import multiplied
+from thunder_lossfuse._core.tasks import CrossEntropy, Divergence, Head, Readout, Softmax
+from thunder_lossfuse._platform import torch_internals
+
+Tensors = Sequence[Any]  # tensors or None; if they are gradients, those of the leading arguments
+
+
+class Loss(ABC):
+    """Registers `lossfuse::<name>` and `lossfuse::<name>_backward`. A subclass says where the task runs.
+
+    `task` and `in_torch` take the `parameters`, which are tensors and then settings. `in_torch` computes the same loss
+    with torch's operations, for the derivatives beyond the first.
+    """
+
+    def __init__(self, name: str, parameters: str, task: Callable[..., Any], in_torch: Callable[..., Tensor]) -> None:
+        self._task, self._in_torch, self._tensor_count = task, in_torch, parameters.count("Tensor")
+        schema = f"bool[] wanted, {parameters}) -> Tensor[]"
+        self._operator = self._define(name, f"({schema}", self.forward, self.empty_outputs)
+        self._operator.register_autograd(self._differentiate, setup_context=self._setup_context)
+        self._backward_operator = self._define(
+            f"{name}_backward", f"(Tensor upstream, Tensor stats, {schema}", self.backward, self.empty_gradients, 2
+        )
+
+    def __call__(self, *args: Any) -> Tensor:
+        tensors = args[: self._tensor_count]
+        wanted = [each is not None and each.requires_grad and torch.is_grad_enabled() for each in tensors]
+        if torch_internals.operations_are_observed() or any(map(torch_internals.is_traced, tensors)):
+            return self._operator(wanted, *args)[0]
+        return _Eager.apply(self, wanted, *args)
+
+    def task_for(self, wanted: Sequence[bool], args: Sequence[Any]) -> Any:
+        """`wanted` says which of the tensors need a gradient."""
+        return self._task(*args)
+
+    @abstractmethod
+    def forward(self, task: Any, wanted: Sequence[bool], in_operator: bool = True) -> Tensors:
+        """Returns the result, a tensor of statistics, and any prepared gradients.
+
+        In an operator, those must be right but for one factor: the statistics times the upstream gradient.
+        """
+
+    @abstractmethod
+    def backward(self, task: Any, wanted: Sequence[bool], upstream: Tensor, stats: Tensor, *prepared: Any) -> Tensors:
+        """Returns the gradients, with None for those that are not wanted."""
+
+    @abstractmethod
+    def empty_outputs(self, task: Any, wanted: Sequence[bool]) -> Tensors: ...
+
+    @abstractmethod
+    def empty_gradients(self, task: Any, wanted: Sequence[bool], *_: Tensor) -> Tensors: ...
+
+    def saved_args(self, args: Sequence[Any], result: Tensor) -> Sequence[Any]:
+        return args
+
+    def gradients_in_torch(self, args: Sequence[Any], wanted: Sequence[bool], upstream: Tensor) -> Tensors:
+        again, places = torch.is_grad_enabled(), [place for place, is_wanted in enumerate(wanted) if is_wanted]
+        with torch.enable_grad(), torch.autocast(upstream.device.type, enabled=False):
+            # Views, so that a tensor that is given twice has two gradients.
+            operands = [each.view_as(each) if place in places else each for place, each in enumerate(args)]
+            inputs = [operands[place] for place in places]
+            return _spread(torch.autograd.grad(self._in_torch(*operands), inputs, upstream, create_graph=again), wanted)
+
+    def _define(self, name: str, schema: str, run: Any, fake: Any, leading: int = 0) -> Any:
+        def on_task(method: Callable[..., Tensors]) -> Callable[..., list[Tensor]]:
+            def call(*given: Any) -> list[Tensor]:
+                wanted, *args = given[leading:]
+                made = method(self.task_for(wanted, args), wanted, *given[:leading])
+                return [each for each in made if each is not None]
+
+            return call
+
+        operator = custom_op(f"lossfuse::{name}", on_task(run), mutates_args=(), schema=schema)
+        operator.register_fake(on_task(fake))
+        return operator
+
+    def _setup_context(self, ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
+        ctx.mark_non_differentiable(*output[1:])
+        ctx.set_materialize_grads(False)
+        ctx.prepared_for = inputs[0]
+        _save(ctx, tuple(self.saved_args(inputs[1:], output[0])), *output[1:])
+
+    def _differentiate(self, ctx: Any, upstreams: list[Tensor]) -> tuple[Tensor | None, ...]:
+        (args, stats, *prepared), upstream = _restore(ctx), upstreams[0]
+        wanted = list(ctx.needs_input_grad[1 : 1 + self._tensor_count])
+        if _needs_torch(upstream):
+            gradients = self.gradients_in_torch(args, wanted, upstream)
+        elif prepared and wanted == ctx.prepared_for:  # in torch's operations, which Inductor fuses and may do in place
+            gradients = _spread([multiplied(each, upstream * stats) for each in prepared], wanted)
+        else:
+            gradients = _spread(self._backward_operator(upstream, stats, wanted, *args), wanted)
+        return None, *gradients, *[None] * (len(args) - len(gradients))
+
+
+class _Eager(torch.autograd.Function):
+    """Spares the dispatcher's time, and hands out a prepared gradient itself, as no operator can return its input."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Loss, wanted: list[bool], *args: Any) -> Any:
+        task = loss.task_for(wanted, args)
+        result, *for_backward = loss.forward(task, wanted, in_operator=False)
+        if (saved := loss.saved_args(args, result)) is not args:
+            task = loss.task_for(wanted, saved)
+        # The task has the operands as autocast has made them, so the backward pass casts and counts nothing again.
+        _save(ctx, loss, wanted, saved, task, *for_backward)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
+        loss, wanted, args, task, *from_forward = _restore(ctx)
+        if _needs_torch(upstreams[0]):
+            gradients = loss.gradients_in_torch(args, wanted, upstreams[0])
+        else:
+            gradients = loss.backward(task, wanted, upstreams[0], *from_forward)
+        return None, None, *gradients, *[None] * (len(args) - len(gradients))
+
+
+def _needs_torch(upstream: Tensor) -> bool:
+    """The kernels cannot serve `create_graph=True`, nor a batch of upstream gradients."""
+    return torch.is_grad_enabled() or torch_internals.is_batched(upstream)
+
+
+def _spread(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> Tensors:
+    remaining = iter(gradients)
+    return [next(remaining) if is_wanted else None for is_wanted in wanted]
+
+
+class _Place(int):
+    """Stands for the saved tensor at this place."""
+
+
+def _save(ctx: Any, *state: Any) -> None:
+    """Each tensor goes through `save_for_backward` once, so that autograd's checks and hooks apply to it."""
+    found: dict[int, tuple[_Place, Tensor]] = {}
+    ctx.state = _mapped(state, Tensor, lambda each: found.setdefault(id(each), (_Place(len(found)), each))[0])
+    ctx.save_for_backward(*[tensor for _, tensor in found.values()])
+
+
+def _restore(ctx: Any) -> Any:
+    return _mapped(ctx.state, _Place, ctx.saved_tensors.__getitem__)
+
+
+_RECORDS = frozenset((CrossEntropy, Softmax, Divergence, Readout, Head))
+
+
+def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """Changes everything of one kind in tuples and tasks. A pytree would take the host several times as long."""
+    if type(value) is tuple:
+        return tuple([_mapped(each, kind, change) for each in value])
+    if type(value) in _RECORDS:
+        return type(value)(*_mapped(tuple(vars(value).values()), kind, change))
+    return change(value) if isinstance(value, kind) else value

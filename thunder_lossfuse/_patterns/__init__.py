@@ -1,1 +1,0 @@
-"""Rewrites that merge chains of operations into one loss. When in doubt, they leave the trace alone."""

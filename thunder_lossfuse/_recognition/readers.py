@@ -1,0 +1,163 @@
+"""The rules for operations that turn logits into a few numbers for each row, or into a sum of such numbers."""
+
+import math
+import operator
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from thunder_lossfuse._core.losses import divergence_task, from_log_probabilities, label_task, soft_task
+from thunder_lossfuse._core.options import ClassOptions, DivergenceOptions, SoftmaxOptions
+from thunder_lossfuse._core.tasks import StatisticName, Tensor
+from thunder_lossfuse._core.tensors import are_static, cast, checked, exp, not_recomputed, reshape, sum_over, where
+from thunder_lossfuse._recognition.logits import Logits, for_readout, is_matrix, logits_of, read_by
+from thunder_lossfuse._recognition.records import Kind, Known, Reader, Request, RowNumbers, RowValue, Terms
+from thunder_lossfuse._recognition.table import rule
+from thunder_lossfuse._recognition.terms import comparing, divergence, terms_of
+
+_MOST_CLASSES_FOR_ARGMAX = 2**24  # the index is kept among the statistics, as a float
+
+
+def _is_last(dim: Any, operand: Any) -> bool:
+    return is_matrix(operand) and are_static(dim) and dim in (-1, operand.ndim - 1)
+
+
+def _unchanged(value: Tensor) -> Tensor:
+    return value
+
+
+def _of_one_value(name: StatisticName, result: Known, logits: Logits | None) -> Reader | None:
+    return Reader(name, result, (RowValue(name, logits),), lambda: Request(_unchanged)) if logits else None
+
+
+@rule("lossfuse_logsumexp")
+def _logsumexp(result: Known, input: Known, options: SoftmaxOptions) -> Reader | None:
+    return _of_one_value("logsumexp", result, for_readout(*read_by("logsumexp", [input], options)))
+
+
+@rule("argmax", "max")
+def _argmax(result: Known, input: Known, dim: Any, keepdim: bool = False) -> Reader | None:
+    """For `max`, a front end gives the indices as the result."""
+    fits = result.dtype is torch.int64 and _is_last(dim, input) and input.shape[-1] <= _MOST_CLASSES_FOR_ARGMAX
+    return _of_one_value("argmax", result, logits_of(input)) if fits else None
+
+
+@rule("gather")
+def _gather(result: Known, input: Known, dim: Any, index: Known, wraps: bool = False) -> Reader | None:
+    fits = _is_last(dim, input) and index.shape == (*input.shape[:-1], 1)
+    return _at_labels(result, input, index, wraps) if fits else None
+
+
+@rule("take_along_dim")
+def _take_along_dim(result: Known, input: Known, indices: Known, dim: Any) -> Reader | None:
+    return _gather(result, input, dim, indices, wraps=True)
+
+
+@rule("arange")
+def _arange(result: Known, start: Any = 0, end: Any = None, step: Any = 1, **_: Any) -> RowNumbers | None:
+    first = 0 if end is None else start
+    return RowNumbers() if are_static(first, step) and (first, step) == (0, 1) else None
+
+
+@rule("__getitem__")
+def _index(result: Known, input: Known, key: Any) -> Reader | None:
+    """`x[torch.arange(len(x)), labels]`."""
+    if not is_matrix(input) or input.ndim != 2 or type(key) is not tuple or len(key) != 2:
+        return None
+    fits = all(isinstance(each, Known) and each.shape == input.shape[:1] for each in key) and key[0].row_numbers
+    return _at_labels(result, input, key[1], wraps=True) if fits else None
+
+
+def _at_labels(result: Known, input: Known, index: Known, wraps: bool) -> Reader | None:
+    """With `wraps`, a negative index counts from the last class."""
+    finish: Any = _unchanged
+    skipped: tuple[Known, ...] = ()
+    if (plain := input.before(Kind.NEGATION)) and input.is_detached <= result.is_detached:
+        finish, skipped, input = operator.neg, (input,), plain
+    name: StatisticName = "log_prob"
+    logits = logits_of(input, Kind.LOG_SOFTMAX)
+    if not logits and not skipped and (logits := logits_of(input, Kind.SOFTMAX)):
+        finish = exp
+    if not logits:
+        name, logits = "logit", logits_of(input)
+    if not logits or index.dtype not in (torch.int32, torch.int64):
+        return None
+
+    def request() -> Request:
+        label, classes = reshape(cast(index.tensor, torch.int64), input.shape[:-1]), input.shape[-1]
+        label = where(label < 0, label + classes, label) if wraps else label
+        return Request(finish, checked(label, classes, None))
+
+    return Reader("gather", result, (RowValue(name, logits),), request, (index,), skipped)
+
+
+def _label_loss(
+    name: str, result: Known, input: Known, target: Known, weight: Known | None, options: ClassOptions
+) -> Reader | None:
+    if not (logits := for_readout(*read_by(name, [input], options))):
+        return None
+
+    def request() -> Request:
+        labels = checked(cast(target.tensor, torch.int64), input.shape[-1], options.ignore_index)
+        task = label_task(input.tensor, not_recomputed(labels), weight and weight.tensor, options)
+        return Request(partial(from_log_probabilities, task), where(task.valid, task.label, 0), task.valid)
+
+    values = (RowValue("log_prob", logits), RowValue("log_prob_sum", logits))[: 2 if options.smoothing else 1]
+    return Reader(name, result, values, request, (target, weight) if weight else (target,), class_weights=weight)
+
+
+for _name in ("cross_entropy", "nll_loss"):
+    rule(f"lossfuse_{_name}")(partial(_label_loss, _name))
+
+
+def _summed(name: str, result: Known, terms: Terms | None, dims: Sequence[int], divisor: Any) -> Reader | None:
+    """Sums the terms over the classes and over these other dimensions."""
+    if terms is None or (terms.is_detached and not result.is_detached):
+        return None
+
+    def finish(*values: Tensor) -> Tensor:
+        columns = [reshape(each, (*each.shape, 1)) for each in values]
+        total = sum_over(reshape(terms.formula(*columns), values[0].shape), tuple(dims))
+        return total if divisor is None else total / divisor
+
+    return Reader(name, result, terms.values, lambda: Request(finish), terms.constants, terms.skipped)
+
+
+@rule("lossfuse_soft_cross_entropy")
+def _soft_labels(result: Known, input: Known, target: Known, weight: Any, options: ClassOptions) -> Reader | None:
+    if weight or options.smoothing or not is_matrix(input):
+        return None
+    q, p = map(for_readout, read_by("soft_cross_entropy", (input, target), options))
+    task = soft_task(input.tensor, target.tensor, None, options)
+    dims = range(input.ndim - 1) if task.sums else ()
+    return _summed("cross_entropy", result, comparing("cross_entropy", p, q), dims, task.divisor)
+
+
+@rule("lossfuse_kl_div")
+def _kl_div(result: Known, input: Known, target: Known, options: DivergenceOptions) -> Reader | None:
+    if options.reduction == "none" or not (terms := divergence(result, input, target, options)):
+        return None
+    divisor = divergence_task(input.tensor, target.tensor, options).divisor
+    return _summed("kl_div", result, terms, range(input.ndim - 1), divisor)
+
+
+def _total(
+    averages: bool, result: Known, input: Known, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Reader | None:
+    given = dim if isinstance(dim, (tuple, list)) else () if dim is None else (dim,)
+    if not (terms := terms_of(input)) or not are_static(*given):
+        return None
+    *dims, last = sorted(each % input.ndim for each in given or range(input.ndim))
+    if last != input.ndim - 1 or not result.dtype.is_floating_point or result.dtype.itemsize < input.dtype.itemsize:
+        return None
+    p, q = terms.values[-1].p, terms.values[-1].q
+    name = "sum" if q is None else "entropy" if p.root is q.root else "divergence"
+    return _summed(
+        name, result, terms, dims, math.prod(input.shape[each] for each in (*dims, last)) if averages else None
+    )
+
+
+rule("sum")(partial(_total, False))
+rule("mean")(partial(_total, True))

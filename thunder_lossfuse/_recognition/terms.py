@@ -1,0 +1,123 @@
+"""The rules for N×V terms whose sum over the classes is a formula of row statistics, such as `p * (log_p - log_q)`."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from thunder_lossfuse._core.options import DivergenceOptions
+from thunder_lossfuse._core.tasks import StatisticName, Tensor
+from thunder_lossfuse._core.tensors import where
+from thunder_lossfuse._recognition.logits import Logits, for_readout, is_matrix, logits_of, read_by
+from thunder_lossfuse._recognition.records import Kind, Known, RowValue, Terms
+from thunder_lossfuse._recognition.table import is_one, rule
+
+
+def terms_of(known: Any) -> Terms | None:
+    if not is_matrix(known):
+        return None
+    if log_p := logits_of(known, Kind.LOG_SOFTMAX):
+        return Terms((RowValue("log_prob_sum", log_p),))
+    terms = known.terms or terms_of(known.before(Kind.SAME, Kind.UPCAST))
+    return terms and terms.through(known)
+
+
+def comparing(name: StatisticName, p: Logits | None, q: Logits | None) -> Terms | None:
+    return Terms((RowValue(name, p, q),)) if p and q and p.root.tensor.device == q.root.tensor.device else None
+
+
+def _are_alike(*operands: Any) -> bool:
+    return all(map(is_matrix, operands)) and len({tuple(each.shape) for each in operands}) == 1
+
+
+@rule("lossfuse_kl_div")
+def divergence(result: Known, input: Known, target: Known, options: DivergenceOptions) -> Terms | None:
+    if not _are_alike(input, target):
+        return None
+    q, p = map(for_readout, read_by("kl_div", (input, target), options))
+    return comparing("divergence" if options.log_target else "kl_div", p, q)
+
+
+def _combined(combine: Callable[..., Tensor], result: Known, input: Any, other: Any, alpha: Any = None) -> Terms | None:
+    if not (is_one(alpha) and _are_alike(input, other) and (first := terms_of(input)) and (second := terms_of(other))):
+        return None
+    count = len(first.values)
+    return Terms(
+        first.values + second.values,
+        lambda *values: combine(first.formula(*values[:count]), second.formula(*values[count:])),
+        first.constants + second.constants,
+        first.skipped + second.skipped,
+        first.is_detached or second.is_detached,
+    )
+
+
+rule("add")(partial(_combined, operator.add))
+rule("sub")(partial(_combined, operator.sub))
+
+
+def _row_wise(result: Known, operand: Any, function: Callable[[Tensor, Any], Tensor], other: Any) -> Terms | None:
+    """The function must commute with the sum over the classes, if `other` is the same for all of them."""
+    terms = terms_of(operand) if _are_alike(result, operand) else None
+    if terms and not isinstance(other, Known):
+        return terms.then(lambda total: function(total, other))
+    if terms and other.shape[-1:] in ((), (1,)):
+        return terms.then(lambda total: function(total, other.tensor), other)
+    return None
+
+
+@rule("neg")
+def _negated(result: Known, input: Any) -> Terms | None:
+    terms = terms_of(input)
+    return terms and terms.then(operator.neg)
+
+
+@rule("div", "true_divide")
+def _divided(result: Known, input: Any, other: Any, *, rounding_mode: str | None = None) -> Terms | None:
+    return None if rounding_mode else _row_wise(result, input, operator.truediv, other)
+
+
+def _is_mask_with_zeros(mask: Any, value: Any) -> bool:
+    return isinstance(mask, Known) and isinstance(value, (int, float)) and value == 0
+
+
+@rule("masked_fill")
+def _masked(result: Known, input: Known, mask: Any, value: Any) -> Terms | None:
+    terms = _row_wise(result, input, lambda total, is_masked: where(is_masked, 0.0, total), mask)
+    return terms if _is_mask_with_zeros(mask, value) else None
+
+
+@rule("where")
+def _selected(result: Known, condition: Any, input: Any, other: Any) -> Terms | None:
+    terms = _row_wise(result, input, lambda total, is_kept: where(is_kept, total, 0.0), condition)
+    return terms if _is_mask_with_zeros(condition, other) else None
+
+
+@rule("mul")
+def _multiplied(result: Known, input: Any, other: Any) -> Terms | None:
+    if _are_alike(input, other):
+        return _expectation(input, other) or _expectation(other, input)
+    return _row_wise(result, input, operator.mul, other) or _row_wise(result, other, operator.mul, input)
+
+
+def _expectation(weights: Known, logs: Known) -> Terms | None:
+    """Recognises `weights * logs`, where the weights are a softmax p."""
+    for negated, factors in ((weights, lambda plain: (plain, logs)), (logs, lambda plain: (weights, plain))):
+        if plain := negated.before(Kind.NEGATION):
+            terms = _expectation(*factors(plain))
+            return terms and terms.then(operator.neg).through(negated)
+    if not (p := logits_of(weights, Kind.SOFTMAX)):
+        return None
+    if cross_entropy := comparing("cross_entropy", p, logits_of(logs, Kind.LOG_SOFTMAX)):
+        return cross_entropy.then(operator.neg)
+    if logs.step and logs.step.kind is Kind.LOG_RATIO:
+        first, second = (logits_of(each, Kind.LOG_SOFTMAX) for each in (logs.step.source, logs.step.subtracted))
+        for own, q in ((first, second), (second, first)):
+            is_p = own and own.has_values_of(p) and own.is_detached == p.is_detached
+            if own and is_p and (terms := comparing("divergence", p, q)):
+                return replace(terms if own is first else terms.then(operator.neg), skipped=own.skipped).through(logs)
+    logits = logits_of(logs)
+    if logits is None or logits.root is not p.root:
+        return None
+    # Σ p·z = logsumexp(z) + Σ p·log softmax(z)
+    return Terms((RowValue("logsumexp", logits), RowValue("cross_entropy", p, logits)), operator.sub)

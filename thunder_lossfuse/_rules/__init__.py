@@ -1,1 +1,0 @@
-"""Each loss once: its options as per-row arithmetic around the back end, forward and backward."""

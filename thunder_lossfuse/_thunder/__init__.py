@@ -1,0 +1,1 @@
+"""The Thunder front end. No other part of the package imports Thunder."""

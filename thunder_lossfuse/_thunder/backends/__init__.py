@@ -1,0 +1,1 @@
+"""Chooses where a task runs, and puts the kernels, the chunks and eager calls into a trace."""

@@ -1,0 +1,71 @@
+"""The tasks on a head's logits, each as two opaque operations in a trace."""
+
+from collections.abc import Callable
+from dataclasses import fields, replace
+from functools import partial
+from typing import Any
+
+import torch
+from thunder.core import dtypes
+from thunder.core.proxies import TensorProxy
+
+from thunder_lossfuse._chunked import passes
+from thunder_lossfuse._core.tasks import ChunkedTask, CrossEntropy, Head, Readout, Tensor, compute_dtype
+from thunder_lossfuse._core.tensors import torch_dtype
+from thunder_lossfuse._thunder.backends.kernels import keywords, register
+from thunder_lossfuse._thunder.traces.primitives import Backward, proxy_like
+
+_HEAD = [field.name for field in fields(Head)]
+_OWN = ("upstream", "gradient_scale", "prepared")
+
+
+def _with_task(kind: type, function: Callable[..., Any], /, **named: Any) -> Any:
+    """Both operations take the fields of the head and of the task as keywords."""
+    logits = Head(*map(named.pop, _HEAD))
+    if isinstance(named.get("teacher"), tuple):
+        named["teacher"] = Head(*named["teacher"])
+    own = [named.pop(name) for name in _OWN if name in named]
+    return function(kind(logits, **named), *own)
+
+
+def _keywords(task: ChunkedTask) -> dict[str, Any]:
+    named = keywords(task)
+    if isinstance(named.get("teacher"), Head):  # Thunder does not look for tensors inside it
+        named["teacher"] = tuple(vars(named["teacher"]).values())
+    return vars(named.pop("logits")) | named
+
+
+def _like(operand: TensorProxy, dtype: torch.dtype) -> TensorProxy:
+    return TensorProxy(like=operand, dtype=dtypes.to_dtype(dtype))
+
+
+def _forward_meta(task: ChunkedTask) -> tuple[Tensor, ...]:
+    empty, rows = partial(proxy_like, task.logits.hidden), task.logits.shape[:-1]
+    if isinstance(task, Readout):
+        result: Any = tuple(empty(rows, dtype) for dtype in task.result_dtypes)
+    else:
+        result = empty(() if task.sums else rows, task.dtype)
+    prepared = passes.as_prepared(task, torch_dtype(task.logits.hidden)).gradients(_like)
+    return result, empty((), compute_dtype(task.dtype)), *prepared
+
+
+def _backward_meta(task: ChunkedTask, *_: Any) -> tuple[TensorProxy | None, ...]:
+    return task.logits.gradients(_like)
+
+
+_FUNCTIONS = _forward_meta, passes.forward, _backward_meta, passes.backward
+_OPERATIONS = {
+    kind: register(f"chunked_{name}", partial(_with_task, kind), *_FUNCTIONS)
+    for kind, name in ((CrossEntropy, "cross_entropy"), (Readout, "readout"))
+}
+FORWARDS, BACKWARDS = map(frozenset, zip(*_OPERATIONS.values(), strict=True))
+
+
+def trace(task: ChunkedTask) -> tuple[Any, Backward]:
+    """Asks for every gradient. `passes.wanted_gradients` withdraws those that nothing reads."""
+    run_forward, run_backward = _OPERATIONS[type(task)]
+    result, gradient_scale, *prepared = run_forward(**_keywords(task))
+    backward = partial(run_backward, gradient_scale=gradient_scale, prepared=tuple(prepared))
+    if isinstance(task, Readout):
+        return result, lambda weights, factor: backward(**_keywords(replace(task, weights=weights)), upstream=factor)
+    return result, lambda upstream: backward(**_keywords(task), upstream=upstream)

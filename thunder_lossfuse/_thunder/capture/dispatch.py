@@ -1,0 +1,121 @@
+"""Decides who runs a caught call, and traces it accordingly."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import thunder.torch as ltorch
+from thunder.core import dtypes, prims
+from thunder.core.compile_data import get_compile_data
+from thunder.core.proxies import TensorProxy
+from thunder.core.trace import get_tracectx
+from thunder.extend import get_executor
+
+from thunder_lossfuse._core.options import SoftmaxOptions
+from thunder_lossfuse._core.tensors import torch_dtype
+from thunder_lossfuse._ops import definitions
+from thunder_lossfuse._thunder import internals
+from thunder_lossfuse._thunder.capture import checkers, dtensors, source
+from thunder_lossfuse._thunder.capture.functions import CAUGHT, OWN_FUNCTIONS
+from thunder_lossfuse._thunder.internals import pinned
+from thunder_lossfuse._thunder.operators.losses import log_softmax
+from thunder_lossfuse._thunder.traces.environment import active_executors, earlier_executors, is_gpu
+from thunder_lossfuse._thunder.traces.registry import OPERATORS, is_operator, registry
+from thunder_lossfuse._thunder.traces.sites import Site, walk
+
+# CUDA autocast runs every caught function in fp32; CPU autocast only these.
+_FP32_UNDER_CPU_AUTOCAST = ("cross_entropy", "nll_loss", "kl_div")
+
+
+def lookaside(callee: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    guarded = {name: internals.guarded(value) for name, value in kwargs.items()}
+    return capture(callee, source.of_traced_call(), [*map(internals.guarded, args)], guarded)
+
+
+def capture(callee: Callable[..., Any], called_at: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if registry not in active_executors():  # a call of `functional`
+        get_compile_data().executors_list = (get_executor(registry.name), *active_executors())
+    if callee in OWN_FUNCTIONS and kwargs.pop("process_group", None) is not None:
+        raise NotImplementedError(
+            "thunder.jit cannot trace a loss with a process_group. Call it outside, or use thunderfx"
+        )
+    function = CAUGHT[callee]
+    site = Site(function.loss, called_at)
+    if any(map(internals.is_dtensor_proxy, (*args, *kwargs.values()))):
+        return _tagged(site, partial(dtensors.trace, callee, site, args, kwargs))
+
+    def loss(*args: Any, **kwargs: Any) -> Any:
+        return _tagged(site, partial(_trace, function.eager if callee in OWN_FUNCTIONS else callee, site, args, kwargs))
+
+    if callee not in OWN_FUNCTIONS or callee.__name__ == function.loss:
+        return loss(*args, **kwargs)
+    # One that torch lacks runs its definition, which the passes then fuse.
+    kwargs = {name: pinned(value) for name, value in kwargs.items()}
+    site.memory_budget = kwargs.get("memory_budget")
+    traced = definitions.Functions(TensorProxy, internals.autocast_dtype, ltorch.linear, _log_softmax, loss, loss)
+    with definitions.computed_with(traced):
+        return callee(*args, **kwargs)
+
+
+def _log_softmax(logits: TensorProxy, dim: int) -> TensorProxy:
+    return log_softmax(logits, SoftmaxOptions((dim % logits.ndim,), torch_dtype(logits)))
+
+
+def _tagged(site: Site, trace: Callable[[], Any]) -> Any:
+    """Puts the site on the operators that are traced, or else on the last operation."""
+    scope = get_tracectx().peek_scope()
+    start, result = len(scope), trace()
+    for bsym in [each for each in scope[start:] if is_operator(each.sym)] or scope[start:][-1:]:
+        for inner in walk(bsym):
+            inner.tags.add(site)
+    return result
+
+
+def _trace(callee: Callable[..., Any], site: Site, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    function = CAUGHT[callee]
+    for executor in earlier_executors():
+        if replacement := internals.lookasides(executor).get(callee):
+            _yield_to(executor.name, site)
+            return replacement(*args, **kwargs)
+    if kwargs.get("out") is not None:
+        raise NotImplementedError(f"Thunder does not support the out= argument of {site.loss}")
+    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, TensorProxy)]
+    site.fallback = checkers.unsupported_operands(site.loss, tensors)
+    if site.fallback:
+        return internals.torch_to_thunder[function.eager](*args, **kwargs)
+
+    args = [_autocast(site.loss, pinned(value)) for value in args]
+    kwargs = {name: _autocast(site.loss, pinned(value)) for name, value in kwargs.items()}
+    dtype = checkers.result_dtype(function.eager, args, kwargs)
+    call = function.parse(args, kwargs)
+    stock = partial(internals.torch_to_thunder[call.plain.func], *call.plain.args, **call.plain.keywords)
+    if claimant := checkers.earlier_claimant(stock):
+        _yield_to(claimant.name, site)
+        return stock()
+
+    device = tensors[0].device
+    if missing := checkers.missing_backend(device):
+        effect, reason = missing
+        site.notes.append(reason)
+        _warn(f"{effect}: {reason}")
+    site.fallback = checkers.slower_than_stock(site.loss, device)
+    return stock() if site.fallback else call.fused(lambda name, *given: OPERATORS[name](*given), dtype)
+
+
+def _autocast(loss: str, value: Any) -> Any:
+    if isinstance(value, TensorProxy):
+        is_half = dtypes.is_float_dtype(value.dtype) and value.dtype.bytes < 4
+        listed = is_gpu(value.device) or loss in _FP32_UNDER_CPU_AUTOCAST
+        if is_half and listed and internals.autocast_dtype(value.device.type):
+            return prims.convert_element_type(value, dtypes.float32)
+    return value
+
+
+def _yield_to(executor_name: str, site: Site) -> None:
+    site.fallback = f"the executor '{executor_name}' comes earlier in the list and takes it"
+    _warn(f"{site.loss} at {site.source} is not fused: {site.fallback}. Put lossfuse_ex first.")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"thunder_lossfuse: {message}", stacklevel=1)

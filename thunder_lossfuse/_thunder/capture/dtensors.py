@@ -1,0 +1,87 @@
+"""Calls on DTensors. A cross-entropy over sharded classes runs as in `functional`, and all else as in torch."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from thunder.core.proxies import TensorProxy
+from thunder.core.trace import get_tracectx
+from torch import Tensor
+
+from thunder_lossfuse import _kernels, functional
+from thunder_lossfuse._ops import sharded
+from thunder_lossfuse._recognition.logits import Logits
+from thunder_lossfuse._recognition.records import Kind
+from thunder_lossfuse._thunder import internals
+from thunder_lossfuse._thunder.backends import eager_call
+from thunder_lossfuse._thunder.capture.functions import CAUGHT, OWN_FUNCTIONS
+from thunder_lossfuse._thunder.internals import pinned
+from thunder_lossfuse._thunder.traces.environment import is_gpu, requested_budget
+from thunder_lossfuse._thunder.traces.knowledge import Knowledge
+from thunder_lossfuse._thunder.traces.sites import Site
+
+_FALLBACK = "an operand is a DTensor, and it is no cross-entropy with labels over sharded classes"
+_OPTIONS = ("weight", "ignore_index", "reduction", "label_smoothing")
+
+
+def sharded_call(callee: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """Returns the arguments by name if this is a cross-entropy of fake or real tensors over sharded classes."""
+    if callee is not F.cross_entropy and not (callee in OWN_FUNCTIONS and callee.__name__.endswith("cross_entropy")):
+        return None
+    bound = inspect.signature(callee).bind(*args, **kwargs)
+    bound.apply_defaults()
+    named = bound.arguments
+    if "linear_weight" in named:
+        return named if sharded.splits_head(named["linear_weight"]) else None
+    is_legacy = named["size_average"] is not None or named["reduce"] is not None
+    return named if not is_legacy and sharded.splits_classes(named["input"], named["target"], named["weight"]) else None
+
+
+def trace(callee: Callable[..., Any], site: Site, args: Sequence[Any], kwargs: dict[str, Any]) -> TensorProxy:
+    args, kwargs = pinned(args), {name: pinned(value) for name, value in kwargs.items()}
+    function = callee if callee in OWN_FUNCTIONS else CAUGHT[callee].eager
+    device = next(each.device for each in (*args, *kwargs.values()) if internals.is_dtensor_proxy(each))
+    autocast = internals.autocast_dtype(device.type)
+    if not internals.on_fake_tensors(lambda *fakes, **named: sharded_call(function, fakes, named), *args, **kwargs):
+        site.fallback = _FALLBACK
+    else:
+        args, kwargs = (), inspect.signature(function).bind(*args, **kwargs).arguments
+        function = getattr(functional, function.__name__)
+        if "linear_weight" not in kwargs and not autocast and (head := _head_of(kwargs["input"])):
+            options = {name: kwargs[name] for name in _OPTIONS if name in kwargs}
+            function, args, kwargs = _from_head, (*head, kwargs["target"]), options
+        if function is not functional.cross_entropy:
+            site.fused.append("linear")
+            kwargs["memory_budget"] = kwargs.get("memory_budget") or requested_budget()
+        site.fused.append("sharded classes")
+    given = dict(enumerate(args)) | kwargs
+    tensors = {key: value for key, value in given.items() if isinstance(value, TensorProxy)}
+    of_tensors = partial(_call, function, given | dict.fromkeys(tensors), list(tensors))
+    uses_kernels = is_gpu(device) and not _kernels.why_no_triton()
+    return eager_call.trace(eager_call.EagerCall(of_tensors, autocast, uses_kernels), list(tensors.values()))
+
+
+def _call(function: Callable[..., Tensor], given: dict[Any, Any], keys: list[Any], *tensors: Tensor) -> Tensor:
+    """Positional arguments have their places as keys."""
+    given = given | dict(zip(keys, tensors, strict=True))
+    positional = [value for key, value in given.items() if isinstance(key, int)]
+    with sharded.shapes_only():
+        return function(*positional, **{key: value for key, value in given.items() if isinstance(key, str)})
+
+
+def _head_of(logits: TensorProxy) -> tuple[Any, ...] | None:
+    """Finds the operands of the sharded linear layer behind the logits. Thunder writes to no DTensor in place."""
+    operand = Logits(Knowledge([*get_tracectx().peek_scope()]).known(logits), dims=(1,))
+    found = operand.unwound(lambda step, _: step.kind is Kind.RESHAPE)
+    if logits.ndim != 2 or found.is_detached or found.root.is_detached or not (layer := found.root.linear):
+        return None
+    operands = tuple(each and each.tensor for each in (layer.hidden, layer.weight, layer.bias))
+    return operands if internals.on_fake_tensors(sharded.splits_head, operands[1]) else None
+
+
+def _from_head(hidden: Tensor, linear_weight: Tensor, bias: Tensor | None, target: Tensor, **options: Any) -> Tensor:
+    rows = hidden.reshape(-1, hidden.shape[-1])
+    loss = functional.linear_cross_entropy(rows, linear_weight, target, linear_bias=bias, **options)
+    return loss.to(hidden.dtype)

@@ -1,0 +1,1 @@
+"""Keeps losses inside Thunder under `thunderfx`, whose splitter asks no executor."""

@@ -1,0 +1,128 @@
+"""What is done to a graph before, while and after `thunderfx` splits it."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.fx
+import torch.nn.functional as F
+
+from thunder_lossfuse._platform import torch_internals
+from thunder_lossfuse._recognition.records import Known
+from thunder_lossfuse._recognition.steps import PERMUTATIONS
+from thunder_lossfuse._recognition.table import recognize
+from thunder_lossfuse._thunder import internals, patches
+from thunder_lossfuse._thunder.fx.check import call_in_checkpoint, is_for_thunder
+from thunder_lossfuse._thunder.fx.nodes import callee_of, example_of, trains_dtensors
+from thunder_lossfuse._thunder.repairs.attention import order_of, with_gradient_in
+from thunder_lossfuse._thunder.repairs.memory import UnsupportedWriteError
+from thunder_lossfuse._thunder.traces.environment import names_among
+from thunder_lossfuse._thunder.traces.registry import registry
+
+_READS_VALUES = "it reads the values of a tensor on the host, which Inductor cannot compile"
+_ORDER = "lossfuse_order"
+_CONVERSIONS = ("from_local", "to_local", "redistribute")
+
+
+def install() -> None:
+    patches.around_splitter(_split)
+    internals.torch_to_thunder[call_in_checkpoint] = call_in_checkpoint
+
+
+def _split(stock: Callable[..., Any], module: torch.fx.GraphModule, jit: Any, options: Any, **rest: Any) -> Any:
+    is_listed = registry.name in names_among(options.get("executors") or ())
+    if is_listed:
+        _respell_transposes(module.graph)
+        _note_attention_orders(module.graph)
+        _hide_conversions(module.graph)
+    with patches.splitter_check(is_for_thunder):
+        whole, info = stock(module, jit, options, **rest)
+    if is_listed:
+        for part in internals.parts_for_inductor(whole):
+            # Inductor would get symbolic sizes, at which it cannot differentiate a DTensor's view.
+            if _order_attention_gradients(part.graph_module) or trains_dtensors(part.graph):
+                internals.leave_uncompiled(part)
+        _keep_eager_in_reserve(whole, info)
+    return whole, info
+
+
+def _respell_transposes(graph: torch.fx.Graph) -> None:
+    """A newer Dynamo records `.T` and `.mT` as operators that Thunder lacks, which would cut a head off its loss."""
+    for node in graph.nodes:
+        if node.target is torch.ops.aten.mT:
+            node.target, node.args = torch.transpose, (node.args[0], -2, -1)
+        elif node.target is torch.ops.aten.numpy_T:
+            node.target, node.args = torch.permute, (node.args[0], tuple(reversed(range(example_of(node).ndim))))
+
+
+def _hide_conversions(graph: torch.fx.Graph) -> None:
+    """The splitter would give these to Thunder by their names, and Thunder has no gradient for them."""
+    for node in graph.nodes if trains_dtensors(graph) else ():
+        if node.op == "call_function" and any(each in getattr(node.target, "__name__", "") for each in _CONVERSIONS):
+            node.target = _renamed(node.target)
+
+
+def _renamed(conversion: Callable[..., Any]) -> Callable[..., Any]:
+    def convert(*args: Any, **kwargs: Any) -> Any:
+        return conversion(*args, **kwargs)
+
+    return convert
+
+
+def _note_attention_orders(graph: torch.fx.Graph) -> None:
+    """The split parts a call from the operation that reads its result, but copies its `meta`."""
+    for node in _trained_attention(graph):
+        user, *others = [*node.users] or [node]
+        name = getattr(callee_of(user), "__name__", "")
+        if name in PERMUTATIONS and user.args[:1] == (node,) and not others:
+            args = Known(example_of(node)), *user.args[1:]
+            node.meta[_ORDER] = order_of(recognize(name, example_of(user), args, user.kwargs))
+
+
+def _order_attention_gradients(part: torch.fx.GraphModule) -> bool:
+    """Says whether the part trains through attention. Inductor would store that upstream gradient in another order."""
+    calls = _trained_attention(part.graph)
+    for node in calls:
+        with part.graph.inserting_after(node):
+            part.graph.call_function(with_gradient_in, (node.meta.get(_ORDER), node))
+        part.recompile()
+    return bool(calls)
+
+
+def _trained_attention(graph: torch.fx.Graph) -> list[torch.fx.Node]:
+    calls = graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
+    return [node for node in calls if example_of(node).requires_grad]
+
+
+class _CompiledOrEager(torch.nn.Module):
+    """Runs a part of the graph in eager PyTorch if its compiler cannot take it."""
+
+    def __init__(self, compiled: torch.nn.Module, original: torch.fx.GraphModule) -> None:
+        super().__init__()
+        self.compiled, self.original, self.graph = compiled, original, original.graph
+        self.refusal: str | None = None
+
+    def forward(self, *args: Any) -> Any:
+        if self.refusal is None:
+            # Both errors come from the compilation, so nothing has run yet.
+            try:
+                return self.compiled(*args)
+            except UnsupportedWriteError as error:
+                self.refusal = str(error)
+            except torch_internals.DataDependentOutputError:
+                self.refusal = _READS_VALUES
+            warnings.warn(f"thunder_lossfuse: a part of the graph runs in eager, as {self.refusal}", stacklevel=1)
+        return self.original(*args)
+
+
+def _keep_eager_in_reserve(whole: torch.nn.Module, subgraph_info: Any) -> None:
+    originals = internals.original_parts(subgraph_info)
+    for name, part in list(whole.named_children()):
+        if part in originals:
+            setattr(whole, name, _CompiledOrEager(part, originals[part]))
+
+
+def reasons_for_eager(subgraph_info: Any) -> dict[torch.fx.GraphModule, str]:
+    parts = (each for each in subgraph_info.split_graph_module.children() if isinstance(each, _CompiledOrEager))
+    return {part.original: part.refusal for part in parts if part.refusal}

@@ -1,0 +1,141 @@
+"""Lets a loss read, and save, the tensor from before the casts, views, slices, scaling and softmax that lead to it."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from thunder.core import dtypes, prims
+from thunder.core.proxies import ProxyTag, TensorProxy
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx, from_trace
+
+from thunder_lossfuse._core.options import ClassOptions, DivergenceOptions
+from thunder_lossfuse._core.tensors import are_static, broadcast_shape, cast, is_detached, padded, same_sizes
+from thunder_lossfuse._recognition.logits import Logits, read_by
+from thunder_lossfuse._recognition.records import ADJUSTMENTS, SOFTMAXES, VIEWS, Kind, Known, Step
+from thunder_lossfuse._recognition.rows import Reshaping, Slicing
+from thunder_lossfuse._thunder.operators.losses import LABEL_LOSSES, cross_entropy, kl_div, nll_loss, softmax
+from thunder_lossfuse._thunder.passes import refusals
+from thunder_lossfuse._thunder.traces.edits import in_place_of, recorded
+from thunder_lossfuse._thunder.traces.knowledge import Knowledge
+from thunder_lossfuse._thunder.traces.primitives import detached
+from thunder_lossfuse._thunder.traces.registry import is_operator, name_of
+from thunder_lossfuse._thunder.traces.sites import own_site, site_of, walk
+
+ARITHMETIC = frozenset((prims.add, prims.sub, prims.mul, prims.div, prims.neg, prims.tanh, prims.where))
+
+
+def with_losses_rewritten(trace: TraceCtx, rewrite: Callable[[BoundSymbol, Knowledge], Any]) -> list[BoundSymbol]:
+    """Replaces each loss with what `rewrite` traces for it, unless that returns None."""
+    flow = Knowledge(trace.bound_symbols)
+    for position, bsym in enumerate(trace.bound_symbols):
+        rewritten = [bsym]
+        if is_operator(bsym.sym):
+            with recorded(from_trace(trace)) as traced:
+                result = rewrite(bsym, flow)
+            rewritten = rewritten if result is None else in_place_of(bsym, traced, [(result, bsym.output)])
+        flow.replace(position, rewritten)  # also if it is unchanged, since what is known of its operands may not be
+    return flow.operations()
+
+
+def absorb_steps(trains: bool, loss: BoundSymbol, flow: Knowledge) -> TensorProxy | None:
+    operator, (*operands, options) = loss.sym, loss.args
+    found = []
+    for index, operand in enumerate(operands_read_by(loss, flow)):
+        operand = replace(operand, dims=options.dims)
+        found.append(logits := operand.unwound(partial(_may_absorb, loss, flow)))
+        site_of(loss).fused += names_of(logits.skipped, flow)
+        operands[index] = detached(logits.root.tensor) if logits.is_detached else logits.root.tensor
+        options = _options_for(logits, index, options)
+    if operator in LABEL_LOSSES:
+        operator = nll_loss if found[0].normalized else cross_entropy
+        operands[1] = labels_for(found[0], operands[1], options.ignore_index, flow)
+        # nvFuser does such arithmetic, as for a bias or a mask, inside the loss's kernel.
+        maker = flow.producer(operands[0])
+        options = replace(options, in_memory=not (maker and any(each.sym in ARITHMETIC for each in walk(maker))))
+    if trains and not is_detached(loss.output) and loss.sym is not softmax:
+        for each in operands:
+            if each is not None and dtypes.is_float_dtype(each.dtype):
+                _recompute_from_narrow_source(flow.known(each), flow)
+    if options == loss.args[-1] and not any(each.skipped for each in found):
+        return None
+    result = operator(*operands, options)
+    return found[0].to_operand_rows(result) if found[0].row_maps and options.reduction == "none" else result
+
+
+def operands_read_by(loss: BoundSymbol, flow: Knowledge) -> list[Logits]:
+    *operands, options = loss.args
+    return read_by(name_of(loss.sym), [flow.known(each) for each in operands[:2]], options)
+
+
+def _may_absorb(loss: BoundSymbol, flow: Knowledge, step: Step, earlier: Logits) -> bool:
+    result, is_private = earlier.skipped[0], all(flow.has_one_consumer(each.tensor) for each in earlier.skipped)
+    match step.kind:
+        case Kind.UPCAST | Kind.SCALE | Kind.TANH:
+            return is_private  # or else the gradients must be summed before they are rounded
+        case Kind.RESHAPE:  # nvFuser is half as fast when the logits are reshaped inside its kernel
+            return loss.sym in LABEL_LOSSES and are_static(*step.source.shape, *result.shape)
+        case Kind.PERMUTE:
+            return loss.sym in LABEL_LOSSES
+        case Kind.SLICE:  # nvFuser would copy it. The rows that it cuts off are ignored instead, but are still read
+            return loss.sym in LABEL_LOSSES and 2 * math.prod(result.shape) > math.prod(step.source.shape)
+        case Kind.SOFTMAX | Kind.LOG_SOFTMAX:
+            is_whole_operand = loss.sym is kl_div and same_sizes(result.shape, broadcast_shape(*loss.args[:2]))
+            fits = loss.sym is nll_loss or is_whole_operand
+            if fits and not is_private:
+                site_of(loss).notes.append(refusals.of_shared_softmax(step))
+            return fits and is_private
+    return step.kind is Kind.SAME
+
+
+def _options_for(logits: Logits, index: int, options: Any) -> Any:
+    if isinstance(options, DivergenceOptions):
+        scaling = {("input_scaling", "target_scaling")[index]: None if logits.normalized else logits.scaling}
+        return replace(options, dims=logits.dims, **scaling)  # type: ignore[arg-type]
+    if index:  # a target of probabilities
+        return options
+    options = replace(options, scaling=logits.scaling)
+    return replace(options, dim=logits.dims[0]) if isinstance(options, ClassOptions) else options
+
+
+def labels_for(logits: Logits, labels: TensorProxy, ignore_index: int, flow: Knowledge) -> TensorProxy:
+    """Rearranges the labels for the root's rows. Their own view or slice is undone first, to save an operation."""
+    for row_map in reversed(logits.row_maps):
+        if isinstance(row_map, Slicing):
+            known = flow.known(cast(labels, torch.int64))  # which holds any `ignore_index`
+            while earlier := known.before(Kind.SAME):
+                known = earlier
+            uncut = known.before(Kind.SLICE)
+            taken = known.step.bounds if uncut and known.step else None
+            given = uncut if uncut and taken else known
+            labels = padded(given.tensor, row_map.before, row_map.bounds, ignore_index, taken)
+        else:
+            earlier = flow.known(labels).before(Kind.RESHAPE) if isinstance(row_map, Reshaping) else None
+            labels = row_map.backwards(earlier.tensor if earlier else labels)
+    return labels
+
+
+def names_of(skipped: Sequence[Known], flow: Knowledge) -> list[str]:
+    """Names the steps that made these tensors, for `explain`."""
+    names: list[str] = []
+    for known in skipped:
+        kind, site = known.step and known.step.kind, own_site(flow.producer(known.tensor))
+        if kind is not Kind.SAME and kind in (*ADJUSTMENTS, *SOFTMAXES):
+            names += site.fused if site and kind in SOFTMAXES else ()
+            names += [Kind.SLICE.value, Kind.RESHAPE.value] if kind is Kind.INDEX else [kind.value]
+    is_capped = Kind.TANH.value in names  # its two factors are part of it
+    return [name for name in names if not is_capped or name != Kind.SCALE.value]
+
+
+def _recompute_from_narrow_source(known: Known, flow: Knowledge) -> None:
+    """If the tensor comes cheaply from an upcast, has the backward pass redo that, so the narrow tensor is saved."""
+    chain = [known]
+    while earlier := chain[-1].before(*VIEWS, Kind.SCALE, Kind.TANH):
+        chain.append(earlier)
+    # A tensor that is returned stays alive anyway.
+    if chain[-1].before(Kind.UPCAST) and not any(flow.is_returned(each.tensor) for each in chain):
+        for wide in chain:
+            wide.tensor.tags.add(ProxyTag.RECOMPUTE_IN_BACKWARD)

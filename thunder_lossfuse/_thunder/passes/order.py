@@ -1,0 +1,64 @@
+"""The order of the passes."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from thunder.core.proxies import TensorProxy
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx, TraceTag
+from thunder.core.transform_common import dce
+
+from thunder_lossfuse._thunder import internals
+from thunder_lossfuse._thunder.backends.rescue import with_rescue
+from thunder_lossfuse._thunder.passes.absorb import absorb_steps, with_losses_rewritten
+from thunder_lossfuse._thunder.passes.checkpoints import with_checkpoints_opened
+from thunder_lossfuse._thunder.passes.heads import merge_head
+from thunder_lossfuse._thunder.passes.neighbours import with_neighbours_considered
+from thunder_lossfuse._thunder.passes.readouts.merge import with_readouts
+from thunder_lossfuse._thunder.passes.readouts.weights import with_known_weights
+from thunder_lossfuse._thunder.passes.refusals import note_whole_heads
+from thunder_lossfuse._thunder.passes.scalars import with_scalars_broadcast
+from thunder_lossfuse._thunder.traces.edits import with_operations
+from thunder_lossfuse._thunder.traces.gradient_flow import stop_gradients_at_detach
+from thunder_lossfuse._thunder.traces.sites import sites_within
+
+_REWRITTEN = "lossfuse patterns"
+
+
+def rewritten_trace(traces: Sequence[TraceCtx]) -> TraceCtx:
+    """Finds the trace after our passes among one compilation's, or the first if they did not run."""
+    return next((trace for trace in traces[::-1] if internals.pass_that_made(trace) == _REWRITTEN), traces[0])
+
+
+def _pruned(trace: TraceCtx, bsyms: Sequence[BoundSymbol]) -> TraceCtx:
+    """Makes a trace of those operations whose results are needed."""
+    pruned = dce(with_operations(trace, bsyms, _REWRITTEN))
+    return with_operations(pruned, pruned.bound_symbols, _REWRITTEN)
+
+
+def with_losses_fused(trace: TraceCtx) -> TraceCtx:
+    trace = _pruned(trace, list(with_checkpoints_opened(trace.bound_symbols)))
+    stop_gradients_at_detach(trace.bound_symbols)
+    trains = any(isinstance(arg, TensorProxy) and arg.requires_grad for arg in trace.args)
+    trace = _pruned(trace, with_losses_rewritten(trace, partial(absorb_steps, trains)))
+    return _pruned(trace, with_neighbours_considered(trace))
+
+
+def with_heads_fused(trace: TraceCtx) -> TraceCtx:
+    if merged := with_readouts(trace):
+        trace = with_scalars_broadcast(_pruned(trace, merged))  # a reader's formula may hold one
+        trace = _pruned(trace, with_known_weights(trace))
+    trace = _pruned(trace, with_losses_rewritten(trace, merge_head))
+    note_whole_heads(trace.bound_symbols)
+    return trace
+
+
+def with_comments_and_rescues(final: TraceCtx) -> TraceCtx:
+    direction = " backward" if TraceTag.BACKWARD in final.tags else ""
+    named, bsyms = set(), []
+    for bsym in final.bound_symbols:
+        sites = [site for site in sites_within(bsym) if not site.fallback]
+        lines = [f"lossfuse: {s.loss}{direction}, {s.source}" for s in sites if bsym.sym.is_fusion or s not in named]
+        named.update(sites)
+        bsyms.append(with_rescue(bsym.from_bsym(header=lines) if lines else bsym))
+    return with_operations(final, bsyms, "lossfuse comments and rescues")

@@ -1,0 +1,1 @@
+"""Mends what Thunder gets wrong around a loss: writes in place, shared memory, and strides."""

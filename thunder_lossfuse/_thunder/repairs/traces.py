@@ -1,0 +1,126 @@
+"""The order of the repairs, on the traces that Thunder's interpreter has made."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from thunder.core import prims
+from thunder.core.proxies import TensorProxy, variableify
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx, from_trace, get_tracectx
+from thunder.core.transform_common import dce_bsyms, remove_duplicate_number_proxies
+
+from thunder_lossfuse._thunder import internals
+from thunder_lossfuse._thunder.passes.scalars import with_scalars_broadcast
+from thunder_lossfuse._thunder.repairs.boundary import Boundary
+from thunder_lossfuse._thunder.repairs.inputs import Sharing, is_plain, sharing, with_layout_guard
+from thunder_lossfuse._thunder.repairs.memory import Memory, UnsupportedWriteError, raise_if_unknown
+from thunder_lossfuse._thunder.repairs.views import Views
+from thunder_lossfuse._thunder.repairs.writes import target_of, with_writes_opened, without_write
+from thunder_lossfuse._thunder.traces.dataflow import tensor_inputs, tensor_outputs
+from thunder_lossfuse._thunder.traces.edits import recorded, with_operations
+from thunder_lossfuse._thunder.traces.gradient_flow import Gradients
+
+
+def repaired(
+    prologue: TraceCtx, computation: TraceCtx, epilogue: TraceCtx, real_inputs: Callable[[], Sequence[Any]]
+) -> tuple[TraceCtx, TraceCtx, TraceCtx]:
+    *body, last = with_writes_opened(computation.bound_symbols)
+    trace, memory = from_trace(computation), Memory(Views())
+    stored: dict[str, BoundSymbol] = {}
+    if has_writes := any(target_of(bsym) is not None for bsym in body):
+        reals = real_inputs()
+        body, stored = _without_writes(body, trace, memory, reals)
+        places = [place for place, each in enumerate(trace.args) if each.name in stored]
+        prologue = with_layout_guard(prologue, reals, places)
+    else:
+        for bsym in body:
+            memory.add(bsym, follow_strides=False)
+
+    boundary = Boundary(memory, computation, epilogue)
+    with recorded(trace) as added:
+        for target in (each for each in trace.args if each.name in stored):
+            is_trained = target.requires_grad or Gradients(body, trace.args).is_trained(memory.read(target))
+            boundary.store(target, is_trained and memory.has_new_gradient(target))
+        boundary.give_results(stored, internals.take_untrained_results(len(computation.output)))
+    body = [*body, *added, last.from_bsym(args=(boundary.outputs,))]
+    if has_writes:
+        raise_if_unknown(dce_bsyms(body, boundary.outputs))
+    trace = with_scalars_broadcast(with_operations(trace, body, "lossfuse writes"))
+    return boundary.prologue(prologue), trace, boundary.epilogue()
+
+
+def _without_writes(
+    bsyms: list[BoundSymbol], trace: TraceCtx, memory: Memory, reals: Sequence[Any]
+) -> tuple[list[BoundSymbol], dict[str, BoundSymbol]]:
+    """Returns the operations, and the first write to each input that has one."""
+    inputs = {each.name: (each, real) for each, real in zip(trace.args, reals, strict=True) if is_plain(real)}
+    stored = _writes_to_inputs(bsyms, inputs)
+    overlapping: dict[str, tuple[TensorProxy, BoundSymbol]] = {}  # an input, with the one that is written
+    for tensor, real in inputs.values():
+        memory.views.add_input(tensor, real)
+    with recorded(trace) as start:
+        for name, write in list(stored.items()):
+            if name not in stored:
+                continue
+            tensor, real = inputs[name]
+            memory.keep_original(tensor)
+            for other, other_real in inputs.values():
+                relation = None if other is tensor else sharing(real, other_real)
+                if relation is Sharing.RESHAPE:
+                    memory.make_reshape_of(other, tensor)
+                    stored.pop(other.name, None)
+                elif relation is not None:
+                    memory.keep_original(other)
+                    overlapping.update({other.name: (tensor, write)} if relation is Sharing.OVERLAP else {})
+
+    body = [*(bsym for bsym in bsyms if bsym.sym is prims.unpack_trivial), *start]
+    for bsym in (bsym for bsym in bsyms if bsym.sym is not prims.unpack_trivial):
+        for operand in tensor_inputs(bsym) if overlapping else ():
+            written, write = overlapping.get(memory.views.root(memory.tensor(operand)).name, (None, bsym))
+            if written is not None and memory.is_written(written):
+                raise UnsupportedWriteError(write, "its target overlaps another input that is used afterwards")
+        body += without_write(bsym, memory, trace)
+    # With symbolic sizes, an operation asks for its result's shape before that exists.
+    return remove_duplicate_number_proxies(body), stored
+
+
+def _writes_to_inputs(bsyms: list[BoundSymbol], inputs: dict[str, tuple[TensorProxy, Any]]) -> dict[str, BoundSymbol]:
+    memory = Memory(Views())
+    found: dict[str, BoundSymbol] = {}
+    for tensor, real in inputs.values():
+        memory.views.add_input(tensor, real)
+    for bsym in bsyms:
+        if (target := target_of(bsym)) is None:
+            memory.add(bsym, follow_strides=False)
+            continue
+        memory.identify(bsym.output, target)
+        if (root := memory.views.root(memory.tensor(target)).name) in inputs:
+            found.setdefault(root, bsym)
+    return found
+
+
+def remove_writes_from_custom_function(function: TraceCtx, is_backward: bool) -> None:
+    """Each tensor's name then stands for its last value, since the context saves tensors by their names."""
+    *opened, last = with_writes_opened(function.bound_symbols)
+    if all(target_of(bsym) is None for bsym in opened):
+        return
+    outer, memory = get_tracectx(), Memory(Views())
+    made = {each.name: each for bsym in opened for each in tensor_outputs(bsym)}
+    # Nothing reads a backward's upstream gradients or saved tensors after it.
+    own = {*made, *(each.name for each in function.args if is_backward and isinstance(each, TensorProxy))}
+    body = []
+    for bsym in opened:
+        if (target := target_of(bsym)) is not None and memory.views.root(memory.tensor(target)).name not in own:
+            raise UnsupportedWriteError(bsym, "a custom autograd function changes a tensor from outside it")
+        body += without_write(bsym, memory, outer)
+
+    with recorded(outer) as added:
+        given = [each for each in last.flat_proxy_args if isinstance(each, TensorProxy) and each.name not in made]
+        results = {variableify(each): value for each in given if (value := memory.read(each)).name != each.name}
+        changed = [(each, value) for each in made.values() if (value := memory.read(each)).name != each.name]
+        earlier = {variableify(tensor): TensorProxy(like=tensor, tags=tensor.tags) for tensor, _ in changed}
+    body = [bsym.from_bsym_swap_proxies(earlier) for bsym in (*body, *added)]
+    body += [prims.shallow_copy.bind(earlier.get(variableify(value), value), output=each) for each, value in changed]
+    last = last.from_bsym_swap_proxies(results)
+    raise_if_unknown(dce_bsyms(body, last.args))
+    function.bound_symbols = [*body, last]

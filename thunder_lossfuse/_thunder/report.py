@@ -1,0 +1,140 @@
+"""`explain`: what became of each loss in a compiled function."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import thunder
+import thunder.torch as ltorch
+from tabulate import tabulate
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx
+from thunder.dynamo import ThunderCompiler
+from thunder.extend import Executor
+
+from thunder_lossfuse._ops.sharded import has_dtensor
+from thunder_lossfuse._thunder import internals
+from thunder_lossfuse._thunder.backends import chunks, eager_call
+from thunder_lossfuse._thunder.backends.kernels import FORWARDS
+from thunder_lossfuse._thunder.capture import source
+from thunder_lossfuse._thunder.capture.functions import TORCH_FUNCTIONS
+from thunder_lossfuse._thunder.fx.nodes import caught_function, example_of, trains_dtensors
+from thunder_lossfuse._thunder.fx.split import reasons_for_eager
+from thunder_lossfuse._thunder.nvfuser import NVFUSER
+from thunder_lossfuse._thunder.passes.order import rewritten_trace
+from thunder_lossfuse._thunder.traces.registry import is_operator, name_of
+from thunder_lossfuse._thunder.traces.sites import Site, own_site, sites_within, walk
+
+COMPILED_ATTRIBUTE = "_lossfuse_compiled"  # of a module that wraps a compiled function
+_ON_DTENSORS = "an operand is a DTensor, and it is no reduced cross-entropy over sharded classes"
+_HEADERS = ("loss", "source", "calls", "fused with", "back end", "note")
+_Row = tuple[str, ...]  # without the number of calls
+
+
+class _Table(str):
+    """Shows as a table in a REPL or a notebook too."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def explain(fn: Callable[..., Any]) -> str:
+    """Returns a table of the losses in a compiled function: what was fused, where it runs, and why not.
+
+    Args:
+        fn: what `thunder.jit`, `thunder.compile`, `thunderfx` or `loss_only` returned, or the `ThunderCompiler` given
+            to `torch.compile`. It must have been called.
+
+    Raises:
+        TypeError: if Thunder did not compile `fn`.
+        RuntimeError: if `fn` has not been called.
+    """
+    fn = getattr(fn, COMPILED_ATTRIBUTE, fn)
+    backend = fn if isinstance(fn, ThunderCompiler) else internals.thunderfx_backend(fn)
+    if backend is None and thunder.compile_data(fn) is None:
+        raise TypeError(f"explain takes the result of thunder.jit or thunderfx, not a {type(fn).__name__}")
+    if not (backend.subgraph_infos if backend else thunder.compile_stats(fn).last_traces):
+        raise RuntimeError(
+            "Call the compiled function before explain: Thunder compiles on the first call that has work for it"
+        )
+    rows = list(_rows_of_graphs(backend) if backend else _rows_of_jit(fn))
+    if not rows:
+        return _Table("No loss, softmax or logsumexp was found in the compiled function.")
+    # Every layer of a model calls softmax from the same line.
+    cells = [[*row[:2], rows.count(row), *row[2:]] for row in dict.fromkeys(rows)]
+    return _Table(tabulate(cells, headers=_HEADERS))
+
+
+def _rows_of_graphs(backend: ThunderCompiler) -> Iterator[_Row]:
+    for info in backend.subgraph_infos:
+        refused = reasons_for_eager(info)
+        for graph_module, jitted in internals.jitted_parts(info):
+            if jitted is not None and graph_module not in refused:
+                yield from _rows_of_jit(jitted)
+                continue
+            runs_on, note = "Inductor", "thunderfx sent this part of the graph to Inductor"
+            if graph_module in refused:
+                runs_on, note = "torch", f"this part of the graph runs uncompiled, as {refused[graph_module]}"
+            elif trains_dtensors(graph_module.graph):
+                runs_on, note = "torch", "this part of the graph runs uncompiled"
+            for module in graph_module.modules():
+                for node in module.graph.nodes if hasattr(module, "graph") else ():
+                    if function := caught_function(node):
+                        is_spread = has_dtensor([example_of(each) for each in node.all_input_nodes])
+                        reason = f"{_ON_DTENSORS}; {note}" if is_spread else note
+                        yield _row(Site(function.loss, source.of_node(node), fallback=reason), runs_on)
+
+
+def _rows_of_jit(fn: Callable[..., Any]) -> Iterator[_Row]:
+    traces = thunder.compile_stats(fn).last_traces
+    if not traces:
+        return
+    for bsym in rewritten_trace(traces).bound_symbols:
+        for site in _sites(bsym, thunder.compile_data(fn)):
+            yield _row(site, _backend(site, traces[-1]))
+
+
+def _sites(bsym: BoundSymbol, compile_data: Any) -> Iterator[Site]:
+    if site := own_site(bsym) or _missed(bsym, compile_data):
+        yield site
+    elif bsym.sym is not ltorch.scaled_dot_product_attention:  # its softmax never runs by itself
+        for inner in bsym.subsymbols:
+            yield from _sites(inner, compile_data)
+
+
+def _missed(bsym: BoundSymbol, compile_data: Any) -> Site | None:
+    """Makes a site for a loss that has none."""
+    if is_operator(bsym.sym):  # Thunder traced it again, without its tag
+        return Site(name_of(bsym.sym), source.UNKNOWN, notes=["in a custom autograd function"])
+    for callee, function in TORCH_FUNCTIONS.items():
+        if bsym.sym is compile_data.executor_lookasides.get(callee):
+            reason = f"the executor '{bsym.sym.executor.name}' replaces this function"
+        elif bsym.sym is not internals.torch_to_thunder.get(callee):
+            continue
+        elif callee in compile_data.executor_lookasides:
+            reason = "it is called inside another of Thunder's operations"
+        else:
+            reason = "lossfuse_ex is not in the executor list"
+        return Site(function.loss, source.of_operation(bsym), fallback=reason)
+    return None
+
+
+def _backend(site: Site, final: TraceCtx) -> str:
+    if site.fallback:
+        return "other executors"
+    ours = [bsym for bsym in final.bound_symbols if site in sites_within(bsym)]
+    for operation in (inner for bsym in ours for inner in walk(bsym) if own_site(inner) is site):
+        if operation.sym in FORWARDS or (operation.sym in chunks.FORWARDS and operation.kwargs["uses_kernels"]):
+            return "Triton"
+        if operation.sym is eager_call.FORWARD and operation.kwargs["call"].uses_kernels:
+            return "Triton"
+    # A transform may wrap an executor's regions in its own, as for CUDA graphs.
+    regions = [inner for bsym in ours for inner in walk(bsym) if inner.sym.is_fusion and site in sites_within(inner)]
+    names = {region.sym.executor.name for region in regions if isinstance(region.sym.executor, Executor)}
+    fusers = {"nvFuser" if name == NVFUSER else name for name in names}
+    return ", ".join(sorted(fusers)) or ("torch" if ours else "unknown")
+
+
+def _row(site: Site, backend: str) -> _Row:
+    note = f"fallback: {site.fallback}" if site.fallback else "; ".join(dict.fromkeys(site.notes))
+    return site.loss, os.path.basename(site.source), ", ".join(site.fused) or "-", backend, note

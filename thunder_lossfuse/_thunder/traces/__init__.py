@@ -1,0 +1,1 @@
+"""Tools for reading and writing Thunder's traces."""

@@ -1,0 +1,87 @@
+"""Walks a trace with the recognition table."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import thunder.torch as ltorch
+import torch
+import torch.nn.functional as F
+from thunder.core import prims
+from thunder.core.compile_data import using_symbolic_values
+from thunder.core.proxies import NumberProxy, TensorProxy, pyval
+from thunder.core.symbol import BoundSymbol
+
+from thunder_lossfuse._recognition.logits import Logits
+from thunder_lossfuse._recognition.records import Known, Refusal
+from thunder_lossfuse._recognition.table import RULES, recognize, stands_between
+from thunder_lossfuse._thunder import internals
+from thunder_lossfuse._thunder.traces.dataflow import Dataflow, tensor_inputs, tensor_outputs
+from thunder_lossfuse._thunder.traces.registry import OPERATORS
+from thunder_lossfuse._thunder.traces.sites import walk
+
+# The prims that a program or our own passes leave at the top of a trace, by the names of torch's operations.
+_PRIMS = {
+    prims.shallow_copy: "contiguous",
+    prims.stride_order: "contiguous",
+    prims.convert_element_type: "to",
+    prims.reshape: "reshape",
+    prims.squeeze: "reshape",
+    prims.transpose: "permute",
+    prims.slice_prim: "__getitem__",
+    prims.linear: "linear",
+    prims.matmul: "matmul",
+}
+
+
+def _names_by_symbol() -> dict[Any, str]:
+    """A symbol's own name will not do: a custom autograd function may have any, and another gradient."""
+    names = {symbol: symbol.name for symbol in OPERATORS.values()} | _PRIMS | internals.dtensor_symbols
+    for name in RULES:
+        functions: Any = (getattr(owner, name, None) for owner in (torch, torch.Tensor, F))
+        names |= dict.fromkeys([getattr(ltorch, name, None), *map(internals.torch_to_thunder.get, functions)], name)
+    return names
+
+
+class Knowledge(Dataflow):
+    """The dataflow, and what the table knows of each tensor. It looks behind none that is named in `whole`."""
+
+    def __init__(self, bsyms: Sequence[BoundSymbol], whole: Collection[str] = ()) -> None:
+        self._names, self._whole, self._known = _names_by_symbol(), whole, dict[str, Known]()
+        super().__init__(bsyms)
+
+    def known(self, tensor: TensorProxy) -> Known:
+        return self._known.get(tensor.name) or self._known.setdefault(tensor.name, Known(tensor))
+
+    def replace(self, position: int, bsyms: Sequence[BoundSymbol]) -> None:
+        super().replace(position, bsyms)
+        for bsym in bsyms:
+            given = {each.name for each in tensor_inputs(bsym)}
+            results = [each for each in tensor_outputs(bsym) if each.name not in given]
+            for result in results if bsym.sym is not prims.unpack_trivial else ():
+                found = self._recognize(bsym, result) if result is results[-1] else stands_between(bsym.sym.name)
+                if isinstance(found, Known) and result.name in self._whole:
+                    found = Refusal(Logits(found, ()).obstacle)
+                self._known[result.name] = found if isinstance(found, Known) else found.of(result)
+
+    def _recognize(self, bsym: BoundSymbol, result: TensorProxy) -> Known | Refusal:
+        name, args = self._names.get(bsym.sym), bsym.args
+        if bsym.sym in internals.dtensor_symbols and bsym.subsymbols:
+            args = bsym.subsymbols[0].args
+        elif any(type(each) is not TensorProxy for each in (result, *tensor_inputs(bsym)[:1])):
+            name = None
+        if name is None:
+            return stands_between(bsym.sym.name)
+        work = [each for each in walk(bsym) if not each.subsymbols and tensor_outputs(each)]
+        if bsym.sym is prims.slice_prim:
+            args = args[0], tuple(map(slice, *args[1:3], args[3] or [1] * result.ndim))
+        elif [each.sym for each in work] == [prims.shallow_copy]:  # Thunder has found that it changes nothing
+            name, args = "contiguous", work[0].args
+        kwargs = {key: self._given(value) for key, value in bsym.kwargs.items() if value is not None}
+        return recognize(name, result, self._given(args), kwargs)
+
+    def _given(self, value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(self._given, value))
+        if isinstance(value, NumberProxy) and not using_symbolic_values():
+            return pyval(value)
+        return self.known(value) if isinstance(value, TensorProxy) else value
