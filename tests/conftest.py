@@ -33,6 +33,9 @@ if INTERPRETS:
 _GPU, _NVFUSER = pytest.mark.gpu, pytest.mark.nvfuser
 _CPU = pytest.param(("cpu", "auto"), id="cpu")
 _INTERPRETED = pytest.param(("cpu", "triton"), id="cpu-triton", marks=pytest.mark.interpreter)
+_INTERPRETED_IF_EXTENDED = pytest.param(
+    ("cpu", "triton"), id="cpu-triton", marks=[pytest.mark.interpreter, pytest.mark.extended]
+)
 _TRITON = pytest.param(("cuda", "triton"), id="cuda-triton", marks=_GPU)
 _WITH_NVFUSER = [
     pytest.param(("cuda", name), id=f"cuda-{name}", marks=[_GPU, _NVFUSER]) for name in ("nvfuser", "auto")
@@ -82,6 +85,12 @@ def _on(request, monkeypatch):
 @pytest.fixture(params=[_CPU, _INTERPRETED, _TRITON, *_WITH_NVFUSER])
 def device(request, monkeypatch):
     """Runs the test on each back end of each device, which is the default one for new tensors."""
+    yield from _on(request, monkeypatch)
+
+
+@pytest.fixture(params=[_CPU, _INTERPRETED_IF_EXTENDED, _TRITON, *_WITH_NVFUSER])
+def wide_device(request, monkeypatch):
+    """As `device`, for rows of a real vocabulary, on which the interpreter is slow."""
     yield from _on(request, monkeypatch)
 
 

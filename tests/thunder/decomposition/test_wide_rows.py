@@ -30,8 +30,8 @@ def smoothed(x, y, w, reduction="mean"):
         (50257, torch.bfloat16, False),
     ],
 )
-def test_smoothing_with_class_weights(device, classes, dtype, in_blocks):
-    y = torch.randint(classes, (rows_on(device),))
+def test_smoothing_with_class_weights(wide_device, classes, dtype, in_blocks):
+    y = torch.randint(classes, (rows_on(wide_device),))
     y[1] = -100
     x, weight = leaf(len(y), classes, dtype=dtype), torch.rand(classes) + 0.1
     compiled = check(smoothed, x, y, weight, uses="cross_entropy")
@@ -85,9 +85,9 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_programs(device, name):
+def test_programs(wide_device, name):
     uses, fn = PROGRAMS[name]
-    shape = (2, rows_on(device), CLASSES)
+    shape = (2, rows_on(wide_device), CLASSES)
     teacher = torch.randn(shape, dtype=torch.bfloat16)
     args = leaf(*shape, dtype=torch.bfloat16), torch.randint(CLASSES, shape[:2]), torch.rand(CLASSES) + 0.1, teacher
     check(fn, *args, uses=uses)

@@ -53,7 +53,7 @@ def assert_trains_alike(wrapper, model, inputs):
     ("device", "name", "experts", "checkpoints"),
     [
         ("cpu", "Qwen3-MoE", None, False),
-        ("cpu", "Mixtral", "eager", False),
+        extended("cpu", "Mixtral", "eager", False),
         *(extended("cpu", name, "grouped_mm", False) for name in MIXTURES),
         extended("cpu", "Qwen3-MoE", "batched_mm", True),
         *(pytest.param("cuda", name, None, False, marks=pytest.mark.gpu) for name in MIXTURES),
