@@ -118,6 +118,12 @@ def default_device(request, monkeypatch):
     yield from _on(request, monkeypatch)
 
 
+@pytest.fixture(params=[_CPU, _TRITON])
+def eager_device(request, monkeypatch):
+    """As `device`, for code that runs without Thunder."""
+    yield from _on(request, monkeypatch)
+
+
 @pytest.fixture(params=[_TRITON, *_WITH_NVFUSER])
 def gpu(request, monkeypatch):
     """As `device`, on the GPU only."""

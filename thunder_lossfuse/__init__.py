@@ -3,16 +3,26 @@
 from typing import TYPE_CHECKING, Any
 
 from thunder_lossfuse import functional
+from thunder_lossfuse._deferred.models import defer_logits, restore_logits
+from thunder_lossfuse._explain import explain
 from thunder_lossfuse._thunder.loading import load_thunder
 
-__all__ = ["LossFuseExecutor", "LossFusePlugin", "explain", "functional", "loss_only", "lossfuse_ex"]
+__all__ = [
+    "LossFuseExecutor",
+    "LossFusePlugin",
+    "defer_logits",
+    "explain",
+    "functional",
+    "loss_only",
+    "lossfuse_ex",
+    "restore_logits",
+]
 
 _no_thunder = load_thunder()
 
 if TYPE_CHECKING or _no_thunder is None:
     from thunder_lossfuse._thunder.executor import LossFuseExecutor, LossFusePlugin, lossfuse_ex
     from thunder_lossfuse._thunder.huggingface.wrapper import loss_only
-    from thunder_lossfuse._thunder.report import explain
 else:
 
     def __getattr__(name: str) -> Any:

@@ -74,15 +74,29 @@ def forward(task: ChunkedTask, keeps_gradients: bool = True) -> tuple[Any, ...]:
     if isinstance(task, Readout):
         stats = rows.spread(losses, head.shape[:-1])
         if unweighted:
-            stats += unweighted.spread(_values_beside(task, unweighted), head.shape[:-1])
+            stats += unweighted.spread(_without_gradient(task, unweighted), head.shape[:-1])
         return task.results(stats), gradient_scale, *prepared
     result = losses.sum() if task.sums else rows.spread(losses, head.shape[:-1])
     return _divided(result, task).to(task.dtype), gradient_scale, *prepared
 
 
-def _values_beside(task: Readout, rows: Rows) -> Tensor:
-    """Computes the statistics of rows that have no gradient, while the other rows' gradients are held."""
+@naming_the_budget
+def statistics(task: Readout) -> Tensor:
+    """Returns all the columns of a readout's statistics, and leaves nothing for a backward pass."""
+    rows = valid_rows(task)
+    return rows.spread(_without_gradient(task, rows), task.logits.shape[:-1])
+
+
+def _without_gradient(task: Readout, rows: Rows) -> Tensor:
+    """Plans for no gradient, so that it fits the budget while other rows' gradients are held."""
     return Sweeps(replace(task, logits=task.logits.with_gradients([False] * 3)), rows).losses()
+
+
+@naming_the_budget
+def readout_gradients(task: Readout, factor: Tensor) -> Gradients:
+    """Makes the logits again, for the gradient of the task's weights times a scalar."""
+    rows = gradient_rows(task)
+    return Sweeps(task, rows).gradients(_each_row(factor, rows))[1]
 
 
 @naming_the_budget
@@ -92,8 +106,7 @@ def backward(task: ChunkedTask, upstream: Tensor | None, gradient_scale: Tensor,
     upstream = gradient_scale if upstream is None else upstream.to(compute_dtype(task.dtype))
     preparing = for_preparing(task)
     if preparing is None and isinstance(task, Readout):
-        rows = gradient_rows(task)
-        return Sweeps(task, rows).gradients(_each_row(upstream, rows))[1]
+        return readout_gradients(task, upstream)
     if preparing is None:
         rows = valid_rows(task, receipt.valid_count)
         scale = _divided(upstream, task)

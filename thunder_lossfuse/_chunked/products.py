@@ -26,6 +26,16 @@ def logits(
     return out if rounding is None else out.copy_(out.to(rounding))
 
 
+def logits_at(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, budget: int | None) -> Tensor:
+    """Computes only each row's logit at its label."""
+    states, flat = hidden.reshape(-1, 1, hidden.shape[-1]), labels.reshape(-1)
+    out = states.new_zeros(len(flat), 1, 1) if bias is None else bias[flat].view(-1, 1, 1)
+    size = max(1, budget // weight[0].nbytes) if budget else len(flat)
+    for part, own_states, own_labels in zip(out.split(size), states.split(size), flat.split(size), strict=True):
+        part.baddbmm_(own_states, weight[own_labels].unsqueeze(-1))
+    return out.view(labels.shape)
+
+
 def weight_gradient(gradient: Tensor, states: Tensor, out: Tensor, adds: bool) -> None:
     for part in _class_parts(gradient, states.shape[1]):
         _multiply(gradient[:, part].T, states, out[part], adds)

@@ -132,6 +132,7 @@ StatisticName = Literal[
 STUDENT, RESCALED_STUDENT, TEACHER = range(3)
 # The columns of a readout's statistics. Before these stand the max and the Σ exp(z - max) of each of those three.
 MASS_COLUMN, PREPARED_COLUMN, FIRST_VALUE_COLUMN = range(6, 9)
+MOST_STATISTICS = 12  # of one readout; each takes registers, and time to compile
 
 
 @dataclass(frozen=True)

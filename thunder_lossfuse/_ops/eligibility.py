@@ -52,8 +52,12 @@ def _is_one_row_on_a_gpu(input: Tensor) -> bool:
 
 def cross_entropy_dtype(input: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> torch.dtype | None:
     """Returns the result's dtype, or None if the call is left to torch."""
-    if not suit_kernels(input, target, *(() if weight is None else (weight,))):
-        return None
+    suits = suit_kernels(input, target, *(() if weight is None else (weight,)))
+    return dtype_if_valid(input, target, weight, ignore_index) if suits else None
+
+
+def dtype_if_valid(input: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> torch.dtype | None:
+    """As `cross_entropy_dtype`, from the shapes and dtypes alone."""
     dim, dtype = min(1, input.ndim - 1), cast_dtype(input)
     if weight is not None and (
         weight.shape != (input.shape[dim],) or cast_dtype(weight) != dtype or weight.requires_grad

@@ -1,12 +1,14 @@
 """Every private name of torch that the package uses. tests/platform/test_internals.py fails when one moves."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException
 
 DataDependentOutputError = DataDependentOutputException
+_Tensor = TypeVar("_Tensor", bound=torch.Tensor)
 
 
 def dynamo_settings(most_graphs: int) -> AbstractContextManager[None]:
@@ -65,3 +67,57 @@ def fake_tensor_mode() -> Any:
 def viewed(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that autograd knows this one to be a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+without_subclass_dispatch = torch._C._DisableTorchDispatch
+# The number of the backward pass that is running, or -1.
+backward_pass = torch._C._current_graph_task_id
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+
+
+def after_backward_pass(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def saved_tensor_hooks() -> object:
+    """Those that are active, as inside a checkpoint, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts the writes that autograd sees."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def without_data(kind: type[_Tensor], like: torch.Tensor, device: torch.device, error: str) -> _Tensor:
+    """Makes a tensor with no memory. Code that asks for its address raises the error. Subclass functions are off."""
+    tensor = torch.Tensor._make_wrapper_subclass(
+        kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+    torch._C._set_storage_data_ptr_access_error_msg(torch.Tensor.untyped_storage(tensor)._cdata, error)
+    return tensor
+
+
+def writes(operation: Any) -> bool:
+    return operation._schema.is_mutable
+
+
+def is_composite(operation: Any) -> bool:
+    """Whether autograd would have decomposed it. In inference mode, it reaches a subclass as it is."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), "CompositeImplicitAutograd")
+
+
+def is_ddp_output(node: object) -> bool:
+    """Whether this `grad_fn` is the one that DDP puts on a model's outputs. It passes each gradient on as it is."""
+    return type(node) is torch.nn.parallel.distributed._DDPSink._backward_cls
+
+
+def is_fsdp_hook(hook: Any) -> bool:
+    """Whether FSDP has put this hook on a tensor, to gather weights. It does not read the gradient."""
+    function = getattr(hook, "func", hook)
+    return str(getattr(function, "__module__", "")).startswith("torch.distributed.fsdp.")
+
+
+def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
+    return "_is_fsdp_managed_module" in vars(module)

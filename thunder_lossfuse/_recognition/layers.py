@@ -8,6 +8,7 @@ import torch
 
 from thunder_lossfuse._core.tasks import Tensor
 from thunder_lossfuse._core.tensors import are_static, is_empty, permute, reshape, same_sizes
+from thunder_lossfuse._recognition.logits import CLASSES_MIXED, Logits
 from thunder_lossfuse._recognition.records import Kind, Known, Linear, Refusal
 from thunder_lossfuse._recognition.table import is_one, rule
 
@@ -69,6 +70,15 @@ def why_not_in_chunks(linear: Linear, logits: Known) -> str | None:
         return "a bias of another dtype is added to its result. Give the bias to the layer"
     if product.is_detached and not logits.is_detached:
         return DETACHED
+    return None
+
+
+def why_no_class_loss(logits: Logits) -> str | None:
+    """Returns None if a cross-entropy in chunks can do the steps that are pending on a layer's result."""
+    if logits.dims != (logits.root.ndim - 1,):
+        return CLASSES_MIXED
+    if len(set(logits.roundings)) > 1:
+        return "the logits are cast down after a scale or another such cast. Cast once, first"
     return None
 
 

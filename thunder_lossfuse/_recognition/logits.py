@@ -10,7 +10,7 @@ import torch
 from thunder_lossfuse._core.options import DivergenceOptions
 from thunder_lossfuse._core.tasks import UNSCALED, Dims, Scaling, Tensor, is_moderate, row_shape
 from thunder_lossfuse._core.tensors import are_static, inverse, is_empty, same_sizes
-from thunder_lossfuse._recognition.records import SOFTMAXES, Kind, Known, Step
+from thunder_lossfuse._recognition.records import ADJUSTMENTS, SOFTMAXES, Kind, Known, Step
 from thunder_lossfuse._recognition.rows import Permuting, Reshaping, RowMap, Slicing
 from thunder_lossfuse._recognition.table import stands_between
 
@@ -65,6 +65,27 @@ class Logits:
         for row_map in self.row_maps:
             values = row_map.forwards(values)
         return values
+
+    def to_root_rows(self, values: Tensor, filler: int = 0) -> Tensor:
+        """The rows that a slice has cut off get the filler."""
+        for row_map in reversed(self.row_maps):
+            values = row_map.backwards(values, filler) if isinstance(row_map, Slicing) else row_map.backwards(values)
+        return values
+
+    @property
+    def is_sliced(self) -> bool:
+        return any(isinstance(each, Slicing) for each in self.row_maps)
+
+    @property
+    def roundings(self) -> list[torch.dtype | None]:
+        """The dtype of each cast that loses bits of the root, with None for a scale before one."""
+        found: list[torch.dtype | None] = []
+        for each in reversed(self.skipped):
+            if each.before(Kind.DOWNCAST) and torch.promote_types(each.dtype, self.root.dtype) is not each.dtype:
+                found.append(each.dtype)
+            elif found and each.before(Kind.SCALE, Kind.TANH):
+                found.append(None)
+        return found
 
     def has_rows_of(self, other: "Logits") -> bool:
         """Whether each row of the two operands is the same row of their roots."""
@@ -127,6 +148,18 @@ def read_by(loss: str, operands: Sequence[Known], options: Any) -> list[Logits]:
     if loss == "soft_cross_entropy":
         return [first, Logits(operands[1], options.dims, normalized=Kind.SOFTMAX)]
     return [first]
+
+
+def names_of(skipped: Sequence[Known], before_softmax: Callable[[Known], Sequence[str]] = lambda _: ()) -> list[str]:
+    """Names the steps that made these tensors, for `explain`. A front end may have merged some into a softmax."""
+    names: list[str] = []
+    for known in skipped:
+        kind = known.step and known.step.kind
+        if kind is not Kind.SAME and kind in (*ADJUSTMENTS, *SOFTMAXES):
+            names += before_softmax(known) if kind in SOFTMAXES else ()
+            names += [Kind.SLICE.value, Kind.RESHAPE.value] if kind is Kind.INDEX else [kind.value]
+    is_capped = Kind.TANH.value in names  # its two factors are part of it
+    return [name for name in names if not is_capped or name != Kind.SCALE.value]
 
 
 def is_matrix(known: Any) -> bool:

@@ -17,7 +17,10 @@ from thunder_lossfuse._recognition.records import Kind, Known, Reader, Request, 
 from thunder_lossfuse._recognition.table import rule
 from thunder_lossfuse._recognition.terms import comparing, divergence, terms_of
 
-_MOST_CLASSES_FOR_ARGMAX = 2**24  # the index is kept among the statistics, as a float
+BOTH_TRAINED = "both sides of a divergence need a gradient. Detach the teacher"
+OTHER_ROWS = "their rows are cut or arranged otherwise than the teacher's. Do that to the hidden states"
+TRAINED_CLASS_WEIGHTS = "the class weights need a gradient"
+MOST_CLASSES_FOR_ARGMAX = 2**24  # the index is kept among the statistics, as a float
 
 
 def _is_last(dim: Any, operand: Any) -> bool:
@@ -40,7 +43,7 @@ def _logsumexp(result: Known, input: Known, options: SoftmaxOptions) -> Reader |
 @rule("argmax", "max")
 def _argmax(result: Known, input: Known, dim: Any, keepdim: bool = False) -> Reader | None:
     """For `max`, a front end gives the indices as the result."""
-    fits = result.dtype is torch.int64 and _is_last(dim, input) and input.shape[-1] <= _MOST_CLASSES_FOR_ARGMAX
+    fits = result.dtype is torch.int64 and _is_last(dim, input) and input.shape[-1] <= MOST_CLASSES_FOR_ARGMAX
     return _of_one_value("argmax", result, logits_of(input)) if fits else None
 
 

@@ -37,9 +37,8 @@ class Slicing:
     def forwards(self, values: Tensor) -> Tensor:
         return sliced(values, self.bounds)
 
-    def backwards(self, values: Tensor) -> Tensor:
-        """The rows that were cut off get 0."""
-        return padded(values, self.before, self.bounds)
+    def backwards(self, values: Tensor, filler: int) -> Tensor:
+        return padded(values, self.before, self.bounds, filler)
 
 
 RowMap = Reshaping | Permuting | Slicing

@@ -15,7 +15,7 @@ from thunder_lossfuse._recognition.table import is_one, rule
 PERMUTATIONS = ("transpose", "permute", "movedim", "moveaxis", "swapaxes", "swapdims", "t")
 
 
-@rule("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "detach")
+@rule("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone", "detach")
 def _cast(result: Known, source: Known, *_: Any, **__: Any) -> Step | None:
     if result.tensor.device != source.tensor.device:
         return None

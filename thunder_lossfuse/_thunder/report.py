@@ -1,17 +1,18 @@
-"""`explain`: what became of each loss in a compiled function."""
+"""For `explain`: what became of each loss in a compiled function."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import thunder
 import thunder.torch as ltorch
-from tabulate import tabulate
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 from thunder.dynamo import ThunderCompiler
 from thunder.extend import Executor
 
+from thunder_lossfuse._core.report import Row, table
 from thunder_lossfuse._ops.sharded import has_dtensor
 from thunder_lossfuse._thunder import internals
 from thunder_lossfuse._thunder.backends import chunks, eager_call
@@ -27,45 +28,23 @@ from thunder_lossfuse._thunder.traces.sites import Site, own_site, sites_within,
 
 COMPILED_ATTRIBUTE = "_lossfuse_compiled"  # of a module that wraps a compiled function
 _ON_DTENSORS = "an operand is a DTensor, and it is no reduced cross-entropy over sharded classes"
-_HEADERS = ("loss", "source", "calls", "fused with", "back end", "note")
-_Row = tuple[str, ...]  # without the number of calls
 
 
-class _Table(str):
-    """Shows as a table in a REPL or a notebook too."""
-
-    def __repr__(self) -> str:
-        return str(self)
-
-
-def explain(fn: Callable[..., Any]) -> str:
-    """Returns a table of the losses in a compiled function: what was fused, where it runs, and why not.
-
-    Args:
-        fn: what `thunder.jit`, `thunder.compile`, `thunderfx` or `loss_only` returned, or the `ThunderCompiler` given
-            to `torch.compile`. It must have been called.
-
-    Raises:
-        TypeError: if Thunder did not compile `fn`.
-        RuntimeError: if `fn` has not been called.
-    """
+def explain_compiled(fn: Any) -> str | None:
+    """Returns None if Thunder did not compile `fn`."""
     fn = getattr(fn, COMPILED_ATTRIBUTE, fn)
     backend = fn if isinstance(fn, ThunderCompiler) else internals.thunderfx_backend(fn)
     if backend is None and thunder.compile_data(fn) is None:
-        raise TypeError(f"explain takes the result of thunder.jit or thunderfx, not a {type(fn).__name__}")
+        return None
     if not (backend.subgraph_infos if backend else thunder.compile_stats(fn).last_traces):
         raise RuntimeError(
             "Call the compiled function before explain: Thunder compiles on the first call that has work for it"
         )
-    rows = list(_rows_of_graphs(backend) if backend else _rows_of_jit(fn))
-    if not rows:
-        return _Table("No loss, softmax or logsumexp was found in the compiled function.")
-    # Every layer of a model calls softmax from the same line.
-    cells = [[*row[:2], rows.count(row), *row[2:]] for row in dict.fromkeys(rows)]
-    return _Table(tabulate(cells, headers=_HEADERS))
+    rows = Counter(_rows_of_graphs(backend) if backend else _rows_of_jit(fn))
+    return table(rows, "No loss, softmax or logsumexp was found in the compiled function.")
 
 
-def _rows_of_graphs(backend: ThunderCompiler) -> Iterator[_Row]:
+def _rows_of_graphs(backend: ThunderCompiler) -> Iterator[Row]:
     for info in backend.subgraph_infos:
         refused = reasons_for_eager(info)
         for graph_module, jitted in internals.jitted_parts(info):
@@ -85,7 +64,7 @@ def _rows_of_graphs(backend: ThunderCompiler) -> Iterator[_Row]:
                         yield _row(Site(function.loss, source.of_node(node), fallback=reason), runs_on)
 
 
-def _rows_of_jit(fn: Callable[..., Any]) -> Iterator[_Row]:
+def _rows_of_jit(fn: Callable[..., Any]) -> Iterator[Row]:
     traces = thunder.compile_stats(fn).last_traces
     if not traces:
         return
@@ -135,6 +114,6 @@ def _backend(site: Site, final: TraceCtx) -> str:
     return ", ".join(sorted(fusers)) or ("torch" if ours else "unknown")
 
 
-def _row(site: Site, backend: str) -> _Row:
+def _row(site: Site, backend: str) -> Row:
     note = f"fallback: {site.fallback}" if site.fallback else "; ".join(dict.fromkeys(site.notes))
-    return site.loss, os.path.basename(site.source), ", ".join(site.fused) or "-", backend, note
+    return Row(site.loss, os.path.basename(site.source), ", ".join(site.fused) or "-", backend, note)

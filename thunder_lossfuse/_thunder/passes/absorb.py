@@ -14,8 +14,8 @@ from thunder.core.trace import TraceCtx, from_trace
 
 from thunder_lossfuse._core.options import ClassOptions, DivergenceOptions
 from thunder_lossfuse._core.tensors import are_static, broadcast_shape, cast, is_detached, padded, same_sizes
-from thunder_lossfuse._recognition.logits import Logits, read_by
-from thunder_lossfuse._recognition.records import ADJUSTMENTS, SOFTMAXES, VIEWS, Kind, Known, Step
+from thunder_lossfuse._recognition.logits import Logits, names_of, read_by
+from thunder_lossfuse._recognition.records import VIEWS, Kind, Known, Step
 from thunder_lossfuse._recognition.rows import Reshaping, Slicing
 from thunder_lossfuse._thunder.operators.losses import LABEL_LOSSES, cross_entropy, kl_div, nll_loss, softmax
 from thunder_lossfuse._thunder.passes import refusals
@@ -47,7 +47,7 @@ def absorb_steps(trains: bool, loss: BoundSymbol, flow: Knowledge) -> TensorProx
     for index, operand in enumerate(operands_read_by(loss, flow)):
         operand = replace(operand, dims=options.dims)
         found.append(logits := operand.unwound(partial(_may_absorb, loss, flow)))
-        site_of(loss).fused += names_of(logits.skipped, flow)
+        site_of(loss).fused += fused_steps(logits.skipped, flow)
         operands[index] = detached(logits.root.tensor) if logits.is_detached else logits.root.tensor
         options = _options_for(logits, index, options)
     if operator in LABEL_LOSSES:
@@ -118,16 +118,8 @@ def labels_for(logits: Logits, labels: TensorProxy, ignore_index: int, flow: Kno
     return labels
 
 
-def names_of(skipped: Sequence[Known], flow: Knowledge) -> list[str]:
-    """Names the steps that made these tensors, for `explain`."""
-    names: list[str] = []
-    for known in skipped:
-        kind, site = known.step and known.step.kind, own_site(flow.producer(known.tensor))
-        if kind is not Kind.SAME and kind in (*ADJUSTMENTS, *SOFTMAXES):
-            names += site.fused if site and kind in SOFTMAXES else ()
-            names += [Kind.SLICE.value, Kind.RESHAPE.value] if kind is Kind.INDEX else [kind.value]
-    is_capped = Kind.TANH.value in names  # its two factors are part of it
-    return [name for name in names if not is_capped or name != Kind.SCALE.value]
+def fused_steps(skipped: Sequence[Known], flow: Knowledge) -> list[str]:
+    return names_of(skipped, lambda softmax: getattr(own_site(flow.producer(softmax.tensor)), "fused", ()))
 
 
 def _recompute_from_narrow_source(known: Known, flow: Knowledge) -> None:

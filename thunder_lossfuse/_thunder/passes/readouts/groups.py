@@ -7,8 +7,9 @@ from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 
-from thunder_lossfuse._core.tasks import Scaling
+from thunder_lossfuse._core.tasks import MOST_STATISTICS, Scaling
 from thunder_lossfuse._recognition.logits import Logits
+from thunder_lossfuse._recognition.readers import BOTH_TRAINED, OTHER_ROWS, TRAINED_CLASS_WEIGHTS
 from thunder_lossfuse._recognition.records import SOFTMAXES, Known, Linear, Reader
 from thunder_lossfuse._thunder.operators.losses import cross_entropy
 from thunder_lossfuse._thunder.passes import refusals
@@ -17,8 +18,6 @@ from thunder_lossfuse._thunder.traces.gradient_flow import Gradients, has_effect
 from thunder_lossfuse._thunder.traces.knowledge import Knowledge
 from thunder_lossfuse._thunder.traces.registry import is_operator
 from thunder_lossfuse._thunder.traces.sites import Site, own_site, site_of
-
-_MOST_STATISTICS = 12  # each takes registers, and time to compile
 
 
 @dataclass(eq=False)
@@ -139,13 +138,13 @@ def _why_whole(group: Group, gradients: Gradients, has_more_distributions: bool)
     values = [(value, reader) for reader in group.readers for value in reader.values]
     class_weights = {reader.class_weights for value, reader in values if value.name == "log_prob_sum"}
     if len({each.root for each in group.trained}) > 1:
-        return "both sides of a divergence need a gradient. Detach the teacher"
+        return BOTH_TRAINED
     if has_more_distributions:
         return "they are read at more than two temperatures, or beside more than one teacher's logits"
-    if len(values) > _MOST_STATISTICS or len(class_weights) > 1:
-        return f"they have more than {_MOST_STATISTICS} readers, or two smoothed losses with different class weights"
+    if len(values) > MOST_STATISTICS or len(class_weights) > 1:
+        return f"they have more than {MOST_STATISTICS} readers, or two smoothed losses with different class weights"
     if any(not each.has_rows_of(reader.logits[0]) for reader in group.readers for each in reader.logits[1:]):
-        return "their rows are cut or arranged otherwise than the teacher's. Do that to the hidden states"
+        return OTHER_ROWS
     if any(reader.class_weights and gradients.is_trained(reader.class_weights.tensor) for reader in group.readers):
-        return "the class weights need a gradient"
+        return TRAINED_CLASS_WEIGHTS
     return None

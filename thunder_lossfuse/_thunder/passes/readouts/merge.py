@@ -17,10 +17,9 @@ from thunder_lossfuse._core.tensors import cast, reshape
 from thunder_lossfuse._recognition.layers import operands_of
 from thunder_lossfuse._recognition.logits import Logits
 from thunder_lossfuse._recognition.records import SOFTMAXES, Reader, Request
-from thunder_lossfuse._recognition.rows import Slicing
 from thunder_lossfuse._thunder.operators.readout import linear_readout, readout
 from thunder_lossfuse._thunder.passes import refusals
-from thunder_lossfuse._thunder.passes.absorb import names_of
+from thunder_lossfuse._thunder.passes.absorb import fused_steps
 from thunder_lossfuse._thunder.passes.readouts.groups import Group, find_groups
 from thunder_lossfuse._thunder.traces.edits import in_order, in_place_of, recorded
 from thunder_lossfuse._thunder.traces.environment import requested_budget
@@ -49,7 +48,7 @@ def with_readouts(trace: TraceCtx) -> list[BoundSymbol] | None:
 def _names(group: Group, site: Site, flow: Knowledge) -> list[str]:
     layers = [name for name, layer in zip(("linear", "teacher's linear"), group.layers, strict=False) if layer]
     skipped = [each for reader in group.readers for logits in reader.logits for each in logits.skipped]
-    steps = names_of([each for each in skipped if not each.before(*SOFTMAXES)], flow)
+    steps = fused_steps([each for each in skipped if not each.before(*SOFTMAXES)], flow)
     inner = [name for each in group.sites for name in each.fused]
     others = [*(each.loss for each in group.sites if each is not site), *(reader.name for reader in group.readers)]
     return [name for name in dict.fromkeys([*layers, *steps, *inner, *others]) if name != site.loss]
@@ -83,7 +82,7 @@ class _Merger:
         if request.label is not None:
             self._labels.append(self._in_all_rows(request.label, logits))
         mask = request.valid
-        if any(isinstance(each, Slicing) for each in logits.row_maps):
+        if logits.is_sliced:
             operand = logits.skipped[-1].tensor
             mask = filled(operand.shape[:-1], 1, operand, torch.int64) if mask is None else cast(mask, torch.int64)
             self._masks.append(self._in_all_rows(mask, logits) != 0)
@@ -98,9 +97,7 @@ class _Merger:
         return request
 
     def _in_all_rows(self, values: TensorProxy, logits: Logits) -> TensorProxy:
-        for row_map in reversed(logits.row_maps):
-            values = row_map.backwards(values)
-        return reshape(values, self._rows)
+        return reshape(logits.to_root_rows(values), self._rows)
 
     def _readout(self) -> Sequence[TensorProxy]:
         group = self._group

@@ -1,0 +1,256 @@
+"""A tensor that is computed when its values are first needed.
+
+It works below autograd, so its history, views and writes are torch's own. It knows nothing of losses.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from thunder_lossfuse._platform import torch_internals
+
+_Lazy = TypeVar("_Lazy", bound="Lazy")
+_Kind = TypeVar("_Kind")
+_META = torch.device("meta")
+_LONGEST_RECIPE = 64  # operations, which bounds the time and the recursion of computing one
+_NO_ADDRESS = (
+    "thunder_lossfuse: compiled code asked for the address of logits that defer_logits has not computed. "
+    "Give it logits.as_subclass(torch.Tensor)"
+)
+# These read the memory without an operation, or refuse a subclass.
+_RAW_METHODS = (
+    *("data_ptr", "const_data_ptr", "untyped_storage", "storage", "share_memory_", "is_shared", "as_subclass"),
+    *("numpy", "tolist", "apply_", "map_", "map2_", "__dlpack__"),
+    *("__repr__", "__format__", "__reduce_ex__", "__deepcopy__"),
+)
+
+
+class Needed(Exception):
+    """An operation cannot do without the values. Its argument, if any, is the reason."""
+
+
+class _State(threading.local):
+    is_recording = False
+    reason: str | None = None  # set while nothing stays lazy
+
+
+_state = _State()
+
+
+class Memory:
+    """Stands for the storage that a lazy tensor shares with its views."""
+
+    def __init__(self, compute: Callable[[str], Tensor], meta: Tensor, length: int = 1) -> None:
+        """`compute` takes the reason why the values are needed."""
+        self.recipe: _Recipe | None = _Recipe(compute, meta, length, weakref.ref(self))
+        self.value: Tensor | None = None
+        self.may_change = False  # it has been written, or an ordinary tensor views it
+
+
+class _Recipe(NamedTuple):
+    """Gives a memory's first values, also once that has changed or is gone."""
+
+    compute: Callable[[str], Tensor]
+    meta: Tensor
+    length: int
+    memory: weakref.ref[Memory]
+
+    def value(self, reason: str) -> Tensor:
+        memory = self.memory()
+        if memory and memory.value is not None and not memory.may_change:
+            return memory.value
+        value, meta = self.compute(reason), self.meta
+        if value.stride() != meta.stride():  # the views count on these
+            value = value.new_empty_strided(meta.shape, meta.stride()).copy_(value)
+        if memory and memory.value is None:
+            memory.value, memory.recipe = value, None
+        return value
+
+
+class _Operand(NamedTuple):
+    recipe: _Recipe
+    meta: Tensor
+
+    def value(self, reason: str) -> Tensor:
+        return self.recipe.value(reason).as_strided(self.meta.shape, self.meta.stride(), self.meta.storage_offset())
+
+
+class Lazy(Tensor):
+    """Its views are lazy too, and so is the result of any operation during `recorded`. All else computes it."""
+
+    meta: Tensor  # has its shape, strides and dtype
+    memory: Memory
+    has_data = False
+    origin = ""  # the operation that made it
+
+    @classmethod
+    def of(cls: type[_Lazy], memory: Memory, meta: Tensor, device: torch.device) -> _Lazy:
+        tensor = torch_internals.without_data(cls, meta, device, _NO_ADDRESS)
+        tensor.meta, tensor.memory = meta, memory
+        return tensor
+
+    def fill(self, reason: str) -> None:
+        """Gives it its values. From then on it is an ordinary tensor in all but its class."""
+        memory, meta = self.memory, self.meta
+        if self.has_data:
+            return
+        value = memory.recipe.value(reason) if memory.recipe else memory.value
+        assert value is not None
+        with _as_inferred_as(self), torch_internals.without_subclass_dispatch():
+            data = torch.empty(0, dtype=value.dtype, device=value.device)
+            self.data = data.set_(value.untyped_storage(), meta.storage_offset(), meta.shape, meta.stride())
+        self.has_data = True
+
+    def as_ordinary(self, reason: str) -> Tensor:
+        """Returns a view of it that is of no subclass."""
+        with computing(reason):
+            return torch.ops.aten.alias.default(self)
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, traits = kwargs or {}, _traits(operation)
+        with torch_internals.without_subclass_functions():
+            if _state.reason is None and (traits.is_view or _state.is_recording):
+                if traits.is_composite:
+                    return operation.decompose(*args, **kwargs)
+                if traits.is_view and (view := _view(operation, args, kwargs)) is not None:
+                    return view
+                if _state.is_recording:
+                    return _recorded(operation, args, kwargs)
+            for each in among(Lazy, (*args, *kwargs.values())) if traits.reads else ():
+                each.fill(_state.reason or f"{traits.name} reads them")
+                each.memory.may_change |= traits.is_view or traits.writes or traits.is_composite
+            with torch_internals.without_subclass_dispatch():
+                if len(types) == 1:
+                    return operation(*args, **kwargs)
+                args, kwargs = replaced(Lazy, torch.ops.aten.alias.default, args, kwargs)
+            return operation(*args, **kwargs)
+
+
+def _on_an_ordinary_view(name: str) -> Callable[..., Any]:
+    def method(self: Lazy, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.as_ordinary(f"{name.strip('_')} reads them"), name)(*args, **kwargs)
+
+    return torch.compiler.disable(method)
+
+
+for _name in filter(partial(hasattr, Tensor), _RAW_METHODS):
+    setattr(Lazy, _name, _on_an_ordinary_view(_name))
+
+
+@contextmanager
+def computing(reason: str) -> Iterator[None]:
+    """Inside, each operation is torch's own and gives ordinary tensors."""
+    earlier, _state.reason = _state.reason, reason
+    try:
+        with torch_internals.without_subclass_functions():
+            yield
+    finally:
+        _state.reason = earlier
+
+
+def recorded(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Calls it so that it computes nothing from lazy tensors. Its ordinary operands must never change."""
+    _state.is_recording = True
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:  # if the call is at fault, it raises eager's own error when it runs
+        raise Needed from error
+    finally:
+        _state.is_recording = False
+
+
+def among(kind: type[_Kind], values: Sequence[Any]) -> list[_Kind]:
+    """Looks into lists and tuples too. A pytree would take the host several times as long."""
+    found = []
+    for value in values:
+        if isinstance(value, kind):
+            found.append(value)
+        elif type(value) in (list, tuple):
+            found += among(kind, value)
+    return found
+
+
+def replaced(kind: type, change: Callable[[Any], Any], args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """Changes the arguments that `among` would find."""
+    changed = {name: _changed(kind, change, value) for name, value in kwargs.items()}
+    return [_changed(kind, change, value) for value in args], changed
+
+
+def _changed(kind: type, change: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)([_changed(kind, change, each) for each in value])
+    return change(value) if isinstance(value, kind) else value
+
+
+class _Traits(NamedTuple):
+    name: str
+    is_view: bool
+    is_composite: bool
+    reads: bool
+    writes: bool
+
+
+@cache
+def _traits(operation: Any) -> _Traits:
+    name = operation.overloadpacket.__name__.strip("_")
+    is_factory = name.startswith("new_") or name.endswith("_like")
+    is_composite = torch_internals.is_composite(operation)
+    return _Traits(name, operation.is_view, is_composite, not is_factory, torch_internals.writes(operation))
+
+
+def _view(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Returns None if it must be an ordinary one."""
+    source = args[0]
+    if not isinstance(source, Lazy) or source.memory.recipe is None:
+        return None
+    made = operation(source.meta, *args[1:], **kwargs)
+    metas = made if isinstance(made, (list, tuple)) else [made]
+    if any(each.dtype is not source.meta.dtype or each.is_neg() for each in metas):
+        return None
+    with _as_inferred_as(source):
+        views = [source.of(source.memory, each, source.device) for each in metas]
+    for each in views:
+        each.origin = _traits(operation).name
+    return views if metas is made else views[0]
+
+
+def _recorded(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Lazy:
+    tensors = among(Tensor, (*args, *kwargs.values()))
+    lazy, traits = among(Lazy, tensors), _traits(operation)
+    device = lazy[0].device
+    if traits.is_view or traits.writes or any(each.memory.recipe is None for each in lazy):
+        raise Needed
+    if kwargs.get("device") not in (None, device) or any(each.device != device and each.ndim for each in tensors):
+        raise Needed
+    if (length := 1 + sum(each.memory.recipe.length for each in lazy if each.memory.recipe)) > _LONGEST_RECIPE:
+        raise Needed
+    on_meta = kwargs | {"device": _META} if "device" in kwargs else kwargs
+    meta_args, meta_kwargs = replaced(Tensor, _meta_of, args, on_meta)
+    meta = operation(*meta_args, **meta_kwargs)
+    if not isinstance(meta, Tensor):
+        raise Needed
+    operands = replaced(Lazy, lambda each: _Operand(each.memory.recipe, each.meta), args, kwargs)
+    return lazy[0].of(Memory(partial(_run, operation, operands), meta, length), meta, device)
+
+
+def _meta_of(tensor: Tensor) -> Tensor:
+    return tensor.meta if isinstance(tensor, Lazy) else tensor.to(_META)
+
+
+def _run(operation: Any, operands: tuple[Any, Any], reason: str) -> Tensor:
+    args, kwargs = replaced(_Operand, lambda each: each.value(reason), *operands)
+    return operation(*args, **kwargs)
+
+
+def _as_inferred_as(tensor: Tensor) -> AbstractContextManager[Any]:
+    """Tensors that share memory must agree on whether inference mode made them."""
+    is_inference = tensor.is_inference()
+    return nullcontext() if is_inference == torch.is_inference_mode_enabled() else torch.inference_mode(is_inference)

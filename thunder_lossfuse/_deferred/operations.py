@@ -1,0 +1,221 @@
+"""Feeds one call of torch on stand-ins to the table, and acts on what comes out."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from thunder_lossfuse._core.options import ClassOptions
+from thunder_lossfuse._core.tasks import row_shape
+from thunder_lossfuse._deferred import lazy
+from thunder_lossfuse._deferred.head import Head
+from thunder_lossfuse._deferred.layers import with_bias
+from thunder_lossfuse._deferred.lazy import Needed, among, replaced
+from thunder_lossfuse._deferred.nodes import Deferred
+from thunder_lossfuse._deferred.readers import ClassLoss, Reading
+from thunder_lossfuse._deferred.tracked import Tracked
+from thunder_lossfuse._ops import eligibility
+from thunder_lossfuse._platform import torch_internals
+from thunder_lossfuse._recognition.layers import why_no_class_loss
+from thunder_lossfuse._recognition.logits import read_by
+from thunder_lossfuse._recognition.records import Kind, Known, Refusal, RowNumbers, Step
+from thunder_lossfuse._recognition.signatures import Function
+from thunder_lossfuse._recognition.table import recognize
+
+_WITH_A_TEACHER = "is given an ordinary tensor beside them. If that comes from a teacher, use defer_logits on it too"
+_ASKED_FOR = "the program asks for their gradient, or for a second derivative"
+_REWRITTEN = "thunder_lossfuse: the logits were written after their loss, so defer_logits cannot give their gradient"
+
+
+class _Logsumexp(NamedTuple):
+    values: Tensor
+    version: int
+    node: Callable[[], object]
+    known: Known
+
+
+class Operation:
+    """Each method returns the call's result, or raises `Needed`."""
+
+    def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self._function, self._heads = function, dict[Known, Head]()
+        self._known: dict[int, Known] = {}  # of each argument, and of each stand-in's meta tensor
+        self._operands = list({id(each): each for each in among(Tracked, (*args, *kwargs.values()))}.values())
+        for each in self._operands:
+            self._known[id(each)] = self._known[id(each.meta)] = each.facts()
+            self._heads |= each.heads
+        self._args, self._kwargs = replaced(Tensor, self._as_constant, args, kwargs)
+
+    def by_name(self, name: str) -> Any:
+        result = lazy.recorded(self._function, self._args, self._kwargs)
+        if not isinstance(result, Tracked):
+            raise Needed
+        if any(result is each for each in self._operands):
+            return result
+        args, kwargs = replaced(Tensor, self._known_of, self._args, self._kwargs)
+        args = [args[0], _with_row_numbers(args[1])] if name == "__getitem__" else args
+        return self._acted_on(recognize(name, result.described(), args, kwargs), result)
+
+    def as_loss(self, function: Function) -> Tensor:
+        on_meta = replaced(Tracked, lambda each: each.meta, self._args, self._kwargs)
+        try:
+            call = function.parse(*on_meta)
+        except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:  # eager says it better
+            raise Needed from error
+        if function.loss in ("cross_entropy", "nll_loss") and not call.plain.args[1].is_floating_point():
+            return call.fused(self._label_loss, self._label_loss_dtype(*call.plain.args, **call.plain.keywords))
+        result = lazy.recorded(self._function, self._args, self._kwargs)
+        if not isinstance(result, Tracked):
+            raise Needed
+        return call.fused(partial(self._other_loss, result), result.dtype)
+
+    def _as_constant(self, tensor: Tensor) -> Tensor:
+        """Copies an ordinary operand, as it is read later. No rule takes one as large as the logits."""
+        if isinstance(tensor, Tracked):
+            return tensor
+        if not torch_internals.is_plain_or_traced(tensor) or (
+            tensor.ndim and tensor.device != self._operands[0].device
+        ):
+            raise Needed
+        known = self._as_logsumexp(tensor) or Known(tensor, not tensor.requires_grad)
+        is_large = tensor.ndim > 1 and tensor.is_floating_point() and 1 < tensor.shape[-1] < tensor.numel()
+        copy = tensor if is_large else tensor.clone()
+        self._known[id(copy)] = replace(known, tensor=copy)
+        return copy
+
+    def _known_of(self, tensor: Tensor) -> Known:
+        return self._known[id(tensor)]
+
+    def _as_logsumexp(self, tensor: Tensor) -> Known | None:
+        """Finds out whether it is a column of logsumexps that a head has handed out, for `z - z.logsumexp(...)`."""
+        for each in (each for head in self._heads.values() for each in head.call.logsumexps):
+            is_same = tensor.data_ptr() == each.values.data_ptr() and torch_internals.version(tensor) == each.version
+            if is_same and tensor.shape == (*each.known.shape, 1) and tensor.is_contiguous():
+                node = tensor.grad_fn
+                node = node.next_functions[0][0] if node and node.name() == "UnsqueezeBackward0" else node
+                if tensor.dtype is each.values.dtype and (not tensor.requires_grad or (node and node is each.node())):
+                    return Known(tensor, node is None, step=Step(Kind.UNSQUEEZE, each.known))
+        return None
+
+    def _acted_on(self, found: Known | Refusal, result: Tracked) -> Tensor:
+        is_view = any(result.memory is each.memory for each in self._operands)
+        if isinstance(found, Refusal):
+            if not is_view:
+                raise Needed(found.reason)
+            found = found.of(result.meta)
+        if found.reader:
+            return self._read(found)
+        if found.linear:
+            return with_bias(result, found, self._heads)
+        if found.terms and any(each.tensor.is_meta for each in found.terms.constants):
+            raise Needed
+        return result.track(found, self._heads)
+
+    def _other_loss(self, result: Tracked, name: str, *given: Any) -> Tensor:
+        *operands, options = given
+        if name in ("kl_div", "soft_cross_entropy") and not all(each.is_meta for each in operands[:2]):
+            raise Needed(f"{name.removeprefix('soft_')} {_WITH_A_TEACHER}")
+        meta, source = result.described(), self._known_of(self._operands[0])
+        if name == "logsumexp":  # its `keepdim` comes afterwards
+            meta = meta.view(row_shape(source.shape, options.dims))
+        # A softmax's `dtype` comes before.
+        knowns = [each if each is None else self._known.get(id(each)) or _cast_of(source, each) for each in operands]
+        found = recognize(f"lossfuse_{name}", meta, (*knowns, options), {})
+        if name != "logsumexp" or isinstance(found, Refusal):
+            return self._acted_on(found, result)
+        values = self._read(found)
+        node = weakref.ref(values.grad_fn) if values.grad_fn else lambda: None
+        record = _Logsumexp(values.detach(), torch_internals.version(values), node, found)
+        next(iter(self._heads.values())).call.logsumexps.append(record)
+        return values
+
+    def _label_loss_dtype(self, input: Tensor, target: Tensor, weight: Tensor | None, **options: Any) -> torch.dtype:
+        """Eager takes any call that is not plainly valid."""
+        settings = options["ignore_index"], options["reduction"], options.get("label_smoothing", 0.0)
+        are_stand_ins = [each is not None and each.is_meta for each in (input, target, weight)]
+        if are_stand_ins == [True, False, False] and input.ndim > 1 and eligibility.are_ordinary(*settings):
+            dtype = eligibility.dtype_if_valid(self._operands[0], target, weight, settings[0])
+            if dtype and target.numel():
+                return dtype
+        raise Needed("the loss has labels that are not int64, or class weights of another dtype or with a gradient")
+
+    def _label_loss(
+        self, name: str, input: Tensor, target: Tensor, weight: Tensor | None, options: ClassOptions
+    ) -> Tensor:
+        operand = self._known_of(input)
+        logits = read_by(name, [operand], options)[0].unwound(lambda *_: True)
+        head = self._heads.get(logits.root)
+        if head is None or logits.normalized:
+            raise Needed(logits.obstacle if head is None else "nll_loss reads them without a log_softmax")
+        if reason := why_no_class_loss(logits):
+            raise Needed(reason)
+        trains = torch.is_grad_enabled() and not operand.is_detached
+        heads, constants = self._heads, [each if each is None else Known(each, True) for each in (target, weight)]
+
+        def as_reading() -> Reading | None:
+            shape = target.shape if options.reduction == "none" else ()
+            meta = torch.empty(shape, dtype=options.dtype, device="meta", requires_grad=trains)
+            found = recognize(f"lossfuse_{name}", meta, (operand, *constants, options), {})
+            reader = found.reader if isinstance(found, Known) else None
+            return Reading(reader, heads) if reader and reader.logits[0].root is logits.root else None
+
+        is_alone = not (head.has_prepared or head.call.expects_sharing) if trains else not head.reads
+        if not is_alone and (reading := as_reading()):
+            return self._differentiable(reading.result(self._operands))
+        loss = ClassLoss(logits, head, target, weight, options)
+        return self._differentiable(loss.result(name, trains), partial(loss.share, as_reading) if trains else None)
+
+    def _read(self, found: Known) -> Tensor:
+        assert found.reader is not None
+        return self._differentiable(Reading(found.reader, self._heads).result(self._operands))
+
+    def _differentiable(self, result: Tensor, share: Callable[[Tensor], None] | None = None) -> Tensor:
+        """Adds the node that chooses between the fused gradient and eager's. `share` stands for the result's history."""
+        if not result.is_floating_point() or not (share or result.requires_grad):
+            return result
+        device = result.device.type
+        autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        versions = [torch_internals.version(each) for each in self._operands]
+
+        def differentiate(upstream: Tensor | None) -> list[Tensor | None]:
+            nothing: list[Tensor | None] = [None] * len(self._operands)
+            if upstream is None:
+                return [None, *nothing]
+            is_watched = any(head.call.wants_dense_gradient() for head in self._heads.values())
+            if is_watched or torch.is_grad_enabled() or torch_internals.is_batched(upstream):
+                if versions != [torch_internals.version(each) for each in self._operands]:
+                    raise RuntimeError(_REWRITTEN)
+                return [None, *self._gradients_in_eager(upstream, autocast)]
+            return [share(upstream) if share else upstream, *nothing]  # type: ignore[func-returns-value]
+
+        return Deferred.apply(result.detach, differentiate, result, *self._operands)
+
+    def _gradients_in_eager(self, upstream: Tensor, autocast: tuple[Any, ...]) -> list[Tensor | None]:
+        again = torch.is_grad_enabled()
+        with lazy.computing(_ASKED_FOR), torch.enable_grad():
+            # Views, so that the gradient stops at each operand, also if one was made from another.
+            views = {id(each): each.view_as(each) for each in self._operands}
+            args, kwargs = replaced(Tracked, lambda each: views[id(each)], self._args, self._kwargs)
+            with torch.autocast(*autocast):
+                result = self._function(*args, **kwargs).view_as(upstream)
+            trained = [each for each in views.values() if each.requires_grad]
+            found = iter(torch.autograd.grad(result, trained, upstream, create_graph=again, allow_unused=True))
+        return [next(found) if each.requires_grad else None for each in views.values()]
+
+
+def _cast_of(source: Known, meta: Tensor) -> Known:
+    found = recognize("to", meta, (source,), {})
+    return found if isinstance(found, Known) else found.of(meta)
+
+
+def _with_row_numbers(key: Any) -> Any:
+    """`torch.arange` runs unseen, so its values tell."""
+    rows = key[0].tensor if type(key) is tuple and len(key) == 2 and isinstance(key[0], Known) else None
+    if rows is None or rows.is_meta or rows.ndim != 1 or rows.dtype not in (torch.int32, torch.int64):
+        return key
+    are_numbers = rows.equal(torch.arange(len(rows), dtype=rows.dtype, device=rows.device))
+    return (replace(key[0], row_numbers=RowNumbers()), key[1]) if are_numbers else key

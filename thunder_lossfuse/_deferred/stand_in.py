@@ -1,0 +1,60 @@
+"""The tensor that a deferred head returns."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thunder_lossfuse._deferred import lazy
+from thunder_lossfuse._deferred.lazy import Needed, among, replaced
+from thunder_lossfuse._deferred.operations import Operation
+from thunder_lossfuse._deferred.tracked import Tracked
+from thunder_lossfuse._platform import torch_internals
+from thunder_lossfuse._recognition.signatures import FUNCTIONS
+from thunder_lossfuse._recognition.table import RULES
+
+
+class DeferredLogits(Tracked):
+    """Stands for logits, or for a tensor made from them. A loss reads their head; anything else computes them."""
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, function: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        if len(types) > 1 and not all(issubclass(cls, each) for each in types):
+            args, kwargs = replaced(cls, lambda each: each.as_ordinary("another subclass reads them"), args, kwargs)
+            return function(*args, **kwargs)
+        if name == "max" and (pair := _max_by_argmax(*args, **kwargs)):
+            return pair
+        with torch_internals.without_subclass_functions():
+            loss = FUNCTIONS.get(function)
+            if not (loss or name in RULES) or kwargs.get("out") is not None:
+                _watch_gradients(function, name, args, kwargs)
+                return function(*args, **kwargs)
+            try:
+                operation = Operation(function, args, kwargs)
+                return operation.as_loss(loss) if loss else operation.by_name(name)
+            except Needed as needed:
+                reason = needed.args[0] if needed.args else f"{name.strip('_')} reads them"
+            with lazy.computing(reason):
+                return function(*args, **kwargs)
+
+
+def _max_by_argmax(input: Any = None, dim: Any = None, keepdim: bool = False, *others: Any, **named: Any) -> Any:
+    """Returns None for any other form of `max`."""
+    if others or named or type(dim) is not int or not isinstance(input, Tracked) or input.has_data or input.ndim < 2:
+        return None
+    indices = input.argmax(dim, keepdim=True)
+    pair = input.gather(dim, indices), indices
+    return torch.return_types.max([each if keepdim else each.squeeze(dim) for each in pair])
+
+
+def _watch_gradients(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    watched: Sequence[Any] = ()
+    if name == "register_hook" and not torch_internals.is_fsdp_hook([*args, *kwargs.values()][-1]):
+        watched = args[:1]
+    elif function is Tensor.retain_grad or function is torch.autograd.grad:
+        watched = args[-1:]
+    for each in among(Tracked, watched):
+        each.watch()

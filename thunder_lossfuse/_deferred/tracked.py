@@ -1,0 +1,70 @@
+"""A lazy tensor, with what the table knows of it."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from thunder_lossfuse._deferred.call import Call
+from thunder_lossfuse._deferred.head import Head
+from thunder_lossfuse._deferred.lazy import Lazy, Needed
+from thunder_lossfuse._platform import torch_internals
+from thunder_lossfuse._recognition.records import Kind, Known
+from thunder_lossfuse._recognition.table import stands_between
+
+_WATCHED = "the program asks for their gradient"
+_IN_A_CHECKPOINT = "they are read in a checkpoint, or under saved-tensor hooks. Call the head there too"
+
+
+class Tracked(Lazy):
+    """The records hold meta tensors, so that they keep no history alive. Its methods need subclass functions off."""
+
+    known: Known | None = None
+    heads: Mapping[Known, Head] = {}  # noqa: RUF012  # that it is made from, by what is known of their results
+    calls: Sequence[weakref.ref[Call]] = ()  # of those heads, which it lets go once it has its values
+    node: Any = None  # the `grad_fn` for which `known` holds
+
+    def described(self) -> Tensor:
+        """Returns the tensor that the table sees."""
+        return self.meta.requires_grad_() if self.grad_fn else self.meta
+
+    def track(self, known: Known, heads: Mapping[Known, Head]) -> "Tracked":
+        self.known, self.heads, self.node = known, heads, self.grad_fn
+        self.calls = [weakref.ref(head.call) for head in heads.values()]
+        for head in heads.values():
+            head.call.stand_ins.append(weakref.ref(self))
+        return self
+
+    def facts(self) -> Known:
+        """Raises `Needed` if a loss may not look through it."""
+        if self.has_data or torch_internals.derivatives_are_transformed():
+            raise Needed
+        if self.known is None:
+            raise Needed(stands_between(self.origin).reason)
+        hooks = torch_internals.saved_tensor_hooks()
+        for head in self.heads.values():
+            if head.call.is_whole or head.call.is_watched:
+                raise Needed(_WATCHED if head.call.is_watched else "the teacher's or the student's are whole already")
+            if hooks != head.call.saved_tensor_hooks and hooks is not None:
+                raise Needed(_IN_A_CHECKPOINT)
+        node = self.grad_fn
+        if node is not self.node and torch_internals.is_ddp_output(node) and (source := self.known.before(Kind.SAME)):
+            self.known, self.node = replace(self.known, is_detached=source.is_detached), node
+        if node is not self.node or (node is None and self.requires_grad and self._is_leaf_by_choice()):
+            raise Needed(stands_between("a custom autograd function, or requires_grad_,").reason)
+        return self.known
+
+    def _is_leaf_by_choice(self) -> bool:
+        """A view that is made under no_grad claims to need a gradient, and gets none."""
+        return torch_internals.viewed(self) is self or not torch_internals.viewed(self).requires_grad
+
+    def watch(self) -> None:
+        """Makes its readers, earlier ones too, send their gradient through it."""
+        for call in filter(None, (each() for each in self.calls)):
+            call.is_watched = True
+
+    def fill(self, reason: str) -> None:
+        super().fill(reason)
+        self.known, self.heads, self.node = None, {}, None

@@ -1,0 +1,31 @@
+"""`explain`, for both front ends."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from thunder_lossfuse._deferred.models import explain_deferred, is_deferred
+
+_NOT_CALLED = (
+    "The head of this model has not been called. Run a step before explain. Code that reads the head's weight itself, "
+    "as TRL's trainers do, never calls it"
+)
+
+
+def explain(fn: Callable[..., Any]) -> str:
+    """Returns a table of the losses in a function or a model: what was fused, where it runs, and why not.
+
+    Args:
+        fn: what `thunder.jit`, `thunder.compile`, `thunderfx` or `loss_only` returned, or the `ThunderCompiler` given
+            to `torch.compile`; or a model under `defer_logits`, for its last step. It must have been called.
+
+    Raises:
+        TypeError: if it is none of these.
+        RuntimeError: if it has not been called.
+    """
+    compiled = sys.modules.get("thunder_lossfuse._thunder.report")  # missing if Thunder does not load
+    if found := explain_deferred(fn) or (compiled and compiled.explain_compiled(fn)):
+        return found
+    if is_deferred(fn):
+        raise RuntimeError(_NOT_CALLED)
+    raise TypeError(f"explain takes the result of thunder.jit, thunderfx or defer_logits, not a {type(fn).__name__}")
