@@ -12,7 +12,15 @@ from benchmarks import stored
 from thunder_lossfuse._thunder import nvfuser
 
 # Each takes about so many minutes.
-SUITES = {"from_logits": 5, "rewrites": 1, "functional": 1, "from_hidden": 2, "post_training": 2, "models": 5}
+SUITES = {
+    "from_logits": 5,
+    "rewrites": 1,
+    "functional": 1,
+    "from_hidden": 2,
+    "post_training": 2,
+    "models": 5,
+    "fine_tuning": 9,
+}
 
 
 def measured(suite: str) -> bool:

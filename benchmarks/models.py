@@ -18,11 +18,11 @@ from thunder_lossfuse import explain, loss_only, lossfuse_ex
 Batch = dict[str, torch.Tensor]
 
 
-def _bert(layers: int) -> torch.nn.Module:
+def bert(layers: int) -> torch.nn.Module:
     return transformers.BertForMaskedLM(transformers.BertConfig(num_hidden_layers=layers))
 
 
-def _qwen(layers: int) -> torch.nn.Module:
+def qwen(layers: int) -> torch.nn.Module:
     sizes = {"hidden_size": 896, "intermediate_size": 4864, "num_attention_heads": 14, "num_key_value_heads": 2}
     config = transformers.Qwen2Config(**sizes, num_hidden_layers=layers, tie_word_embeddings=True, use_cache=False)
     return transformers.Qwen2ForCausalLM(config)
@@ -59,10 +59,10 @@ class Model:
 
 
 MODELS = [
-    Model("BERT-base", partial(_bert, 12), (32, 512), ignored=0.85, shift=0),
-    Model("Qwen2.5-0.5B, 8 layers", partial(_qwen, 8), (4, 2048)),
+    Model("BERT-base", partial(bert, 12), (32, 512), ignored=0.85, shift=0),
+    Model("Qwen2.5-0.5B, 8 layers", partial(qwen, 8), (4, 2048)),
 ]
-FOR_LENGTHS = Model("Qwen2.5-0.5B, 2 layers", partial(_qwen, 2), (2, 1024))
+FOR_LENGTHS = Model("Qwen2.5-0.5B, 2 layers", partial(qwen, 2), (2, 1024))
 
 COMPILERS = {
     "eager": lambda loss: loss,

@@ -1,11 +1,10 @@
 """A whole training step of unedited Hugging Face models, and what a new sequence length costs."""
 
-import multiprocessing
 import statistics
 
 import pytest
 
-from benchmarks import models
+from benchmarks import models, processes
 
 pytestmark = pytest.mark.gpu
 
@@ -17,17 +16,8 @@ def workers():
     """By group and contender: the connection, and the first message. It waits until the last one has compiled."""
     jobs = {(spec.name, name): (models.serve_steps, spec, name) for spec in models.MODELS for name in models.CONTENDERS}
     jobs |= {("lengths", way): (models.serve_lengths, way) for way in models.LENGTH_OPTIONS}
-    context, connections, processes = multiprocessing.get_context("spawn"), {}, []
-    for key, (serve, *args) in jobs.items():
-        connections[key], child = context.Pipe()
-        processes.append(context.Process(target=serve, args=(*args, child)))
-        processes[-1].start()
-        child.close()
-    try:
+    with processes.started(jobs) as connections:
         yield {key: (connection, _first_message(connection)) for key, connection in connections.items()}
-    finally:
-        for process in processes:
-            process.kill()
 
 
 def _first_message(connection):

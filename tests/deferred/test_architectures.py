@@ -13,10 +13,7 @@ SAMPLE = [
     *(f"causal-{name}" for name in ("llama", "gpt2", "gemma2", "cohere", "mixtral", "falcon")),
     *("masked-bert", "masked-esm", "seq2seq-bart", "seq2seq-t5"),
 ]
-NOT_FUSED = {
-    "masked-mobilebert": "has not been called",  # it multiplies by a concatenation of two weights
-    "seq2seq-fsmt": "does not give its first argument to a linear layer",  # it names its embedding as its head
-}
+NOT_FUSED = {"masked-mobilebert": "has not been called"}  # it multiplies by a concatenation of two weights
 
 
 def _report(model):

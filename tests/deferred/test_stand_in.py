@@ -272,7 +272,7 @@ def test_ways_out_of_torch(read):
 def test_printing_and_addresses():
     operands = [each.detach() for each in head_inputs((4, 5))[:3]]
     z = deferred_layer()(*operands)
-    with pytest.raises(RuntimeError, match=r"logits.as_subclass\(torch.Tensor\)"):
+    with pytest.raises(RuntimeError, match="Cannot access data pointer"):
         torch.Tensor.data_ptr(z)  # as a C++ extension would
     assert str(z) == str(F.linear(*operands))
     assert z[1].data_ptr() == z.data_ptr() + 5 * 43 * 4 == torch.Tensor.data_ptr(z) + 5 * 43 * 4

@@ -36,6 +36,7 @@ _WIDTHS = {
 # What a default config leaves open, and settings that must fit the sizes above.
 _OPEN = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts", "vocab_size", "n_shared_experts")
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
+_NO_DROPOUT = {"hidden_dropout_prob": 0.0, "local_attention_probs_dropout_prob": 0.0}  # Reformer seeds it afresh
 _SETTINGS = {
     "bailing_hybrid": {"n_group": 1, "num_group": 1, "topk_group": 1},
     "bamba": _MAMBA,
@@ -50,7 +51,7 @@ _SETTINGS = {
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 8},
     "perceiver": {"d_latents": 64, "num_self_attends_per_block": 1, "max_position_embeddings": 8},
-    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"], "local_attn_chunk_length": 4},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"], "local_attn_chunk_length": 4} | _NO_DROPOUT,
     "xlstm": {"qk_dim_factor": 1.0},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 3, "layers_block_type": ["hybrid"] * 3},

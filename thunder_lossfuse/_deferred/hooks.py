@@ -21,7 +21,7 @@ from thunder_lossfuse._recognition.readers import MOST_CLASSES_FOR_ARGMAX
 
 ATTRIBUTE = "_lossfuse_deferral"
 # What a head may do to its input before it multiplies.
-_CASTS_AND_VIEWS = frozenset(("to", "type", "type_as", "float", "bfloat16", "half", "contiguous", "view", "reshape"))
+_CASTS_AND_VIEWS = ("to", "type", "type_as", "float", "double", "bfloat16", "half", "contiguous", "view", "reshape")
 _PRODUCTS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
 _NO_PRODUCT = "the head does not give its first argument to a linear layer. Name a module that does, with head="
 _BREAK = "defer_logits needs a graph break at the head. Use fullgraph=False, or restore_logits"
@@ -48,11 +48,11 @@ class Deferral:
 
 
 def before(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    return None if torch.compiler.is_exporting() else _marked(module, args)
+    return None if torch_internals.is_exporting() else _marked(module, args)
 
 
 def after(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-    if not torch.compiler.is_exporting():
+    if not torch_internals.is_exporting():
         _check(module, args, output)
 
 

@@ -19,10 +19,6 @@ _Lazy = TypeVar("_Lazy", bound="Lazy")
 _Kind = TypeVar("_Kind")
 _META = torch.device("meta")
 _LONGEST_RECIPE = 64  # operations, which bounds the time and the recursion of computing one
-_NO_ADDRESS = (
-    "thunder_lossfuse: compiled code asked for the address of logits that defer_logits has not computed. "
-    "Give it logits.as_subclass(torch.Tensor)"
-)
 # These read the memory without an operation, or refuse a subclass.
 _RAW_METHODS = (
     *("data_ptr", "const_data_ptr", "untyped_storage", "storage", "share_memory_", "is_shared", "as_subclass"),
@@ -91,7 +87,7 @@ class Lazy(Tensor):
 
     @classmethod
     def of(cls: type[_Lazy], memory: Memory, meta: Tensor, device: torch.device) -> _Lazy:
-        tensor = torch_internals.without_data(cls, meta, device, _NO_ADDRESS)
+        tensor = torch_internals.without_data(cls, meta, device)
         tensor.meta, tensor.memory = meta, memory
         return tensor
 

@@ -12,6 +12,7 @@ from thunder_lossfuse._deferred.hooks import ATTRIBUTE, Deferral
 from thunder_lossfuse._ops.arguments import check_budget
 
 _Model = TypeVar("_Model", bound=nn.Module)
+_USUAL_NAMES = ("lm_head", "output_projection", "embedding_decoder")  # the last two are FSMT's and Perceiver's
 _HOW = 'Give its last linear layer or that layer\'s name, as in defer_logits(model, head="output")'
 
 
@@ -71,7 +72,7 @@ def _deferrals(model: object) -> list[tuple[nn.Module, Deferral]]:
 def _found(model: nn.Module) -> nn.Module:
     """Looks inside wrappers too, such as PEFT's, DDP's and torch.compile's."""
     for head in _candidates(model):
-        if isinstance(head, nn.Module):
+        if isinstance(head, nn.Module) and not isinstance(head, nn.Embedding):
             return head
     raise ValueError(f"defer_logits finds no head in this {type(model).__name__}. {_HOW}")
 
@@ -79,7 +80,7 @@ def _found(model: nn.Module) -> nn.Module:
 def _candidates(model: nn.Module) -> Iterator[object]:
     for module in model.modules():
         yield module.get_output_embeddings() if hasattr(module, "get_output_embeddings") else None  # type: ignore[operator]
-        yield dict(module.named_children()).get("lm_head")
+        yield from map(dict(module.named_children()).get, _USUAL_NAMES)
 
 
 def _named(model: nn.Module, head: object) -> nn.Module:

@@ -23,7 +23,7 @@ _sharing_a_trained_weight: weakref.WeakSet["Operands"] = weakref.WeakSet()
 class Operands:
     """A trained weight is copied before anything may update it: after a backward pass, and before an optimizer's step.
 
-    Any other change raises an error. A write through `.data` leaves no trace but in the values, so a column is compared.
+    Any other change raises an error. A write through `.data` shows only in the values, so a column is compared.
     """
 
     def __init__(self, head: Head, given: tuple[Tensor, Tensor, Tensor | None], weight_is_freed: bool) -> None:

@@ -174,7 +174,7 @@ class Operation:
         return self._differentiable(Reading(found.reader, self._heads).result(self._operands))
 
     def _differentiable(self, result: Tensor, share: Callable[[Tensor], None] | None = None) -> Tensor:
-        """Adds the node that chooses between the fused gradient and eager's. `share` stands for the result's history."""
+        """Adds the node that chooses between the fused gradient and eager's. `share` serves for a history."""
         if not result.is_floating_point() or not (share or result.requires_grad):
             return result
         device = result.device.type
@@ -190,7 +190,7 @@ class Operation:
                 if versions != [torch_internals.version(each) for each in self._operands]:
                     raise RuntimeError(_REWRITTEN)
                 return [None, *self._gradients_in_eager(upstream, autocast)]
-            return [share(upstream) if share else upstream, *nothing]  # type: ignore[func-returns-value]
+            return [share(upstream) if share else upstream, *nothing]
 
         return Deferred.apply(result.detach, differentiate, result, *self._operands)
 

@@ -153,7 +153,7 @@ class ClassLoss:
     def share(self, as_reading: Callable[[], Reading | None], upstream: Tensor) -> None:
         def weighted() -> Weighted | None:
             reading = as_reading()
-            weighted = reading and reading.weighted(upstream)
+            weighted = reading.weighted(upstream) if reading else None
             if weighted and not self._is_first:
                 self._head.as_later_reader([quantity for quantity, _ in weighted])
             return weighted

@@ -46,8 +46,8 @@ def _max_by_argmax(input: Any = None, dim: Any = None, keepdim: bool = False, *o
     if others or named or type(dim) is not int or not isinstance(input, Tracked) or input.has_data or input.ndim < 2:
         return None
     indices = input.argmax(dim, keepdim=True)
-    pair = input.gather(dim, indices), indices
-    return torch.return_types.max([each if keepdim else each.squeeze(dim) for each in pair])
+    values = input.gather(dim, indices)
+    return torch.return_types.max((values, indices) if keepdim else (values.squeeze(dim), indices.squeeze(dim)))
 
 
 def _watch_gradients(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:

@@ -22,7 +22,7 @@ class Tracked(Lazy):
     """The records hold meta tensors, so that they keep no history alive. Its methods need subclass functions off."""
 
     known: Known | None = None
-    heads: Mapping[Known, Head] = {}  # noqa: RUF012  # that it is made from, by what is known of their results
+    heads: Mapping[Known, Head] = {}  # that it is made from, by what is known of their results
     calls: Sequence[weakref.ref[Call]] = ()  # of those heads, which it lets go once it has its values
     node: Any = None  # the `grad_fn` for which `known` holds
 

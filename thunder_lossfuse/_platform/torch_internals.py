@@ -90,12 +90,12 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def without_data(kind: type[_Tensor], like: torch.Tensor, device: torch.device, error: str) -> _Tensor:
-    """Makes a tensor with no memory. Code that asks for its address raises the error. Subclass functions are off."""
+def without_data(kind: type[_Tensor], like: torch.Tensor, device: torch.device) -> _Tensor:
+    """Makes a tensor with no memory. C++ code that asks for its address gets an error, but for the profiler."""
     tensor = torch.Tensor._make_wrapper_subclass(
         kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
     )
-    torch._C._set_storage_data_ptr_access_error_msg(torch.Tensor.untyped_storage(tensor)._cdata, error)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
 
 
@@ -121,3 +121,8 @@ def is_fsdp_hook(hook: Any) -> bool:
 
 def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
     return "_is_fsdp_managed_module" in vars(module)
+
+
+def is_exporting() -> bool:
+    """In torch 2.11, Dynamo takes the public function to be true under torch.compile too."""
+    return torch.compiler._is_exporting_flag  # type: ignore[attr-defined]
