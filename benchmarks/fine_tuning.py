@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ import transformers
 from benchmarks import measure, models
 from thunder_lossfuse import defer_logits, explain
 
-CONTENDERS = ("eager", "torch.compile", "Liger", "defer_logits")
+CONTENDERS = ("eager", "torch.compile", "Liger", "defer_logits", "no head")
 STEPS_A_TURN = 6
 
 
@@ -55,6 +56,12 @@ LOOPS = [
 ]
 
 
+def _without_head(model: Any) -> Any:
+    """The bound on what any head can gain. The hidden states' mean stands for the loss."""
+    model.forward = lambda input_ids, labels: SimpleNamespace(loss=model.base_model(input_ids)[0].mean())
+    return model
+
+
 def _built(loop: Loop, contender: str) -> Any:
     if contender == "Liger":
         import liger_kernel.transformers
@@ -63,7 +70,7 @@ def _built(loop: Loop, contender: str) -> Any:
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = loop.architecture(loop.layers).bfloat16().train()
-    changes = {"torch.compile": partial(torch.compile, dynamic=True), "defer_logits": defer_logits}
+    changes = {"torch.compile": partial(torch.compile, dynamic=True), "defer_logits": defer_logits, "no head": _without_head}
     return changes[contender](model) if contender in changes else model
 
 

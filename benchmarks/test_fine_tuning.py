@@ -74,9 +74,9 @@ def test_loop(benchmark, workers, loop):
     for name, connection in chosen.items():
         connection.send(False)
         figures[name] |= turns[name][-1] | {"wall_ms": statistics.median(each["wall_ms"] for each in turns[name])}
-    report = [each.pop("report") for each in figures.values()][-1]
+    report = "".join([each.pop("report") for each in figures.values()])
     benchmark.extra_info["contenders"] = figures
     assert "linear" in report and "whole" not in report and figures["defer_logits"]["later_compilations"] == 0
     assert figures["eager"]["loss"] < 9  # it starts above 10
-    for each in figures.values():
-        assert each["loss"] == pytest.approx(figures["eager"]["loss"], abs=0.25)
+    for name in set(figures) - {"no head"}:
+        assert figures[name]["loss"] == pytest.approx(figures["eager"]["loss"], abs=0.25)

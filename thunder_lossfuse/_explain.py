@@ -4,7 +4,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from thunder_lossfuse._deferred.models import explain_deferred, is_deferred
+from thunder_lossfuse._deferred.hooks import deferrals
+from thunder_lossfuse._deferred.models import explain_deferred
 
 _NOT_CALLED = (
     "The head of this model has not been called. Run a step before explain. Code that reads the head's weight itself, "
@@ -26,6 +27,6 @@ def explain(fn: Callable[..., Any]) -> str:
     compiled = sys.modules.get("thunder_lossfuse._thunder.report")  # missing if Thunder does not load
     if found := explain_deferred(fn) or (compiled and compiled.explain_compiled(fn)):
         return found
-    if is_deferred(fn):
+    if deferrals(fn):
         raise RuntimeError(_NOT_CALLED)
     raise TypeError(f"explain takes the result of thunder.jit, thunderfx or defer_logits, not a {type(fn).__name__}")

@@ -73,7 +73,7 @@ def test_a_change_that_nothing_announces_is_an_error(trained, change, read):
     hidden, weight, *_ = head_inputs((4, 6))
     logits = deferred_layer()(hidden, weight.requires_grad_(trained))
     change(weight)
-    with pytest.raises(RuntimeError, match="the head's weight changed after its call"):
+    with pytest.raises(RuntimeError, match="the head's weight changed after the call"):
         READS[read](logits)
 
 
@@ -101,3 +101,24 @@ def test_the_weight_is_copied_once_and_only_for_logits_that_are_kept(kept):
     outputs, optimizer = [model(*batch)[0] for _ in range(kept)], torch.optim.SGD(model.parameters(), 1.0)
     assert peak_bytes(lambda: (optimizer.step(), torch.ones(1))) // model.lm_head.weight.nbytes == bool(outputs)
     assert is_fused(model)
+
+
+def test_a_large_operand_that_changes_before_its_product_is_read():
+    hidden, weight, *_ = head_inputs((4, 6))
+    terms = deferred_layer()(hidden, weight).log_softmax(-1) * (probabilities := torch.rand(4, 6, 43))
+    probabilities.zero_()
+    for read in (lambda: terms.sum(-1), lambda: terms + 1):
+        with pytest.raises(RuntimeError, match="a tensor that is combined with the logits changed"):
+            read()
+
+
+@pytest.mark.parametrize("rows", [2, 16])
+def test_logits_that_are_collected_hold_no_copy_of_the_weight_that_is_larger_than_they_are(eager_device, rows):
+    (hidden, weight, *_), head, collected = head_inputs((rows,), 16, 512), deferred_layer(), []
+
+    def collect():
+        with torch.no_grad(), torch.autocast(eager_device, torch.bfloat16):
+            collected.extend(head(hidden, weight) for _ in range(20))
+
+    assert (peak_bytes(collect) < 10 * weight.numel() * 2) == (rows < 16)
+    torch.testing.assert_close(torch.cat(collected), F.linear(hidden.bfloat16(), weight.bfloat16()).repeat(20, 1))

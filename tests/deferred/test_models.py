@@ -15,6 +15,7 @@ from tests.support.deferred import CLASSES, NanoGpt, gradients, is_fused, qwen, 
 from tests.support.heads import flat_loss
 from tests.support.helpers import compiled_with_lossfuse, extended
 from thunder_lossfuse import defer_logits, explain, restore_logits
+from thunder_lossfuse._deferred.hooks import deferrals
 
 pytestmark = pytest.mark.usefixtures("eager_device")
 
@@ -59,7 +60,7 @@ def test_a_head_that_is_named(head):
     [
         (lambda: defer_logits(nn.Sequential(nn.Linear(2, 2))), ValueError, r'finds no head.*head="output"'),
         (lambda: defer_logits(NanoGpt(), head="output"), ValueError, "has no module 'output'"),
-        (lambda: defer_logits(NanoGpt(), head=nn.Linear(2, 2)), ValueError, "has no module such Linear"),
+        (lambda: defer_logits(NanoGpt(), head=nn.Linear(2, 2)), ValueError, "has no such Linear"),
         (lambda: defer_logits(NanoGpt(), head=3), TypeError, "head must be a module"),
         (lambda: defer_logits(NanoGpt(), memory_budget=0.5), ValueError, "memory_budget"),
         (lambda: defer_logits(print), TypeError, "takes a torch.nn.Module"),
@@ -103,6 +104,8 @@ def test_a_head_that_is_replaced_afterwards():
         each.resize_token_embeddings(CLASSES + 5, mean_resizing=False)
     assert_steps_alike(*models)
     assert is_fused(models[0])
+    models[0].lm_head = nn.Identity()
+    assert type(models[0](tokens()).logits) is torch.Tensor and not deferrals(models[0])
 
 
 class Casting(nn.Linear):

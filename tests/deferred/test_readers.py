@@ -23,6 +23,7 @@ CLASS_LOSSES = {
     "weights and smoothing": lambda z, y: flat_loss(z, y, torch.linspace(1, 2, 43).to(z), label_smoothing=0.1),
     "a shift": lambda z, y: flat_loss(z[..., :-1, :].contiguous(), y[..., 1:]),
     "classes second": lambda z, y: F.cross_entropy(z[1:].transpose(1, 2), y[1:], reduction="none"),
+    "classes second, by mT": lambda z, y: F.cross_entropy(z.mT, y),
     "time first": lambda z, y: flat_loss(z.transpose(0, 1), y.T, reduction="none"),
     "the last position": lambda z, y: F.cross_entropy(z[:, -1], y[:, -1].clamp(min=0)),
     "a soft cap and a temperature": lambda z, y: flat_loss(torch.tanh(z / 3) * 3 / 0.7, y),
@@ -58,6 +59,20 @@ OTHER_READERS = {
     "three temperatures": lambda z, y: sum((z / each).logsumexp(-1) for each in (1, 2, 3)),
     "fourteen labels": lambda z, y: sum(at(z.log_softmax(-1), (y + each) % 43) for each in range(14)),
 }
+GIVEN = {
+    "rows that sum to 0 or to 2": lambda z, y, t: F.kl_div(
+        z.log_softmax(-1), t.softmax(-1) * (y[..., None] % 3), reduction="batchmean"
+    ),
+    "logarithms off by a constant": lambda z, y, t: sum(
+        F.kl_div(*pair, reduction="none", log_target=True).sum(-1) * factor
+        for pair, factor in (
+            ((z.log_softmax(-1), t.log_softmax(-1) + 0.5), 1),
+            ((t.log_softmax(-1) - 0.5, z.log_softmax(-1)), 2),
+        )
+    ),
+    "one-hot targets": lambda z, y, t: (F.one_hot(y[:, 1:].clamp(min=0), 43).to(t) * -z[:, 1:].log_softmax(-1)).sum(-1),
+    "a cross-entropy under the student": lambda z, y, t: (z.softmax(-1) * (t.log_softmax(-1) + 0.5)).sum(-1),
+}
 PROGRAMS = CLASS_LOSSES | WITH_LABELS | OTHER_READERS
 
 
@@ -85,6 +100,15 @@ def test_distillation(name, dtype):
     program = with_teacher(WITH_A_TEACHER.get(name, everything), teacher := deferred_layer())
     student = check(program, *readers.inputs((4, 64), dtype=dtype), steps=2)
     assert "teacher's linear" in explain(student) and is_fused(teacher)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", [*WITH_A_TEACHER, *GIVEN])
+def test_a_teacher_that_is_not_deferred(name, dtype):
+    def program(head, labels, *operands):
+        return (WITH_A_TEACHER | GIVEN)[name](wide(head(*operands[:3])), labels, wide(F.linear(*operands[3:])))
+
+    check(program, *readers.inputs((4, 64), dtype=dtype), steps=2)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -207,6 +231,14 @@ def test_the_habits_end_with_the_mix():
         return gemm_count(lambda: as_list(program(head(hidden, weight), labels))[0].backward(), 20, weight)
 
     assert [gemms(each) for each in (readers.z_loss, readers.z_loss, flat_loss, flat_loss)] == [7, 4, 4, 3]
+
+
+def test_a_loss_in_the_model_that_the_loop_does_not_use_stops_preparing():
+    def program(z, y):
+        flat_loss(z, y)
+        return flat_loss(z, y, label_smoothing=0.1)
+
+    assert _gemms_of_each_step(program)[1:] == [4, 4]
 
 
 @pytest.mark.parametrize("program", [flat_loss, readers.z_loss, readers.clipped_policy])

@@ -106,6 +106,16 @@ def _into(z, y):
         return torch.mul(z, 2, out=torch.empty_like(z)), torch.add(z, z, out=z)
 
 
+def _ramp(z):
+    return torch.linspace(0, 10, z.numel(), dtype=z.dtype).view(z.shape)
+
+
+def mul(input, other):
+    if torch.overrides.has_torch_function_unary(input):
+        return torch.overrides.handle_torch_function(mul, (input,), input, other)
+    return input * input * other
+
+
 class Counted(torch.Tensor):
     pass
 
@@ -121,6 +131,9 @@ WHOLE = {
     "another softmax": (lambda z, y: z.softmax(0).sum(1), "sum stands between"),
     "a factor from the logits": (lambda z, y: (z.log_softmax(-1) * z[..., :1]).sum(-1), "mul reads them"),
     "permuted rows": (lambda z, y: z[0][torch.arange(5).flip(0), y[0].clamp(min=0)], "getitem stands between"),
+    "negative weights": (lambda z, y: (z.log_softmax(-1) * _ramp(z).sub(5)).sum(-1), "neither probabilities nor"),
+    "costs": (lambda z, y: (z.softmax(-1) * _ramp(z).exp()).sum(-1), "neither probabilities nor"),
+    "another library's mul": (lambda z, y: flat_loss(mul(z, 2), y), "reads them"),
     "a cat": (lambda z, y: torch.cat([z, z * 2]), "cat reads them"),
     "a long chain": (lambda z, y: flat_loss(_chain(z), y), "mul reads them"),
     "another subclass": (lambda z, y: (z + torch.ones(1).as_subclass(Counted)).as_subclass(torch.Tensor), "subclass"),

@@ -1,6 +1,5 @@
 """Logits that are never whole: their readers share the sweeps of the forward pass, and one backward pass."""
 
-import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -15,11 +14,10 @@ from thunder_lossfuse._core import tasks
 from thunder_lossfuse._core.formulas import scaled
 from thunder_lossfuse._core.tasks import Readout
 from thunder_lossfuse._deferred.call import Call
-from thunder_lossfuse._deferred.quantities import Formula, Quantity, grouped, readout_of
+from thunder_lossfuse._deferred.quantities import Formula, Quantity, grouped, numbers, readout_of
 from thunder_lossfuse._platform import torch_internals
 
 Weighted = list[tuple[Quantity, Tensor]]  # each with its upstream gradient
-_numbers = itertools.count(1)
 
 
 @dataclass
@@ -28,6 +26,7 @@ class Share:
 
     weighted: Callable[[], Weighted | None]
     alone: Callable[[], Gradients] | None = None  # quicker, if no other reader has a share
+    is_first_class_loss: bool = False
 
 
 @dataclass(eq=False)
@@ -35,9 +34,9 @@ class Head:
     call: Call
     bias: Tensor | None = None  # that the program has added to the call's result
     trains_bias: bool = False
-    number: int = field(default_factory=_numbers.__next__)
+    number: int = field(default_factory=numbers.__next__)
     reads: int = 0
-    has_prepared: bool = False
+    has_class_loss: bool = False  # with a gradient
     _values: dict[Hashable, Tensor] = field(default_factory=dict)
     _maxima_and_sums: dict[Formula, Sequence[Tensor]] = field(default_factory=dict)  # beside each argmax
     _shares: dict[int, list[Share]] = field(default_factory=dict)  # by the backward pass
@@ -106,7 +105,8 @@ class Head:
 
     def _readout(self, group: Sequence[Quantity], weights: Sequence[Tensor] = ()) -> Readout:
         head = self.operands(compares=not weights)
-        if teacher := next((each.teacher.operands(compares=not weights) for each in group if each.teacher), None):
+        teacher = next((each.teacher.operands(compares=not weights) for each in group if each.teacher), None)
+        if isinstance(teacher, tasks.Head):
             hidden = teacher.hidden.reshape(*head.shape[:-1], -1)
             teacher = replace(teacher, hidden=hidden, budget=None).with_gradients([False] * 3)
         return readout_of(group, head, teacher, weights)
@@ -132,7 +132,7 @@ class Head:
         parts: list[Gradients] = []
         summed: dict[Hashable, tuple[Quantity, Tensor]] = {}
         for share in shares:
-            self.call.journal.shares_backward = len(shares) > 1
+            self.call.journal.shares_backward = len(shares) > 1 or not share.is_first_class_loss
             weighted = None if share.alone and len(shares) == 1 else share.weighted()
             parts += [share.alone()] if share.alone and weighted is None else []
             for quantity, weights in weighted or ():

@@ -3,9 +3,11 @@
 import inspect
 import os
 import warnings
-from collections import Counter
+import weakref
+from collections import Counter, deque
 from collections.abc import Sequence
 from types import FrameType
+from typing import Any
 
 from thunder_lossfuse._core.report import Row
 from thunder_lossfuse._deferred.quantities import Formula
@@ -19,14 +21,15 @@ class Journal:
         self.is_unexplained = False  # the head has been entered, and has not come to a linear layer yet
         # Eager cannot look ahead, so the last call's readers are expected again.
         self.later_formulas: dict[bool, dict[Formula, None]] = {False: {}, True: {}}  # by whether the call trains
-        self.shares_backward = False  # several readers had a gradient, so a cross-entropy should not prepare its own
+        self.shares_backward = False  # the gradient was not a cross-entropy's alone, so that should not prepare it
+        self.last_calls: deque[weakref.ref[Any]] = deque(maxlen=2)
         self._warned: set[str] = set()
 
-    def begin_call(self, trains: bool) -> None:
+    def begin_call(self) -> None:
         """A step lasts until a backward pass, or for one call that needs none."""
         if self.rows is None or (not self.awaits_backward and torch_internals.backward_pass() < 0):
             self.rows = Counter()
-        self.awaits_backward, self.is_unexplained = self.awaits_backward or trains, False
+        self.is_unexplained = False
 
     def note_fused(self, loss: str, steps: Sequence[str], uses_kernels: bool) -> None:
         self._note(Row(loss, os.path.basename(_users_line()), ", ".join(steps), "Triton" if uses_kernels else "torch"))

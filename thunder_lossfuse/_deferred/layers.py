@@ -26,8 +26,8 @@ def stand_in(kind: type[Tracked], call: Call, hidden: Tensor, weight: Tensor, bi
     differentiate = partial(_differentiate, head, hidden, weight)
     result = Deferred.apply(make, differentiate, hidden, weight, bias) if call.trains else make()
     product = Known(result.described(), not call.trains)
-    # The head has the operands. Of these, the table reads only the weight's shape and whether there is a bias.
-    factors = product, Known(meta.new_empty(weight.shape))
+    # The table reads only the weight's shape and whether there is a bias, so the product stands for the others.
+    factors = product, Known(operands.weight)
     known = Known(meta, not call.trains, linear=Linear(product, *factors, False, None if bias is None else product))
     return result.track(known, {known: head})
 

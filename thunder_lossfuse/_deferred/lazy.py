@@ -5,7 +5,7 @@ It works below autograd, so its history, views and writes are torch's own. It kn
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
@@ -29,6 +29,30 @@ _RAW_METHODS = (
 
 class Needed(Exception):
     """An operation cannot do without the values. Its argument, if any, is the reason."""
+
+
+class ChangedError(RuntimeError):
+    def __str__(self) -> str:
+        return (
+            f"thunder_lossfuse: {self.args[0]} changed after the call that used it, so defer_logits can no longer give "
+            "these logits or their gradient. Read them before the change"
+        )
+
+
+class Constant(NamedTuple):
+    """An ordinary operand that is read later."""
+
+    tensor: Tensor
+    version: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Constant":
+        return cls(tensor.clone() if tensor.is_inference() else tensor, torch_internals.version(tensor))
+
+    def value(self, reason: str = "") -> Tensor:
+        if torch_internals.version(self.tensor) != self.version:
+            raise ChangedError("a tensor that is combined with the logits")
+        return self.tensor
 
 
 class _State(threading.local):
@@ -122,7 +146,7 @@ class Lazy(Tensor):
                     return _recorded(operation, args, kwargs)
             for each in among(Lazy, (*args, *kwargs.values())) if traits.reads else ():
                 each.fill(_state.reason or f"{traits.name} reads them")
-                each.memory.may_change |= traits.is_view or traits.writes or traits.is_composite
+                each.memory.may_change |= traits.exposes
             with torch_internals.without_subclass_dispatch():
                 if len(types) == 1:
                     return operation(*args, **kwargs)
@@ -153,7 +177,7 @@ def computing(reason: str) -> Iterator[None]:
 
 
 def recorded(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Calls it so that it computes nothing from lazy tensors. Its ordinary operands must never change."""
+    """Calls it so that it computes nothing from lazy tensors."""
     _state.is_recording = True
     try:
         return function(*args, **kwargs)
@@ -174,16 +198,20 @@ def among(kind: type[_Kind], values: Sequence[Any]) -> list[_Kind]:
     return found
 
 
-def replaced(kind: type, change: Callable[[Any], Any], args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+def replaced(kind: Any, change: Callable[[Any], Any], args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
     """Changes the arguments that `among` would find."""
-    changed = {name: _changed(kind, change, value) for name, value in kwargs.items()}
-    return [_changed(kind, change, value) for value in args], changed
+    named = dict(zip(kwargs, _changed(kind, change, kwargs.values()), strict=True)) if kwargs else kwargs
+    return _changed(kind, change, args), named
 
 
-def _changed(kind: type, change: Callable[[Any], Any], value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)([_changed(kind, change, each) for each in value])
-    return change(value) if isinstance(value, kind) else value
+def _changed(kind: Any, change: Callable[[Any], Any], values: Iterable[Any]) -> list[Any]:
+    changed = list(values)
+    for place, value in enumerate(changed):
+        if isinstance(value, kind):
+            changed[place] = change(value)
+        elif type(value) in (list, tuple):
+            changed[place] = type(value)(_changed(kind, change, value))
+    return changed
 
 
 class _Traits(NamedTuple):
@@ -192,14 +220,17 @@ class _Traits(NamedTuple):
     is_composite: bool
     reads: bool
     writes: bool
+    exposes: bool  # it may write, or return a view
 
 
 @cache
 def _traits(operation: Any) -> _Traits:
     name = operation.overloadpacket.__name__.strip("_")
     is_factory = name.startswith("new_") or name.endswith("_like")
-    is_composite = torch_internals.is_composite(operation)
-    return _Traits(name, operation.is_view, is_composite, not is_factory, torch_internals.writes(operation))
+    is_composite, writes = torch_internals.is_composite(operation), torch_internals.writes(operation)
+    is_atens = operation.namespace == "aten"  # the others, such as the collectives, need not declare their writes
+    exposes = operation.is_view or writes or is_composite or not is_atens
+    return _Traits(name, operation.is_view, is_composite, not (is_factory and is_atens), writes, exposes)
 
 
 def _view(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -233,8 +264,12 @@ def _recorded(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> La
     meta = operation(*meta_args, **meta_kwargs)
     if not isinstance(meta, Tensor):
         raise Needed
-    operands = replaced(Lazy, lambda each: _Operand(each.memory.recipe, each.meta), args, kwargs)
+    operands = replaced(Tensor, _as_operand, args, kwargs)
     return lazy[0].of(Memory(partial(_run, operation, operands), meta, length), meta, device)
+
+
+def _as_operand(tensor: Any) -> _Operand | Constant:
+    return _Operand(tensor.memory.recipe, tensor.meta) if isinstance(tensor, Lazy) else Constant.of(tensor)  # type: ignore[arg-type]
 
 
 def _meta_of(tensor: Tensor) -> Tensor:
@@ -242,7 +277,7 @@ def _meta_of(tensor: Tensor) -> Tensor:
 
 
 def _run(operation: Any, operands: tuple[Any, Any], reason: str) -> Tensor:
-    args, kwargs = replaced(_Operand, lambda each: each.value(reason), *operands)
+    args, kwargs = replaced((_Operand, Constant), lambda each: each.value(reason), *operands)
     return operation(*args, **kwargs)
 
 

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from torch import nn
-from torch.nn.modules.module import register_module_module_registration_hook
 
 from thunder_lossfuse._core.report import Row, table
-from thunder_lossfuse._deferred.hooks import ATTRIBUTE, Deferral
+from thunder_lossfuse._deferred.hooks import Deferral, deferrals, linear_layers
 from thunder_lossfuse._ops.arguments import check_budget
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -32,10 +31,11 @@ def defer_logits(model: _Model, *, head: nn.Module | str | None = None, memory_b
     """
     _check_model("defer_logits", model)
     check_budget(memory_budget)
-    earlier = [module for module, _ in _deferrals(model)]
-    layers = earlier if head is None and earlier else _layers_of(_found(model) if head is None else _named(model, head))
-    for module, deferral in _deferrals(model):
-        deferral.remove_from(module)
+    layers = [module for module, _ in deferrals(model)]
+    if head is not None or not layers:
+        module = _found(model) if head is None else _named(model, head)
+        layers = linear_layers(module) or [module]
+    restore_logits(model)
     for layer in layers:
         Deferral(layer, memory_budget)
     return model
@@ -44,29 +44,20 @@ def defer_logits(model: _Model, *, head: nn.Module | str | None = None, memory_b
 def restore_logits(model: _Model) -> _Model:
     """Undoes `defer_logits`, if it was applied, and returns the model."""
     _check_model("restore_logits", model)
-    for module, deferral in _deferrals(model):
+    for module, deferral in deferrals(model):
         deferral.remove_from(module)
     return model
 
 
 def explain_deferred(model: object) -> str | None:
     """Returns None unless it is a model with a deferred head that has been called."""
-    steps = [each.journal.rows for _, each in _deferrals(model) if each.journal.rows is not None]
+    steps = [each.journal.rows for _, each in deferrals(model) if each.journal.rows is not None]
     return table(sum(steps, Counter[Row]()), "Nothing has read the logits of the last step.") if steps else None
-
-
-def is_deferred(model: object) -> bool:
-    return bool(_deferrals(model))
 
 
 def _check_model(function: str, model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{function} takes a torch.nn.Module, not a {type(model).__name__}")
-
-
-def _deferrals(model: object) -> list[tuple[nn.Module, Deferral]]:
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    return [(each, vars(each)[ATTRIBUTE]) for each in modules if ATTRIBUTE in vars(each)]
 
 
 def _found(model: nn.Module) -> nn.Module:
@@ -89,24 +80,5 @@ def _named(model: nn.Module, head: object) -> nn.Module:
     for name, module in model.named_modules(remove_duplicate=False):
         if module is head or name == head:
             return module
-    given = repr(head) if isinstance(head, str) else f"such {type(head).__name__}"
-    raise ValueError(f"This {type(model).__name__} has no module {given}. {_HOW}")
-
-
-def _layers_of(head: nn.Module) -> list[nn.Module]:
-    """A wrapper, such as PEFT's, may hold several layers that make logits. They are as wide as its last."""
-    layers = [each for each in head.modules() if isinstance(each, nn.Linear)]
-    if isinstance(head, nn.Linear) or not layers:
-        return [head]
-    return [each for each in layers if each.out_features == layers[-1].out_features]
-
-
-def _hand_over(parent: nn.Module, name: str, new: nn.Module | None) -> None:
-    """Follows a head that is replaced, as by `resize_token_embeddings`."""
-    old = dict(parent.named_children()).get(name)
-    if old is not None and ATTRIBUTE in vars(old) and new is not None and not _deferrals(new):
-        for layer in _layers_of(new):
-            Deferral(layer, vars(old)[ATTRIBUTE].memory_budget)
-
-
-register_module_module_registration_hook(_hand_over)
+    given = f"module {head!r}" if isinstance(head, str) else f"such {type(head).__name__}"
+    raise ValueError(f"This {type(model).__name__} has no {given}. {_HOW}")

@@ -1,5 +1,6 @@
 """Keeps a head's operands as they were at its call, for as long as anything may still ask for its logits."""
 
+import math
 import weakref
 from dataclasses import replace
 from functools import cache
@@ -10,12 +11,9 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from thunder_lossfuse._core.tasks import Head
+from thunder_lossfuse._deferred.lazy import ChangedError
 from thunder_lossfuse._platform import torch_internals
 
-_CHANGED = (
-    "thunder_lossfuse: the {} changed after its call, so defer_logits can no longer give these logits or their "
-    "gradient. Read them before the change"
-)
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _sharing_a_trained_weight: weakref.WeakSet["Operands"] = weakref.WeakSet()
 
@@ -28,20 +26,19 @@ class Operands:
 
     def __init__(self, head: Head, given: tuple[Tensor, Tensor, Tensor | None], weight_is_freed: bool) -> None:
         """`head` has the `given` operands, detached, and cast if autocast asks for that."""
-        hidden, weight, _ = given
+        hidden, weight, bias = given
         self.device, self.uses_kernels = head.device, head.uses_kernels
-        is_shared = head.weight.dtype is weight.dtype
-        # With no history, they may be a buffer that is written again.
-        reused = head.hidden.dtype is hidden.dtype and torch_internals.viewed(hidden).grad_fn is None
-        self._head = head = replace(
-            head,
-            hidden=head.hidden.clone() if reused else head.hidden,
-            weight=head.weight.clone() if is_shared and weight_is_freed else head.weight,
-            bias=None if head.bias is None else head.bias.clone(),
-        )
-        self._versions = [torch_internals.version(each) for each in (head.hidden, head.weight)]
-        self._column = self._bits().clone() if is_shared and not weight_is_freed else None
-        if self._column is not None and weight.requires_grad:
+        self._shares_weight = head.weight.dtype is weight.dtype and not weight_is_freed
+        copied = {"weight": head.weight} if head.weight.dtype is weight.dtype and weight_is_freed else {}
+        if torch_internals.viewed(hidden).grad_fn is None:  # they may be a buffer that is written again
+            copied["hidden"] = head.hidden
+        if bias is not None:
+            copied["bias"] = head.bias
+        self._head = head = replace(head, **{name: each.clone() for name, each in copied.items()}) if copied else head
+        self._versions = [torch_internals.version(head.hidden), torch_internals.version(head.weight)]
+        self._column = _column_of(head.weight) if self._shares_weight else None
+        self._column_at_call: Any = None if self._column is None else self._column.clone()
+        if self._shares_weight and weight.requires_grad:
             _before_each_step()
             _sharing_a_trained_weight.add(self)
 
@@ -49,11 +46,15 @@ class Operands:
         """`compares` syncs the host."""
         head = self._head
         if torch_internals.version(head.hidden) != self._versions[0]:
-            raise RuntimeError(_CHANGED.format("head's input"))
+            raise ChangedError("the head's input")
         is_written = torch_internals.version(head.weight) != self._versions[1]
-        if is_written or (compares and self._column is not None and not self._bits().equal(self._column)):
-            raise RuntimeError(_CHANGED.format("head's weight"))
+        if is_written or (compares and self._column is not None and not self._column.equal(self._column_at_call)):
+            raise ChangedError("the head's weight")
         return head
+
+    def are_larger_than_logits(self) -> bool:
+        *rows, width = self._head.hidden.shape
+        return not self._shares_weight and math.prod(rows) < width
 
     def copy_weight(self, copies: dict[Any, Tensor]) -> None:
         weight = self._head.weight
@@ -61,12 +62,13 @@ class Operands:
             key = weight.data_ptr(), weight.shape, weight.stride()
             if key not in copies:
                 copies[key] = weight.clone()
-            self._head, self._versions[1] = replace(self._head, weight=copies[key]), 0
+            self._head, self._column = replace(self._head, weight=copies[key]), _column_of(copies[key])
+            self._versions[1], self._shares_weight = 0, False
 
-    def _bits(self) -> Tensor:
-        """NaN equals itself here."""
-        weight = self._head.weight
-        return weight.select(1, 0).view(_INTEGERS[weight.itemsize])
+
+def _column_of(weight: Tensor) -> Tensor:
+    """As integers, among which NaN equals itself."""
+    return weight.select(1, 0).view(_INTEGERS[weight.itemsize])
 
 
 @torch.compiler.disable

@@ -12,23 +12,22 @@ from torch import Tensor
 from thunder_lossfuse._core.options import ClassOptions
 from thunder_lossfuse._core.tasks import row_shape
 from thunder_lossfuse._deferred import lazy
+from thunder_lossfuse._deferred.given import as_softmax
 from thunder_lossfuse._deferred.head import Head
 from thunder_lossfuse._deferred.layers import with_bias
-from thunder_lossfuse._deferred.lazy import Needed, among, replaced
+from thunder_lossfuse._deferred.lazy import ChangedError, Needed, among, replaced
 from thunder_lossfuse._deferred.nodes import Deferred
 from thunder_lossfuse._deferred.readers import ClassLoss, Reading
 from thunder_lossfuse._deferred.tracked import Tracked
 from thunder_lossfuse._ops import eligibility
 from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._recognition.layers import why_no_class_loss
-from thunder_lossfuse._recognition.logits import read_by
+from thunder_lossfuse._recognition.logits import logits_of, read_by
 from thunder_lossfuse._recognition.records import Kind, Known, Refusal, RowNumbers, Step
 from thunder_lossfuse._recognition.signatures import Function
 from thunder_lossfuse._recognition.table import recognize
 
-_WITH_A_TEACHER = "is given an ordinary tensor beside them. If that comes from a teacher, use defer_logits on it too"
 _ASKED_FOR = "the program asks for their gradient, or for a second derivative"
-_REWRITTEN = "thunder_lossfuse: the logits were written after their loss, so defer_logits cannot give their gradient"
 
 
 class _Logsumexp(NamedTuple):
@@ -57,7 +56,11 @@ class Operation:
         if any(result is each for each in self._operands):
             return result
         args, kwargs = replaced(Tensor, self._known_of, self._args, self._kwargs)
-        args = [args[0], _with_row_numbers(args[1])] if name == "__getitem__" else args
+        if name == "__getitem__":
+            args[1] = _with_row_numbers(args[1])
+        elif name in ("mul", "sub") and len(among(Known, args)) == 2:
+            is_log = name == "sub" or any(logits_of(each, Kind.SOFTMAX) for each in args)
+            args = _with_teacher(args, *[Kind.LOG_SOFTMAX if is_log else Kind.SOFTMAX] * 2)
         return self._acted_on(recognize(name, result.described(), args, kwargs), result)
 
     def as_loss(self, function: Function) -> Tensor:
@@ -74,23 +77,24 @@ class Operation:
         return call.fused(partial(self._other_loss, result), result.dtype)
 
     def _as_constant(self, tensor: Tensor) -> Tensor:
-        """Copies an ordinary operand, as it is read later. No rule takes one as large as the logits."""
+        """Copies an ordinary operand, as it is read later, unless it is as large as the logits."""
         if isinstance(tensor, Tracked):
             return tensor
         if not torch_internals.is_plain_or_traced(tensor) or (
             tensor.ndim and tensor.device != self._operands[0].device
         ):
             raise Needed
-        known = self._as_logsumexp(tensor) or Known(tensor, not tensor.requires_grad)
         is_large = tensor.ndim > 1 and tensor.is_floating_point() and 1 < tensor.shape[-1] < tensor.numel()
         copy = tensor if is_large else tensor.clone()
-        self._known[id(copy)] = replace(known, tensor=copy)
+        self._known[id(copy)] = self._as_logsumexp(tensor, copy) or Known(
+            copy, not (copy.requires_grad and torch.is_grad_enabled())
+        )
         return copy
 
     def _known_of(self, tensor: Tensor) -> Known:
         return self._known[id(tensor)]
 
-    def _as_logsumexp(self, tensor: Tensor) -> Known | None:
+    def _as_logsumexp(self, tensor: Tensor, copy: Tensor) -> Known | None:
         """Finds out whether it is a column of logsumexps that a head has handed out, for `z - z.logsumexp(...)`."""
         for each in (each for head in self._heads.values() for each in head.call.logsumexps):
             is_same = tensor.data_ptr() == each.values.data_ptr() and torch_internals.version(tensor) == each.version
@@ -98,7 +102,7 @@ class Operation:
                 node = tensor.grad_fn
                 node = node.next_functions[0][0] if node and node.name() == "UnsqueezeBackward0" else node
                 if tensor.dtype is each.values.dtype and (not tensor.requires_grad or (node and node is each.node())):
-                    return Known(tensor, node is None, step=Step(Kind.UNSQUEEZE, each.known))
+                    return Known(copy, node is None, step=Step(Kind.UNSQUEEZE, each.known))
         return None
 
     def _acted_on(self, found: Known | Refusal, result: Tracked) -> Tensor:
@@ -117,13 +121,17 @@ class Operation:
 
     def _other_loss(self, result: Tracked, name: str, *given: Any) -> Tensor:
         *operands, options = given
-        if name in ("kl_div", "soft_cross_entropy") and not all(each.is_meta for each in operands[:2]):
-            raise Needed(f"{name.removeprefix('soft_')} {_WITH_A_TEACHER}")
         meta, source = result.described(), self._known_of(self._operands[0])
         if name == "logsumexp":  # its `keepdim` comes afterwards
             meta = meta.view(row_shape(source.shape, options.dims))
         # A softmax's `dtype` comes before.
-        knowns = [each if each is None else self._known.get(id(each)) or _cast_of(source, each) for each in operands]
+        knowns: list[Any] = [
+            each if each is None else self._known.get(id(each)) or _cast_of(source, each) for each in operands
+        ]
+        if name == "kl_div":
+            knowns = _with_teacher(knowns, Kind.LOG_SOFTMAX, Kind.LOG_SOFTMAX if options.log_target else Kind.SOFTMAX)
+        elif name == "soft_cross_entropy":
+            knowns[1] = as_softmax(knowns[1], Kind.SOFTMAX, knowns[0])
         found = recognize(f"lossfuse_{name}", meta, (*knowns, options), {})
         if name != "logsumexp" or isinstance(found, Refusal):
             return self._acted_on(found, result)
@@ -163,11 +171,14 @@ class Operation:
             reader = found.reader if isinstance(found, Known) else None
             return Reading(reader, heads) if reader and reader.logits[0].root is logits.root else None
 
-        is_alone = not (head.has_prepared or head.call.expects_sharing) if trains else not head.reads
+        is_first_class_loss = trains and not head.has_class_loss
+        is_alone = is_first_class_loss and not head.call.expects_sharing if trains else not head.reads
+        head.has_class_loss |= trains
         if not is_alone and (reading := as_reading()):
-            return self._differentiable(reading.result(self._operands))
+            return self._differentiable(reading.result(self._operands, is_first_class_loss))
         loss = ClassLoss(logits, head, target, weight, options)
-        return self._differentiable(loss.result(name, trains), partial(loss.share, as_reading) if trains else None)
+        share = partial(loss.share, as_reading, is_first_class_loss) if trains else None
+        return self._differentiable(loss.result(name, trains), share)
 
     def _read(self, found: Known) -> Tensor:
         assert found.reader is not None
@@ -188,7 +199,7 @@ class Operation:
             is_watched = any(head.call.wants_dense_gradient() for head in self._heads.values())
             if is_watched or torch.is_grad_enabled() or torch_internals.is_batched(upstream):
                 if versions != [torch_internals.version(each) for each in self._operands]:
-                    raise RuntimeError(_REWRITTEN)
+                    raise ChangedError("the tensor of the logits")
                 return [None, *self._gradients_in_eager(upstream, autocast)]
             return [share(upstream) if share else upstream, *nothing]
 
@@ -207,7 +218,14 @@ class Operation:
         return [next(found) if each.requires_grad else None for each in views.values()]
 
 
+def _with_teacher(pair: Sequence[Known], first_kind: Kind, second_kind: Kind) -> list[Known]:
+    first, second = pair
+    return [as_softmax(first, first_kind, second), as_softmax(second, second_kind, first)]
+
+
 def _cast_of(source: Known, meta: Tensor) -> Known:
+    if not meta.is_meta:
+        raise Needed
     found = recognize("to", meta, (source,), {})
     return found if isinstance(found, Known) else found.of(meta)
 

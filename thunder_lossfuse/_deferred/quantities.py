@@ -1,5 +1,6 @@
 """A statistic that some reader asks of a head, and how several are packed into readouts."""
 
+import itertools
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from thunder_lossfuse._core import tasks
 from thunder_lossfuse._core.tasks import MOST_STATISTICS, UNSCALED, Readout, Scaling, Statistic, StatisticName
+
+numbers = itertools.count(1)  # name the teachers in keys, which must not keep them alive
 
 
 class Side(NamedTuple):
@@ -38,7 +41,7 @@ class Formula(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Quantity:
     formula: Formula
-    teacher: Any = None  # another `Head`
+    teacher: Any = None  # another `Head`, or a given `Teacher`
     label: Tensor | None = None  # for all the head's rows
     class_weights: Tensor | None = None
     trains: tuple[bool, ...] = (False,)  # for each side
@@ -79,7 +82,7 @@ def grouped(quantities: Iterable[Quantity]) -> list[list[Quantity]]:
 
 
 def readout_of(
-    group: Sequence[Quantity], head: tasks.Head, teacher: tasks.Head | None, weights: Sequence[Tensor] = ()
+    group: Sequence[Quantity], head: tasks.Head, teacher: tasks.Head | Tensor | None, weights: Sequence[Tensor] = ()
 ) -> Readout:
     """With `weights`, the upstream gradient of each quantity, it is the task of a backward pass."""
     scalings, labelled = _scalings(group), [each for each in group if each.label is not None]

@@ -12,6 +12,7 @@ from thunder_lossfuse._chunked.sweeps import Gradients
 from thunder_lossfuse._core.losses import label_task
 from thunder_lossfuse._core.options import ClassOptions
 from thunder_lossfuse._core.tensors import cast
+from thunder_lossfuse._deferred.given import Given, Teacher
 from thunder_lossfuse._deferred.head import Head, Share, Weighted
 from thunder_lossfuse._deferred.lazy import Needed
 from thunder_lossfuse._deferred.nodes import Deferred
@@ -34,9 +35,9 @@ def _trains(logits: Logits, result: Known) -> bool:
 
 
 def _note(loss: str, operands: Sequence[Logits], heads: Heads) -> None:
-    layers = ["linear", "teacher's linear"][: len({each.root for each in operands})]
+    layers = ["linear", "teacher's linear"][: len({each.root for each in operands if each.root in heads})]
     steps = dict.fromkeys([*layers, *(name for each in operands for name in names_of(each.skipped))])
-    for call in dict.fromkeys(heads[each.root].call for each in operands):
+    for call in dict.fromkeys(heads[each.root].call for each in operands if each.root in heads):
         call.journal.note_fused(loss, list(steps), call.operands.uses_kernels)
 
 
@@ -52,7 +53,7 @@ class Reading:
         self._students = [self._student(value) for value in reader.values]
         self._request = reader.request()
 
-    def result(self, operands: Sequence[Tensor]) -> Tensor:
+    def result(self, operands: Sequence[Tensor], is_first_class_loss: bool = False) -> Tensor:
         """Its gradient reaches the heads as shares. Through the `operands` go only Nones, which keep the order."""
         values: dict[Quantity, Tensor] = {}
         for head in dict.fromkeys(head for head, _ in self._asked):
@@ -66,7 +67,9 @@ class Reading:
 
         trains = any(any(quantity.trains) for _, quantity in self._asked)
         return self._finished(
-            Deferred.apply(copies, partial(self._share, len(operands)), *operands) if trains else copies()
+            Deferred.apply(copies, partial(self._share, len(operands), is_first_class_loss), *operands)
+            if trains
+            else copies()
         )
 
     def weighted(self, upstream: Tensor) -> Weighted:
@@ -79,15 +82,20 @@ class Reading:
 
     def _student(self, value: RowValue) -> Logits:
         """Chooses the side whose head computes the value. The other, if of another head, is its teacher."""
-        heads = {_head_of(each, self._heads) for each in value.logits}
-        trained = [each for each in value.logits if _trains(each, self._reader.result)]
+        sides = [each for each in value.logits if not isinstance(each.root, Given)]
+        devices = {_head_of(each, self._heads).call.operands.device for each in sides}
+        trained = [each for each in sides if _trains(each, self._reader.result)]
         if len({each.root for each in trained}) > 1:
             raise Needed(BOTH_TRAINED)
-        if value.q and not value.p.has_rows_of(value.q):
+        if len(sides) == 2 and not sides[0].has_rows_of(sides[1]):
             raise Needed(OTHER_ROWS)
-        if len({head.call.operands.device for head in heads}) > 1:
+        if len(devices) != 1:
             raise Needed
-        return (trained or value.logits)[0]
+        return (trained or sides)[0]
+
+    def _teacher(self, value: RowValue, student: Logits) -> Head | Teacher | None:
+        root = next((each.root for each in value.logits if each.root is not student.root), None)
+        return Teacher(root, student) if isinstance(root, Given) else root and self._heads[root]
 
     @cached_property
     def _asked(self) -> list[tuple[Head, Quantity]]:
@@ -100,7 +108,7 @@ class Reading:
             sides = [Side(each.scaling, each.root is not student.root) for each in value.logits]
             quantity = Quantity(
                 Formula(value.name, dtype, *sides),
-                next((self._heads[each.root] for each in value.logits if each.root is not student.root), None),
+                self._teacher(value, student),
                 label if value.name in ("logit", "log_prob") else None,
                 reader.class_weights.tensor if reader.class_weights and value.name == "log_prob_sum" else None,
                 tuple(_trains(each, reader.result) for each in value.logits),
@@ -116,17 +124,22 @@ class Reading:
         return None if valid is None else logits.to_root_rows(valid)
 
     def _finished(self, values: Sequence[Tensor]) -> Tensor:
-        own_rows = [logits.to_operand_rows(each) for logits, each in zip(self._students, values, strict=True)]
+        own_rows = []
+        for (_, quantity), logits, value in zip(self._asked, self._students, values, strict=True):
+            is_given = isinstance(quantity.teacher, Teacher)
+            own_rows.append(
+                logits.to_operand_rows(quantity.teacher.corrected(quantity.formula, value) if is_given else value)
+            )
         result = self._reader.result
         return cast(self._request.finish(*own_rows), result.dtype).reshape(result.shape).contiguous()
 
-    def _share(self, operand_count: int, *upstreams: Tensor | None) -> list[None]:
+    def _share(self, operand_count: int, is_first_class_loss: bool, *upstreams: Tensor | None) -> list[None]:
         weighted: dict[Head, Weighted] = {}
         for (head, quantity), upstream in zip(self._asked, upstreams, strict=True):
             if upstream is not None and any(quantity.trains):
                 weighted.setdefault(head, []).append((quantity, upstream))
         for head, own in weighted.items():
-            head.add(Share(own.copy))
+            head.add(Share(own.copy, is_first_class_loss=is_first_class_loss))
         return [None] * operand_count
 
 
@@ -146,11 +159,11 @@ class ClassLoss:
         operands = replace(head.operands(), rounding=self._rounding)
         task = replace(self._task, logits=operands if trains else operands.with_gradients([False] * 3))
         result, self._scale, *self._prepared = passes.forward(task)
-        head.reads, head.has_prepared = head.reads + 1, head.has_prepared or trains
+        head.reads += 1
         _note(name, [self._logits], {self._logits.root: head})
         return result if task.sums else self._logits.to_operand_rows(result).contiguous()
 
-    def share(self, as_reading: Callable[[], Reading | None], upstream: Tensor) -> None:
+    def share(self, as_reading: Callable[[], Reading | None], is_first_class_loss: bool, upstream: Tensor) -> None:
         def weighted() -> Weighted | None:
             reading = as_reading()
             weighted = reading.weighted(upstream) if reading else None
@@ -158,7 +171,7 @@ class ClassLoss:
                 self._head.as_later_reader([quantity for quantity, _ in weighted])
             return weighted
 
-        self._head.add(Share(weighted, partial(self._gradients, upstream)))
+        self._head.add(Share(weighted, partial(self._gradients, upstream), is_first_class_loss))
 
     def _gradients(self, upstream: Tensor) -> Gradients:
         task = replace(self._task, logits=replace(self._head.operands(compares=False), rounding=self._rounding))

@@ -1,6 +1,7 @@
 """The tensor that a deferred head returns."""
 
 from collections.abc import Sequence
+from types import BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from thunder_lossfuse._deferred.tracked import Tracked
 from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._recognition.signatures import FUNCTIONS
 from thunder_lossfuse._recognition.table import RULES
+
+_BUILT_IN = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
 
 
 class DeferredLogits(Tracked):
@@ -27,9 +30,15 @@ class DeferredLogits(Tracked):
             return function(*args, **kwargs)
         if name == "max" and (pair := _max_by_argmax(*args, **kwargs)):
             return pair
+        if name == "__get__" and function.__self__ in (Tensor.T, Tensor.mT) and args[0].ndim > 1:
+            return (
+                args[0].permute(*range(args[0].ndim)[::-1])
+                if function.__self__ is Tensor.T
+                else args[0].transpose(-2, -1)
+            )
         with torch_internals.without_subclass_functions():
             loss = FUNCTIONS.get(function)
-            if not (loss or name in RULES) or kwargs.get("out") is not None:
+            if not (loss or (name in RULES and _is_torchs(function, name))) or kwargs.get("out") is not None:
                 _watch_gradients(function, name, args, kwargs)
                 return function(*args, **kwargs)
             try:
@@ -39,6 +48,11 @@ class DeferredLogits(Tracked):
                 reason = needed.args[0] if needed.args else f"{name.strip('_')} reads them"
             with lazy.computing(reason):
                 return function(*args, **kwargs)
+
+
+def _is_torchs(function: Any, name: str) -> bool:
+    """Another library's function or operator may have the same name."""
+    return isinstance(function, _BUILT_IN) or function is getattr(Tensor, name, None)
 
 
 def _max_by_argmax(input: Any = None, dim: Any = None, keepdim: bool = False, *others: Any, **named: Any) -> Any:

@@ -123,6 +123,6 @@ def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
     return "_is_fsdp_managed_module" in vars(module)
 
 
-def is_exporting() -> bool:
-    """In torch 2.11, Dynamo takes the public function to be true under torch.compile too."""
-    return torch.compiler._is_exporting_flag  # type: ignore[attr-defined]
+def child(module: torch.nn.Module, name: str) -> torch.nn.Module | None:
+    """Unlike `getattr`, it runs no code of the module's."""
+    return module._modules.get(name)

@@ -3,7 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from functools import cache
 from typing import Any, TypeVar
 
 from thunder_lossfuse._core.tasks import Tensor
@@ -13,7 +13,7 @@ from thunder_lossfuse._recognition.records import Known, Linear, Reader, Refusal
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 _FIELDS = {Step: "step", Linear: "linear", Terms: "terms", Reader: "reader", RowNumbers: "row_numbers"}
 # By the name of a torch function or method. The losses of `signatures` have the prefix "lossfuse_".
-RULES: dict[str, list[tuple[inspect.Signature, Callable[..., Any]]]] = defaultdict(list)
+RULES: dict[str, list[Callable[..., Any]]] = defaultdict(list)
 
 
 def rule(*names: str) -> Callable[[_Rule], _Rule]:
@@ -24,7 +24,7 @@ def rule(*names: str) -> Callable[[_Rule], _Rule]:
 
     def enter(function: _Rule) -> _Rule:
         for name in names:
-            RULES[name].append((inspect.signature(function), function))
+            RULES[name].append(function)
         return function
 
     return enter
@@ -34,18 +34,26 @@ def recognize(name: str, result: Tensor, args: Sequence[Any], kwargs: dict[str, 
     """Applies each rule of the operation. One that has no parameter for some argument says nothing."""
     refusal = stands_between(name)
     bare, facts = Known(result, name == "detach" or is_detached(result), refusal.reason), {}
-    for signature, function in RULES.get(name, ()):
-        try:
-            signature.bind(bare, *args, **kwargs)
-        except TypeError:
+    for function in RULES.get(name, ()):
+        if not _takes(function, len(args), tuple(kwargs)):
             continue
         if isinstance(fact := function(bare, *args, **kwargs), Refusal):
             refusal = fact
         elif fact is not None:
             facts[_FIELDS[type(fact)]] = fact
-    return replace(bare, **facts) if facts else refusal
+    return Known(result, bare.is_detached, bare.obstacle, **facts) if facts else refusal
 
 
+@cache
+def _takes(function: Callable[..., Any], count: int, keywords: tuple[str, ...]) -> bool:
+    try:
+        inspect.signature(function).bind(*range(1 + count), **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
+
+
+@cache
 def stands_between(name: str) -> Refusal:
     name = name.removeprefix("lossfuse_").strip("_")
     return Refusal(f"{name} stands between it and the loss. Move that to the hidden states, the weight or the labels")
