@@ -12,7 +12,7 @@ installed = $(VENV)/.installed-$(1)$(if $(EXTRAS),$(comma)$(EXTRAS))
 # pip compiles nothing here, so without a cache each test process would compile torch's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-short test-older lint soak bench figures tables
+.PHONY: setup demo test test-short test-older test-models lint soak bench figures tables
 .PRECIOUS: $(VENV)/.installed-%
 
 setup: $(call installed,test) $(call installed,lint)
@@ -25,13 +25,17 @@ test: $(call installed,test)
 
 # What depends most on the versions of torch, Triton and transformers.
 SHORT := platform thunder/capture thunder/test_explain.py thunder/operators/test_semantics.py \
-	thunder/huggingface/test_loss_only_in_use.py thunder/repairs/test_attention_gradients.py ops/test_functional_linear.py
+	thunder/huggingface/test_loss_only_in_use.py thunder/repairs/test_attention_gradients.py ops/test_functional_linear.py \
+	deferred/test_stand_in.py deferred/test_models.py
 
 test-short:
 	$(MAKE) test ARGS='$(SHORT:%=tests/%) $(ARGS)'
 
 test-older:
 	$(MAKE) test-short VENV=.venv-older EXTRAS=older
+
+test-models:
+	$(MAKE) test ARGS='tests/deferred/test_architectures.py -m "" -rs $(ARGS)'
 
 lint: $(call installed,lint)
 	$(BIN)/ruff check .

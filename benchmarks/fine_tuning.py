@@ -70,7 +70,11 @@ def _built(loop: Loop, contender: str) -> Any:
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = loop.architecture(loop.layers).bfloat16().train()
-    changes = {"torch.compile": partial(torch.compile, dynamic=True), "defer_logits": defer_logits, "no head": _without_head}
+    changes = {
+        "torch.compile": partial(torch.compile, dynamic=True),
+        "defer_logits": defer_logits,
+        "no head": _without_head,
+    }
     return changes[contender](model) if contender in changes else model
 
 

@@ -1,7 +1,6 @@
 """`defer_logits` in a fine-tuning loop, and the host time that its stand-in adds."""
 
 import statistics
-from dataclasses import replace
 
 import pytest
 import torch
@@ -44,18 +43,14 @@ def _asked(connection):
 
 @pytest.fixture(scope="module")
 def workers():
-    """While torch.compile compiles, small models fill Triton's cache. Returns the connections and the first steps."""
+    """Returns the connections, and torch.compile's first steps, which run all at once."""
     jobs = {
-        (loop.name, name): (fine_tuning.serve, loop, name) for loop in fine_tuning.LOOPS for name in loop.contenders
+        (each.name, name): (fine_tuning.serve, each, name) for each in fine_tuning.LOOPS for name in each.contenders
     }
-    small = {key: (serve, replace(loop, layers=1, rows=2), name) for key, (serve, loop, name) in jobs.items()}
     with processes.started(jobs) as connections:
         compiling = {key: each for key, each in connections.items() if key[1] == "torch.compile"}
         for each in compiling.values():
             each.send(True)
-        for name in ("Liger", "defer_logits"):
-            with processes.started({key: job for key, job in small.items() if key[1] == name}) as warming:
-                list(map(_asked, warming.values()))
         yield connections, {key: each.recv() for key, each in compiling.items()}
 
 

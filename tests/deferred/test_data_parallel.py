@@ -2,15 +2,18 @@
 
 import copy
 import itertools
+import os
+import tempfile
 import warnings
 
 import pytest
 import torch
+import transformers
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.support import ranks, readers
-from tests.support.deferred import NanoGpt, is_fused, qwen, tokens
+from tests.support.deferred import NanoGpt, is_fused, qwen, tokens, twins
 from tests.support.heads import flat_loss
 from thunder_lossfuse import defer_logits
 
@@ -73,6 +76,28 @@ def fsdp2(mesh):
         assert_trains_alike(mesh, qwen(tied=True), lambda model: defer_logits(fully_shard(model, mesh=mesh)), loss)
 
 
+def trainer(mesh):
+    """For PEFT it sets `find_unused_parameters`, and with smoothing the loss is outside DDP."""
+
+    def trained(model):
+        settings = {"max_steps": 2, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "optim": "sgd"}
+        settings |= {"learning_rate": 0.5, "label_smoothing_factor": 0.1, "save_strategy": "no", "disable_tqdm": True}
+        arguments = transformers.TrainingArguments(folder, use_cpu=True, ddp_backend="gloo", **settings)
+        (trainer := transformers.Trainer(model, arguments, train_dataset=data)).train()
+        assert trainer.model_wrapped.find_unused_parameters
+        return model.state_dict()
+
+    import peft
+
+    rank = str(mesh.get_rank())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    data = [{"input_ids": row, "labels": row} for row in tokens(16, 6)]
+    models = twins(peft.get_peft_model(qwen(), peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)))
+    with tempfile.TemporaryDirectory() as folder:
+        torch.testing.assert_close(*map(trained, models))
+    assert is_fused(models[0])
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_two_ranks(device):
-    ranks.run([ddp, fsdp2], 2, device)
+    ranks.run([ddp, fsdp2, *[trainer] * (device == "cpu")], 2, device)

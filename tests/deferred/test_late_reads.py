@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from tests.support.deferred import NanoGpt, deferred_layer, is_fused, tokens, twins
 from tests.support.heads import head_inputs, peak_bytes
-from tests.support.readers import entropy
+from tests.support.readers import entropy, token_kl
 
 pytestmark = [pytest.mark.usefixtures("eager_device"), pytest.mark.filterwarnings("ignore:thunder_lossfuse")]
 READS = {"whole": lambda z: z + 0, "fused": entropy, "a loss": lambda z: F.cross_entropy(z[0], tokens(6) * 0)}
@@ -122,3 +122,11 @@ def test_logits_that_are_collected_hold_no_copy_of_the_weight_that_is_larger_tha
 
     assert (peak_bytes(collect) < 10 * weight.numel() * 2) == (rows < 16)
     torch.testing.assert_close(torch.cat(collected), F.linear(hidden.bfloat16(), weight.bfloat16()).repeat(20, 1))
+
+
+def test_calls_that_await_their_backward_pass_stay_fused(eager_device):
+    (hidden, weight, *_), student, teacher = head_inputs((2,), 16, 512), deferred_layer(), deferred_layer()
+    with torch.autocast(eager_device, torch.bfloat16):
+        losses = [token_kl(student(hidden, weight), teacher(hidden.detach(), -weight.detach())) for _ in range(4)]
+    sum(losses).sum().backward()
+    assert is_fused(student) and is_fused(teacher)

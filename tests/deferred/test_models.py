@@ -118,6 +118,22 @@ class Opaque(nn.Linear):
         return F.linear(hidden.sin(), self.weight)
 
 
+class Dequantized(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, hidden, weight):
+        ctx.weight = weight.round(decimals=1)
+        return F.linear(hidden, ctx.weight)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient @ ctx.weight, None
+
+
+class Quantized(nn.Linear):
+    def forward(self, hidden):
+        return Dequantized.apply(hidden, self.weight)
+
+
 def test_hooks_and_a_forward_of_its_own_take_effect():
     (model := NanoGpt()).lm_head = Casting(16, CLASSES, bias=False)
     model.lm_head.register_forward_pre_hook(lambda _, args: args[0] * 3)
@@ -128,9 +144,10 @@ def test_hooks_and_a_forward_of_its_own_take_effect():
     assert "linear, soft cap" in explain(model) and is_fused(model)
 
 
-def test_a_head_that_hides_its_product_says_so():
-    (model := NanoGpt()).lm_head = Opaque(16, CLASSES, bias=False)
-    with pytest.warns(UserWarning, match="does not give its first argument to a linear layer"):
+@pytest.mark.parametrize(("kind", "reason"), [(Opaque, "does not give its first argument"), (Quantized, "quantised")])
+def test_a_head_that_hides_its_product_says_so(kind, reason):
+    (model := NanoGpt()).lm_head = kind(16, CLASSES, bias=False)
+    with pytest.warns(UserWarning, match=reason):
         assert_steps_alike(*twins(model))
 
 

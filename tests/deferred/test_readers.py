@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from tests.support import readers
-from tests.support.deferred import check, deferred_layer, is_fused
+from tests.support.deferred import Layer, check, deferred_layer, is_fused
 from tests.support.heads import BUDGETS, flat_loss, gemm_count, head_inputs, peak_bytes, step
 from tests.support.helpers import DTYPES, as_list
 from tests.support.readers import WITH_A_TEACHER, WITH_LABELS, at, entropy, token_kl, wide
+from tests.thunder.passes.test_projection import HEADS, ROWS
 from thunder_lossfuse import explain, functional
 
 pytestmark = pytest.mark.usefixtures("eager_device")
@@ -51,6 +52,7 @@ def everything(z, y, t):
 
 OTHER_READERS = {
     "Trainer's smoothing": smoothed_as_in_trainer,
+    "a probability that is changed in place": lambda z, y: at(z.softmax(-1), y).mul_(3),
     "max": lambda z, y: tuple(z.max(-1)),
     "z less an unsqueezed logsumexp": lambda z, y: at(z - z.logsumexp(-1).unsqueeze(-1), y),
     "a softmax's dtype": lambda z, y: at(F.log_softmax(z, -1, dtype=torch.float64), y),
@@ -135,6 +137,12 @@ def test_autocast(eager_device, program, dtype, ends_early):
 
 def test_functional_reads_the_head_too():
     check(on_head(partial(functional.log_probs, temperature=0.7)), *head_inputs((2, 3)))
+
+
+@pytest.mark.parametrize("name", [each for each in HEADS if each != "detached operands"])
+def test_each_spelling_of_a_layer_inside_a_head(name, monkeypatch):
+    monkeypatch.setattr(Layer, "forward", staticmethod(HEADS[name]))
+    check(on_head(flat_loss), *head_inputs(ROWS))
 
 
 def test_a_downcast_before_a_cross_entropy():

@@ -75,10 +75,11 @@ def test_the_readme(capsys):
 
 def test_the_architecture_page(monkeypatch):
     def program(hidden, weight, bias, labels):
-        return torch.nn.functional.linear(hidden, weight, bias).clone().softmax(-1).square().sum(-1)
+        logits = torch.nn.functional.linear(hidden, weight, bias).reshape_as(labels.view(4, 6, 1).expand(4, 6, 43))
+        return logits.softmax(-1).square().sum(-1)
 
     check(program, *head_inputs(), uses="softmax")
-    for name in ("clone", "square"):
+    for name in ("reshape_as", "square"):
         monkeypatch.setitem(RULES, name, [])
     run_snippets("docs/architecture.md")
     check(program, *head_inputs(), uses="linear_readout", scale=1.0)

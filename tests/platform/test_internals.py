@@ -126,6 +126,29 @@ def test_what_functional_asks_of_torch():
     assert batched == [False, True]
 
 
+def test_what_a_backward_pass_can_ask():
+    def observe(gradient):
+        seen.append((torch_internals.backward_pass() >= 0, torch_internals.keeps_graph()))
+        torch_internals.after_backward_pass(lambda: seen.append(x.grad.item()))
+
+    seen, x = [], torch.ones(1, requires_grad=True)
+    (result := x * 2).register_hook(observe)
+    for keeps in (True, False):
+        result.backward(retain_graph=keeps)
+    assert seen == [(True, True), 2, (True, False), 4] and torch_internals.backward_pass() == -1
+    with torch.autograd.graph.save_on_cpu():
+        assert torch_internals.saved_tensor_hooks() == torch_internals.saved_tensor_hooks() is not None
+    assert torch_internals.saved_tensor_hooks() is None
+
+
+def test_what_the_stand_in_asks_of_operations_and_modules():
+    aten, model = torch.ops.aten, torch.nn.Sequential(torch.nn.Tanh())
+    assert [torch_internals.writes(each) for each in (aten.add_.Tensor, aten.add.out, aten.add.Tensor)] == [1, 1, 0]
+    assert [torch_internals.is_composite(each) for each in (aten.reshape.default, aten.view.default)] == [1, 0]
+    assert torch_internals.version(torch.ones(1).add_(1)) == 1 and not torch_internals.is_ddp_output(None)
+    assert torch_internals.child(model, "0") is model[0] and torch_internals.child(model, "1") is None
+
+
 def test_no_other_module_uses_a_private_name():
     for path in Path(internals.__file__).parents[1].rglob("*.py"):
         nodes = (

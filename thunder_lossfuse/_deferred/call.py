@@ -23,6 +23,7 @@ class Call:
         self.expects_sharing = trains and journal.shares_backward and self.saved_tensor_hooks is None
         self.expected_formulas = journal.later_formulas[trains]
         self.later_formulas = journal.later_formulas[trains] = {}  # that readers ask for after the first
+        self.awaits_backward = trains  # its own or a student's, whose nodes hold the operands
         self.is_whole = False  # from then on, everything runs as in eager
         self.is_watched = False  # the program asks for the gradient of the logits themselves
         self.stand_ins: list[weakref.ref[Lazy]] = []
@@ -41,7 +42,7 @@ class Call:
 
     def shrink(self) -> None:
         """Computes logits that a program collects, if that frees a larger copy of the weight."""
-        if self.operands.are_larger_than_logits():
+        if not self.awaits_backward and self.operands.are_larger_than_logits():
             for each in self._living():
                 with suppress(ChangedError):  # a read of them will raise it
                     each.as_ordinary(_KEPT)

@@ -68,7 +68,8 @@ def _marked(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     deferral.journal.is_unexplained = True
     if not args or type(args[0]) not in (Tensor, nn.Parameter) or torch.jit.is_tracing():
         return None
-    settings = Settings(deferral.journal, deferral.memory_budget, torch_internals.is_managed_by_fsdp(module))
+    is_sharded = torch_internals.is_managed_by_fsdp(module)
+    settings = Settings(deferral.journal, deferral.memory_budget, is_sharded, torch.is_grad_enabled())
     return HiddenStates.of(args[0], settings), *args[1:]
 
 

@@ -1,6 +1,7 @@
 """Catches the matrix product inside a head. The head's own forward runs, whatever its class."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -12,23 +13,28 @@ from thunder_lossfuse._core.losses import head_of
 from thunder_lossfuse._deferred import layers
 from thunder_lossfuse._deferred.call import Call
 from thunder_lossfuse._deferred.journal import Journal
-from thunder_lossfuse._deferred.lazy import replaced
+from thunder_lossfuse._deferred.lazy import among, replaced
 from thunder_lossfuse._deferred.operands import Operands
-from thunder_lossfuse._deferred.stand_in import DeferredLogits
+from thunder_lossfuse._deferred.stand_in import DeferredLogits, is_torchs
 from thunder_lossfuse._ops import arguments, eligibility
 from thunder_lossfuse._platform import torch_internals
+from thunder_lossfuse._recognition.layers import operands_of
 from thunder_lossfuse._recognition.readers import MOST_CLASSES_FOR_ARGMAX
+from thunder_lossfuse._recognition.records import Known
+from thunder_lossfuse._recognition.steps import CASTS, RESHAPES
+from thunder_lossfuse._recognition.table import recognize
 
 GRAPH_BREAK = "defer_logits needs a graph break at the head. Use fullgraph=False, or restore_logits"
 # What a head may do to its input before it multiplies.
-_CASTS_AND_VIEWS = ("to", "type", "type_as", "float", "double", "bfloat16", "half", "contiguous", "view", "reshape")
-_PRODUCTS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
+_CASTS_AND_VIEWS = (*CASTS, *RESHAPES)
+_PRODUCTS = ("linear", "matmul", "mm", "addmm", "einsum")
 
 
 class Settings(NamedTuple):
     journal: Journal
     memory_budget: int | None
     weight_is_freed: bool  # after the forward pass
+    has_gradients: bool  # autograd was on when the head was entered
 
 
 class HiddenStates(Tensor):
@@ -46,24 +52,27 @@ class HiddenStates(Tensor):
     @classmethod
     @torch.compiler.disable(reason=GRAPH_BREAK)
     def __torch_function__(cls, function: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
-        first = args[0] if args else None
+        (marked, *_), name = among(cls, (*args, *(kwargs or {}).values())), getattr(function, "__name__", "").strip("_")
         args, kwargs = replaced(cls, lambda each: each.plain, args, kwargs or {})
-        if not isinstance(first, cls):
-            return function(*args, **kwargs)
-        operands = _as_linear(function, args, kwargs)
-        if operands and (result := _deferred(first.settings, *operands)) is not None:
+        hidden, *head = _as_linear(function, name, args, kwargs)
+        if hidden is marked.plain and (result := _deferred(marked.settings, hidden, *head)) is not None:
             return result
         result = function(*args, **kwargs)
-        keeps_mark = getattr(function, "__name__", "") in _CASTS_AND_VIEWS and type(result) is Tensor
-        return cls.of(result, first.settings) if keeps_mark else result
+        keeps_mark = name in _CASTS_AND_VIEWS and args[0] is marked.plain and type(result) is Tensor
+        return cls.of(result, marked.settings) if keeps_mark else result
 
 
-def _as_linear(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any, Any] | None:
-    """Returns the operands of `F.linear` that give the same, if any do."""
-    if function is F.linear and kwargs.keys() <= {"weight", "bias"}:
-        named = dict(zip(("weight", "bias"), args[1:], strict=False)) | kwargs
-        return args[0], named["weight"], named.get("bias")
-    return (args[0], args[1].t(), None) if function in _PRODUCTS and not kwargs and args[1].ndim == 2 else None
+def _as_linear(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
+    """Returns the operands with which `F.linear` gives the same, or Nones."""
+    if function is F.linear and not kwargs:
+        return [*args, None][:3]
+    if name in _PRODUCTS and is_torchs(function, name):
+        on_meta = replaced(Tensor, lambda each: torch.empty(each.shape, device="meta"), args, kwargs)
+        with suppress(RuntimeError, TypeError):  # eager raises it again
+            found = recognize(name, function(*on_meta[0], **on_meta[1]), *replaced(Tensor, Known, args, kwargs))
+            if isinstance(found, Known) and found.linear and (not found.linear.bias or found.linear.bias.ndim == 1):
+                return operands_of(found.linear)
+    return None, None, None
 
 
 def _deferred(settings: Settings, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
@@ -71,6 +80,9 @@ def _deferred(settings: Settings, hidden: Tensor, weight: Tensor, bias: Tensor |
     given, journal = (hidden, weight, bias), settings.journal
     wanted = [each is not None and each.requires_grad and torch.is_grad_enabled() for each in given]
     journal.begin_call()
+    if settings.has_gradients and not torch.is_grad_enabled():
+        journal.note_whole("the head multiplies inside a custom autograd function, as a quantised one does", True)
+        return None
     if reason := _why_not(hidden, weight, bias, trains := any(wanted)):
         journal.note_whole(reason, trains)
         return None

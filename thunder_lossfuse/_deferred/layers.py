@@ -34,7 +34,7 @@ def stand_in(kind: type[Tracked], call: Call, hidden: Tensor, weight: Tensor, bi
 
 def _differentiate(head: Head, hidden: Tensor, weight: Tensor, dense: Tensor | None) -> Gradients:
     """`dense` is the gradient from whatever has read the whole logits."""
-    head.call.journal.awaits_backward = False
+    head.call.awaits_backward = head.call.journal.awaits_backward = False
     torch_internals.after_backward_pass(copy_trained_weights)
     parts = head.gradients()
     if dense is not None:

@@ -191,19 +191,25 @@ class Operation:
         device = result.device.type
         autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         versions = [torch_internals.version(each) for each in self._operands]
+        calls = [head.call for head in self._heads.values()]
+        for call in calls:
+            call.awaits_backward = True
 
         def differentiate(upstream: Tensor | None) -> list[Tensor | None]:
+            for call in calls:
+                call.awaits_backward = False
             nothing: list[Tensor | None] = [None] * len(self._operands)
             if upstream is None:
                 return [None, *nothing]
-            is_watched = any(head.call.wants_dense_gradient() for head in self._heads.values())
+            is_watched = any(call.wants_dense_gradient() for call in calls)
             if is_watched or torch.is_grad_enabled() or torch_internals.is_batched(upstream):
                 if versions != [torch_internals.version(each) for each in self._operands]:
                     raise ChangedError("the tensor of the logits")
                 return [None, *self._gradients_in_eager(upstream, autocast)]
             return [share(upstream) if share else upstream, *nothing]
 
-        return Deferred.apply(result.detach, differentiate, result, *self._operands)
+        # The caller may change the result, which its history may have saved.
+        return Deferred.apply(result.detach if share else result.clone, differentiate, result, *self._operands)
 
     def _gradients_in_eager(self, upstream: Tensor, autocast: tuple[Any, ...]) -> list[Tensor | None]:
         again = torch.is_grad_enabled()

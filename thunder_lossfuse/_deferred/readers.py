@@ -95,7 +95,7 @@ class Reading:
 
     def _teacher(self, value: RowValue, student: Logits) -> Head | Teacher | None:
         root = next((each.root for each in value.logits if each.root is not student.root), None)
-        return Teacher(root, student) if isinstance(root, Given) else root and self._heads[root]
+        return Teacher(root, student) if isinstance(root, Given) else self._heads[root] if root else None
 
     @cached_property
     def _asked(self) -> list[tuple[Head, Quantity]]:

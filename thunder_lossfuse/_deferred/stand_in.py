@@ -31,14 +31,11 @@ class DeferredLogits(Tracked):
         if name == "max" and (pair := _max_by_argmax(*args, **kwargs)):
             return pair
         if name == "__get__" and function.__self__ in (Tensor.T, Tensor.mT) and args[0].ndim > 1:
-            return (
-                args[0].permute(*range(args[0].ndim)[::-1])
-                if function.__self__ is Tensor.T
-                else args[0].transpose(-2, -1)
-            )
+            is_last_two = function.__self__ is Tensor.mT or args[0].ndim == 2
+            return args[0].transpose(-2, -1) if is_last_two else args[0].permute(*range(args[0].ndim)[::-1])
         with torch_internals.without_subclass_functions():
             loss = FUNCTIONS.get(function)
-            if not (loss or (name in RULES and _is_torchs(function, name))) or kwargs.get("out") is not None:
+            if not (loss or (name in RULES and is_torchs(function, name))) or kwargs.get("out") is not None:
                 _watch_gradients(function, name, args, kwargs)
                 return function(*args, **kwargs)
             try:
@@ -50,9 +47,9 @@ class DeferredLogits(Tracked):
                 return function(*args, **kwargs)
 
 
-def _is_torchs(function: Any, name: str) -> bool:
+def is_torchs(function: Any, name: str) -> bool:
     """Another library's function or operator may have the same name."""
-    return isinstance(function, _BUILT_IN) or function is getattr(Tensor, name, None)
+    return isinstance(function, _BUILT_IN) or function in (getattr(Tensor, name, None), getattr(torch, name, None))
 
 
 def _max_by_argmax(input: Any = None, dim: Any = None, keepdim: bool = False, *others: Any, **named: Any) -> Any:

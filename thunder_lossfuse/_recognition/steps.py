@@ -12,10 +12,12 @@ from thunder_lossfuse._recognition.logits import logits_of
 from thunder_lossfuse._recognition.records import SOFTMAXES, Kind, Known, Step
 from thunder_lossfuse._recognition.table import is_one, rule
 
+CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone", "detach")
+RESHAPES = ("view", "view_as", "reshape", "flatten", "unflatten", "squeeze")
 PERMUTATIONS = ("transpose", "permute", "movedim", "moveaxis", "swapaxes", "swapdims", "t")
 
 
-@rule("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone", "detach")
+@rule(*CASTS)
 def _cast(result: Known, source: Known, *_: Any, **__: Any) -> Step | None:
     if result.tensor.device != source.tensor.device:
         return None
@@ -26,7 +28,7 @@ def _cast(result: Known, source: Known, *_: Any, **__: Any) -> Step | None:
     return Step(Kind.UPCAST if source.dtype.itemsize < result.dtype.itemsize else Kind.DOWNCAST, source)
 
 
-@rule("view", "view_as", "reshape", "flatten", "unflatten", "squeeze")
+@rule(*RESHAPES)
 def _reshape(result: Known, source: Known, *_: Any, **__: Any) -> Step | None:
     return Step(Kind.RESHAPE, source) if result.dtype is source.dtype else None
 

@@ -8,6 +8,7 @@ from thunder.core.proxies import unvariableify
 from thunder.executors.torch_compile import TorchCompileExecutor
 
 from tests.support import helpers, readers
+from tests.support.deferred import deferred_layer
 from tests.support.heads import flat_loss, step
 from tests.support.helpers import assert_matches_eager, check, compiled_with_lossfuse, distribution, leaf
 from thunder_lossfuse import explain, lossfuse_ex
@@ -64,6 +65,23 @@ def test_a_region_that_does_not_compile_runs_in_torch():
         assert_matches_eager(compiled, smoothed, *args)
     assert_matches_eager(compiled, smoothed, *args)
     assert "torch runs it" in explain(compiled)
+
+
+class PointerFuser(FailingFuser):
+    def run(self, fusion, args):
+        assert all(map(torch.Tensor.data_ptr, args))
+        return rescue.region_in_torch(fusion)(*args)
+
+
+@pytest.mark.filterwarnings("ignore:thunder_lossfuse")
+def test_a_region_gets_the_memory_of_deferred_logits(default_device):
+    def fn(logits):
+        return logits.sin() * 2
+
+    executors = helpers.executors() if default_device == "cuda" else [lossfuse_ex, PointerFuser(None)]
+    compiled, head = thunder.jit(fn, executors=executors), deferred_layer()
+    assert_matches_eager(lambda *args: compiled(head(*args)), lambda *args: fn(F.linear(*args)), leaf(4, 3), leaf(7, 3))
+    assert "nvFusion" in str(thunder.last_traces(compiled)[-1])
 
 
 def test_a_region_without_a_loss_runs_in_torch_too():

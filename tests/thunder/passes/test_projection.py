@@ -237,6 +237,7 @@ HARMLESS = {
     "scale": lambda z, y: (z * -0.7, y),
     "divide": lambda z, y: (z / 3, y),
     "contiguous": lambda z, y: (z.contiguous(), y),
+    "clone": lambda z, y: (z.clone(), y),
     "upcast": lambda z, y: (z.double(), y),
     "swap": lambda z, y: (z.transpose(0, 1), y.T),
     "regroup": lambda z, y: (z.reshape(z.shape[1], z.shape[0], -1), y.reshape(y.shape[1], -1)),

@@ -56,6 +56,9 @@ class _Rescued:
         return getattr(object.__getattribute__(self, "_fused"), name)
 
     def __call__(self, *args: Any) -> Any:
+        for each in args:
+            if not getattr(each, "has_data", True):
+                each.data_ptr()  # the logits of `defer_logits` are computed when Python asks for this, but not C++
         if self._in_torch is None:
             try:
                 results = self._fused(*args)

@@ -1,0 +1,36 @@
+"""The tables of the fine-tuning loop."""
+
+from benchmarks import stored
+from benchmarks.stored import Results, table, three_digits
+
+_HEADLINE = ("eager", "torch.compile", "Liger", "defer_logits")
+
+
+def _headline(results: Results) -> str:
+    def cell(model: str, contender: str) -> str:
+        result = results.get((model, contender))
+        return f"{three_digits(result['wall_ms'])} / {result['peak_gib']:.1f}" if result else "-"
+
+    models = dict.fromkeys(model for model, _ in results)
+    return table([[model, *(cell(model, each) for each in _HEADLINE)] for model in models], ["model", *_HEADLINE])
+
+
+def tables() -> dict[str, str]:
+    results = stored.results("fine_tuning")
+    host = [f"{results.pop(('host', name))['host_ms']:.2f}" for name in ("functional", "defer_logits")]
+    rows = [
+        [
+            model,
+            contender,
+            three_digits(result["wall_ms"]),
+            f"{results[model, 'eager']['wall_ms'] / result['wall_ms']:.2f}×",
+            f"{result['peak_gib']:.1f}",
+            f"{result['first_step_s']:.1f}",
+        ]
+        for (model, contender), result in results.items()
+    ]
+    return {
+        "fine_tuning_headline": _headline(results),
+        "fine_tuning": table(rows, ["model", "contender", "wall ms", "over eager", "peak GiB", "first step, s"]),
+        "stand_in": table([host], ["functional, host ms", "defer_logits, host ms"]),
+    }
