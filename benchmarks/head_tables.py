@@ -78,7 +78,6 @@ def tables() -> dict[str, str]:
     return {
         "heads": table(sizes, ["workload", "N", "H", "V", "ignored"]),
         "head_headline": _headline(heads | stored.results("post_training"), ("eager", "torch.compile", "Liger", OURS)),
-        "model_headline": _headline(models, ("eager", "torch.compile", "thunderfx", "loss_only")),
         "head_gpu": _by_head(heads, _ALL, _time_and_memory),
         "head_wall": _by_head(heads, _ALL, lambda result: three_digits(result["wall_ms"])),
         "head_scratch": _scratch(heads),

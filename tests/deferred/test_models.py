@@ -252,6 +252,19 @@ def test_the_head_stays_fused_in_a_compiled_model(build, compiled):
         assert is_fused(model) and "cross_entropy" in explain(model)
 
 
+def test_a_whole_step_in_torch_compile():
+    def step(model, optimizer):
+        logits, loss = model(*batch)
+        loss.backward()
+        optimizer.step()
+        return loss.detach(), logits.detach().argmax(-1), model.lm_head.weight.detach().clone()
+
+    batch, models = (tokens(), tokens()), twins(NanoGpt())
+    calls = zip((torch.compile(step, backend="eager"), step), models, strict=True)
+    torch.testing.assert_close(*(call(model, torch.optim.SGD(model.parameters(), 5.0)) for call, model in calls))
+    assert is_fused(models[0])
+
+
 class Doubled(torch.autograd.Function):
     @staticmethod
     def forward(ctx, logits):

@@ -123,17 +123,21 @@ class Counted(torch.Tensor):
 WHOLE = {
     "the logits themselves": (lambda z, y: z.topk(3).values, "topk reads them"),
     "an unknown function": (lambda z, y: flat_loss(z.relu(), y), "relu reads them"),
-    "a tensor factor": (lambda z, y: flat_loss(z * (y[..., None] + 101) / 50, y), "mul stands between"),
+    "a tensor factor": (lambda z, y: flat_loss(z * (y[..., None] + 101) / 50, y), "mul reads them"),
     "cut classes": (lambda z, y: flat_loss(z[..., :40], y.clamp(max=39)), "a slice cuts the classes"),
     "a mask": (lambda z, y: F.cross_entropy(z[y >= 0], y[y >= 0]), "getitem reads them"),
     "unbind": (lambda z, y: sum(map(F.cross_entropy, z, y.clamp(min=0))), "unbind stands between"),
     "an adapter": (lambda z, y: flat_loss(z + torch.arange(20.0 * 43).view(z.shape) % 3, y), "such as an adapter"),
-    "another softmax": (lambda z, y: z.softmax(0).sum(1), "sum stands between"),
+    "another softmax": (lambda z, y: z.softmax(0).sum(1), "sum reads them"),
     "a factor from the logits": (lambda z, y: (z.log_softmax(-1) * z[..., :1]).sum(-1), "mul reads them"),
-    "permuted rows": (lambda z, y: z[0][torch.arange(5).flip(0), y[0].clamp(min=0)], "getitem stands between"),
+    "permuted rows": (lambda z, y: z[0][torch.arange(5).flip(0), y[0].clamp(min=0)], "getitem reads them"),
     "negative weights": (lambda z, y: (z.log_softmax(-1) * _ramp(z).sub(5)).sum(-1), "neither probabilities nor"),
     "costs": (lambda z, y: (z.softmax(-1) * _ramp(z).exp()).sum(-1), "neither probabilities nor"),
     "another library's mul": (lambda z, y: flat_loss(mul(z, 2), y), "reads them"),
+    "legacy arguments": (
+        lambda z, y: F.kl_div(z.log_softmax(-1), _ramp(z), size_average=False, reduction="batchmean"),
+        "kl_div reads them",
+    ),
     "a cat": (lambda z, y: torch.cat([z, z * 2]), "cat reads them"),
     "a long chain": (lambda z, y: flat_loss(_chain(z), y), "mul reads them"),
     "another subclass": (lambda z, y: (z + torch.ones(1).as_subclass(Counted)).as_subclass(torch.Tensor), "subclass"),
@@ -302,11 +306,19 @@ def test_constants_may_change_after_their_use():
     check(program, *head_inputs((4, 5)))
 
 
+def test_a_teacher_that_met_the_logits_under_no_grad_gets_no_gradient():
+    (*operands, _), teacher = head_inputs((4, 5)), torch.rand(4, 5, 43, requires_grad=True)
+    log_q = (head := deferred_layer())(*operands).log_softmax(-1)
+    with torch.no_grad():
+        terms = teacher * log_q
+    assert not terms.sum(-1).requires_grad and is_fused(head)
+
+
 def test_a_logsumexp_that_was_changed_is_not_taken_for_one():
     def program(z, y):
         return at(z - z.logsumexp(-1, keepdim=True).detach().mul_(2), y)
 
-    check(on_head(program), *head_inputs((4, 5)), whole="sub stands between")
+    check(on_head(program), *head_inputs((4, 5)), whole="sub reads them")
 
 
 def test_a_teacher_that_trains():

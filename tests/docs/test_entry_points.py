@@ -12,7 +12,7 @@ from accelerate.state import AcceleratorState
 
 from benchmarks import plots, tables
 from tests.support.heads import head_inputs
-from tests.support.helpers import check, compiled_with_lossfuse, operators
+from tests.support.helpers import check
 from thunder_lossfuse._recognition.table import RULES
 
 ROOT = Path(__file__).parents[2]
@@ -59,18 +59,25 @@ def test_each_page_with_snippets_has_a_test_below():
         "README",
         "api",
         "architecture",
+        "deferred",
         "huggingface",
         "distributed",
     }
 
 
 def test_the_readme(capsys):
-    names = run_snippets("README.md")
+    run_snippets("README.md")
     assert re.search(r"cross_entropy +example.py:\d+ +1 +linear", capsys.readouterr().out)
-    args, model, step = (torch.randn(4, 64), torch.randint(32000, (4,))), names["model"], names["step"]
-    whole = compiled_with_lossfuse(model)
-    torch.testing.assert_close([step(*args), whole(*args)[1]], [model(*args)[1]] * 2)
-    assert (operators(step), operators(whole)) == (["linear_cross_entropy"], ["cross_entropy"])
+
+
+def test_the_deferred_page(capsys):
+    names = run_snippets("docs/deferred.md")
+    assert re.findall(r"(\w+) +example.py:\d+ +1 +linear", capsys.readouterr().out) == [
+        "cross_entropy",
+        "logsumexp",
+        "argmax",
+    ]
+    assert names["model"][1].weight.grad.any()
 
 
 def test_the_architecture_page(monkeypatch):
@@ -98,7 +105,7 @@ def test_the_hugging_face_page(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     AcceleratorState._reset_state(reset_partial_state=True)
     names = run_snippets("docs/huggingface.md")
-    assert re.search(r"cross_entropy .* linear, ", capsys.readouterr().out)
+    assert len(re.findall(r"cross_entropy .* linear, ", capsys.readouterr().out)) == 2
     tokens = names["tokens"].to(names["model"].device)
     assert names["model"].eval()(tokens, labels=tokens).loss < 10.6  # it starts at log(50257) = 10.82
 

@@ -39,7 +39,7 @@ class Teacher:
     """A copy of given logits, in the rows of a student's head."""
 
     def __init__(self, given: Given, student: Logits) -> None:
-        source, self.number = given.source.value(), next(numbers)
+        source, self.number = given.source.value().detach(), next(numbers)
         *rows, classes = source.shape
         index = student.to_root_rows(torch.arange(math.prod(rows), device=source.device).view(rows))
         matrix, wide = source.reshape(-1, classes), compute_dtype(source.dtype)

@@ -22,7 +22,7 @@ Weighted = list[tuple[Quantity, Tensor]]  # each with its upstream gradient
 
 @dataclass
 class Share:
-    """What one reader adds to the gradient. It has at least one of the two forms."""
+    """What one reader adds to the gradient. `weighted` gives None if a readout cannot stand in for `alone`."""
 
     weighted: Callable[[], Weighted | None]
     alone: Callable[[], Gradients] | None = None  # quicker, if no other reader has a share

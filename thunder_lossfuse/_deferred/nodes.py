@@ -21,6 +21,7 @@ class Deferred(torch.autograd.Function):
         return make()
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, *upstreams: Tensor | None) -> tuple[Tensor | None, ...]:
         if (differentiate := ctx.differentiate) is None:
             raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True")

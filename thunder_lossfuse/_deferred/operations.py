@@ -1,18 +1,15 @@
 """Feeds one call of torch on stand-ins to the table, and acts on what comes out."""
 
-import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from thunder_lossfuse._core.options import ClassOptions
 from thunder_lossfuse._core.tasks import row_shape
-from thunder_lossfuse._deferred import lazy
-from thunder_lossfuse._deferred.given import as_softmax
+from thunder_lossfuse._deferred import lazy, ordinary
 from thunder_lossfuse._deferred.head import Head
 from thunder_lossfuse._deferred.layers import with_bias
 from thunder_lossfuse._deferred.lazy import ChangedError, Needed, among, replaced
@@ -22,19 +19,12 @@ from thunder_lossfuse._deferred.tracked import Tracked
 from thunder_lossfuse._ops import eligibility
 from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._recognition.layers import why_no_class_loss
-from thunder_lossfuse._recognition.logits import logits_of, read_by
-from thunder_lossfuse._recognition.records import Kind, Known, Refusal, RowNumbers, Step
+from thunder_lossfuse._recognition.logits import read_by
+from thunder_lossfuse._recognition.records import Known, Refusal
 from thunder_lossfuse._recognition.signatures import Function
-from thunder_lossfuse._recognition.table import recognize
+from thunder_lossfuse._recognition.table import recognize, stands_between
 
 _ASKED_FOR = "the program asks for their gradient, or for a second derivative"
-
-
-class _Logsumexp(NamedTuple):
-    values: Tensor
-    version: int
-    node: Callable[[], object]
-    known: Known
 
 
 class Operation:
@@ -50,18 +40,11 @@ class Operation:
         self._args, self._kwargs = replaced(Tensor, self._as_constant, args, kwargs)
 
     def by_name(self, name: str) -> Any:
-        result = lazy.recorded(self._function, self._args, self._kwargs)
-        if not isinstance(result, Tracked):
-            raise Needed
+        result = self._recorded()
         if any(result is each for each in self._operands):
             return result
         args, kwargs = replaced(Tensor, self._known_of, self._args, self._kwargs)
-        if name == "__getitem__":
-            args[1] = _with_row_numbers(args[1])
-        elif name in ("mul", "sub") and len(among(Known, args)) == 2:
-            is_log = name == "sub" or any(logits_of(each, Kind.SOFTMAX) for each in args)
-            args = _with_teacher(args, *[Kind.LOG_SOFTMAX if is_log else Kind.SOFTMAX] * 2)
-        return self._acted_on(recognize(name, result.described(), args, kwargs), result)
+        return self._acted_on(name, result.described(), args, kwargs, result)
 
     def as_loss(self, function: Function) -> Tensor:
         on_meta = replaced(Tracked, lambda each: each.meta, self._args, self._kwargs)
@@ -71,48 +54,43 @@ class Operation:
             raise Needed from error
         if function.loss in ("cross_entropy", "nll_loss") and not call.plain.args[1].is_floating_point():
             return call.fused(self._label_loss, self._label_loss_dtype(*call.plain.args, **call.plain.keywords))
+        if function.loss == "kl_div" and call.plain.args[2:4] != (None, None):  # `size_average` and `reduce`
+            raise Needed
+        result = self._recorded()
+        return call.fused(partial(self._other_loss, result), result.dtype)
+
+    def _recorded(self) -> Tracked:
         result = lazy.recorded(self._function, self._args, self._kwargs)
         if not isinstance(result, Tracked):
             raise Needed
-        return call.fused(partial(self._other_loss, result), result.dtype)
+        return result
 
     def _as_constant(self, tensor: Tensor) -> Tensor:
-        """Copies an ordinary operand, as it is read later, unless it is as large as the logits."""
         if isinstance(tensor, Tracked):
             return tensor
-        if not torch_internals.is_plain_or_traced(tensor) or (
-            tensor.ndim and tensor.device != self._operands[0].device
-        ):
+        is_elsewhere = tensor.ndim and tensor.device != self._operands[0].device
+        if is_elsewhere or not torch_internals.is_plain_or_traced(tensor):
             raise Needed
-        is_large = tensor.ndim > 1 and tensor.is_floating_point() and 1 < tensor.shape[-1] < tensor.numel()
-        copy = tensor if is_large else tensor.clone()
-        self._known[id(copy)] = self._as_logsumexp(tensor, copy) or Known(
-            copy, not (copy.requires_grad and torch.is_grad_enabled())
-        )
-        return copy
+        known = ordinary.constant(tensor, self._heads.values())
+        self._known[id(known.tensor)] = known
+        return known.tensor
 
     def _known_of(self, tensor: Tensor) -> Known:
         return self._known[id(tensor)]
 
-    def _as_logsumexp(self, tensor: Tensor, copy: Tensor) -> Known | None:
-        """Finds out whether it is a column of logsumexps that a head has handed out, for `z - z.logsumexp(...)`."""
-        for each in (each for head in self._heads.values() for each in head.call.logsumexps):
-            is_same = tensor.data_ptr() == each.values.data_ptr() and torch_internals.version(tensor) == each.version
-            if is_same and tensor.shape == (*each.known.shape, 1) and tensor.is_contiguous():
-                node = tensor.grad_fn
-                node = node.next_functions[0][0] if node and node.name() == "UnsqueezeBackward0" else node
-                if tensor.dtype is each.values.dtype and (not tensor.requires_grad or (node and node is each.node())):
-                    return Known(copy, node is None, step=Step(Kind.UNSQUEEZE, each.known))
-        return None
-
-    def _acted_on(self, found: Known | Refusal, result: Tracked) -> Tensor:
-        is_view = any(result.memory is each.memory for each in self._operands)
+    def _acted_on(
+        self, name: str, meta: Tensor, args: Sequence[Any], kwargs: dict[str, Any], result: Tracked
+    ) -> Tensor:
+        found = recognize(name, meta, ordinary.with_facts_for(name, args), kwargs)
         if isinstance(found, Refusal):
-            if not is_view:
-                raise Needed(found.reason)
-            found = found.of(result.meta)
+            if not any(result.memory is each.memory for each in self._operands):  # a view can wait
+                raise Needed if found == stands_between(name) else Needed(found.reason)
+            found = found.of(meta)
         if found.reader:
-            return self._read(found)
+            values = self._differentiable(Reading(found.reader, self._heads).result(self._operands))
+            if found.reader.name == "logsumexp":
+                next(iter(self._heads.values())).call.logsumexps.append(ordinary.Logsumexp(values, found))
+            return values
         if found.linear:
             return with_bias(result, found, self._heads)
         if found.terms and any(each.tensor.is_meta for each in found.terms.constants):
@@ -125,21 +103,8 @@ class Operation:
         if name == "logsumexp":  # its `keepdim` comes afterwards
             meta = meta.view(row_shape(source.shape, options.dims))
         # A softmax's `dtype` comes before.
-        knowns: list[Any] = [
-            each if each is None else self._known.get(id(each)) or _cast_of(source, each) for each in operands
-        ]
-        if name == "kl_div":
-            knowns = _with_teacher(knowns, Kind.LOG_SOFTMAX, Kind.LOG_SOFTMAX if options.log_target else Kind.SOFTMAX)
-        elif name == "soft_cross_entropy":
-            knowns[1] = as_softmax(knowns[1], Kind.SOFTMAX, knowns[0])
-        found = recognize(f"lossfuse_{name}", meta, (*knowns, options), {})
-        if name != "logsumexp" or isinstance(found, Refusal):
-            return self._acted_on(found, result)
-        values = self._read(found)
-        node = weakref.ref(values.grad_fn) if values.grad_fn else lambda: None
-        record = _Logsumexp(values.detach(), torch_internals.version(values), node, found)
-        next(iter(self._heads.values())).call.logsumexps.append(record)
-        return values
+        knowns = [each if each is None else self._known.get(id(each)) or _cast_of(source, each) for each in operands]
+        return self._acted_on(f"lossfuse_{name}", meta, (*knowns, options), {}, result)
 
     def _label_loss_dtype(self, input: Tensor, target: Tensor, weight: Tensor | None, **options: Any) -> torch.dtype:
         """Eager takes any call that is not plainly valid."""
@@ -179,10 +144,6 @@ class Operation:
         loss = ClassLoss(logits, head, target, weight, options)
         share = partial(loss.share, as_reading, is_first_class_loss) if trains else None
         return self._differentiable(loss.result(name, trains), share)
-
-    def _read(self, found: Known) -> Tensor:
-        assert found.reader is not None
-        return self._differentiable(Reading(found.reader, self._heads).result(self._operands))
 
     def _differentiable(self, result: Tensor, share: Callable[[Tensor], None] | None = None) -> Tensor:
         """Adds the node that chooses between the fused gradient and eager's. `share` serves for a history."""
@@ -224,22 +185,8 @@ class Operation:
         return [next(found) if each.requires_grad else None for each in views.values()]
 
 
-def _with_teacher(pair: Sequence[Known], first_kind: Kind, second_kind: Kind) -> list[Known]:
-    first, second = pair
-    return [as_softmax(first, first_kind, second), as_softmax(second, second_kind, first)]
-
-
 def _cast_of(source: Known, meta: Tensor) -> Known:
     if not meta.is_meta:
         raise Needed
     found = recognize("to", meta, (source,), {})
     return found if isinstance(found, Known) else found.of(meta)
-
-
-def _with_row_numbers(key: Any) -> Any:
-    """`torch.arange` runs unseen, so its values tell."""
-    rows = key[0].tensor if type(key) is tuple and len(key) == 2 and isinstance(key[0], Known) else None
-    if rows is None or rows.is_meta or rows.ndim != 1 or rows.dtype not in (torch.int32, torch.int64):
-        return key
-    are_numbers = rows.equal(torch.arange(len(rows), dtype=rows.dtype, device=rows.device))
-    return (replace(key[0], row_numbers=RowNumbers()), key[1]) if are_numbers else key

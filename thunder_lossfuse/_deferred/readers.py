@@ -65,11 +65,10 @@ class Reading:
         def copies() -> tuple[Tensor, ...]:
             return tuple([values[quantity].clone() for _, quantity in self._asked])
 
-        trains = any(any(quantity.trains) for _, quantity in self._asked)
+        if not any(any(quantity.trains) for _, quantity in self._asked):
+            return self._finished(copies())
         return self._finished(
             Deferred.apply(copies, partial(self._share, len(operands), is_first_class_loss), *operands)
-            if trains
-            else copies()
         )
 
     def weighted(self, upstream: Tensor) -> Weighted:
@@ -126,10 +125,9 @@ class Reading:
     def _finished(self, values: Sequence[Tensor]) -> Tensor:
         own_rows = []
         for (_, quantity), logits, value in zip(self._asked, self._students, values, strict=True):
-            is_given = isinstance(quantity.teacher, Teacher)
-            own_rows.append(
-                logits.to_operand_rows(quantity.teacher.corrected(quantity.formula, value) if is_given else value)
-            )
+            if isinstance(quantity.teacher, Teacher):
+                value = quantity.teacher.corrected(quantity.formula, value)
+            own_rows.append(logits.to_operand_rows(value))
         result = self._reader.result
         return cast(self._request.finish(*own_rows), result.dtype).reshape(result.shape).contiguous()
 

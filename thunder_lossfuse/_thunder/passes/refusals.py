@@ -24,7 +24,7 @@ _WITH_WHOLE_TARGETS = (losses.soft_cross_entropy, losses.kl_div)
 _OTHER_FORM = "it is fused only for static sizes, with the classes last, and with no class weights for soft targets"
 SEPARATE = "linear stays separate: "
 WHOLE = "its logits stay whole: "
-_RETURNED = "the logits are returned. Return only the loss; for a Hugging Face model, use loss_only"
+_RETURNED = "the logits are returned. Return only the loss; or use loss_only or defer_logits"
 _OUTSIDE = "the logits are made outside this graph. To fuse a linear layer, compile it too and avoid a graph break"
 
 

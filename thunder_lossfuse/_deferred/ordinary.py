@@ -1,0 +1,68 @@
+"""What can be found out about an ordinary tensor beside a stand-in, whose making the front end has not seen."""
+
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thunder_lossfuse._deferred.given import as_softmax
+from thunder_lossfuse._deferred.head import Head
+from thunder_lossfuse._platform import torch_internals
+from thunder_lossfuse._recognition.logits import logits_of
+from thunder_lossfuse._recognition.records import Kind, Known, RowNumbers, Step
+
+
+class Logsumexp:
+    """One that a head has handed out. It may come back in `z - z.logsumexp(...)`."""
+
+    def __init__(self, values: Tensor, known: Known) -> None:
+        self._values, self._version, self.known = values.detach(), torch_internals.version(values), known
+        self._node = weakref.ref(values.grad_fn) if values.grad_fn else None
+
+    def is_unsqueezed_in(self, tensor: Tensor) -> bool:
+        is_same = tensor.data_ptr() == self._values.data_ptr() and torch_internals.version(tensor) == self._version
+        if not (is_same and tensor.shape == (*self.known.shape, 1) and tensor.is_contiguous()):
+            return False
+        node, own = tensor.grad_fn, self._node and self._node()
+        has_its_history = own and node and node.name() == "UnsqueezeBackward0" and node.next_functions[0][0] is own
+        return tensor.dtype is self._values.dtype and bool(has_its_history or not tensor.requires_grad)
+
+
+def constant(tensor: Tensor, heads: Iterable[Head]) -> Known:
+    """Holds a copy, as it is read later, unless the tensor is as large as the logits."""
+    is_large = tensor.ndim > 1 and tensor.is_floating_point() and 1 < tensor.shape[-1] < tensor.numel()
+    total = next((each for head in heads for each in head.call.logsumexps if each.is_unsqueezed_in(tensor)), None)
+    is_detached = not (tensor.requires_grad and torch.is_grad_enabled())
+    return Known(tensor if is_large else tensor.clone(), is_detached, step=total and Step(Kind.UNSQUEEZE, total.known))
+
+
+def with_facts_for(name: str, args: Sequence[Any]) -> Sequence[Any]:
+    """Adds what the rules of this operation would ask of its ordinary arguments."""
+    if name == "__getitem__":
+        return args[0], _with_row_numbers(args[1])
+    if len(args) < 2 or not isinstance(args[0], Known) or not isinstance(args[1], Known):
+        return args
+    first, second, *others = args
+    if name == "lossfuse_soft_cross_entropy":
+        return first, as_softmax(second, Kind.SOFTMAX, first), *others
+    if name == "lossfuse_kl_div":
+        kinds = Kind.LOG_SOFTMAX, Kind.LOG_SOFTMAX if args[-1].log_target else Kind.SOFTMAX
+    elif name == "sub" or (name == "mul" and (logits_of(first, Kind.SOFTMAX) or logits_of(second, Kind.SOFTMAX))):
+        kinds = Kind.LOG_SOFTMAX, Kind.LOG_SOFTMAX
+    elif name == "mul":
+        kinds = Kind.SOFTMAX, Kind.SOFTMAX
+    else:
+        return args
+    return as_softmax(first, kinds[0], second), as_softmax(second, kinds[1], first), *others
+
+
+def _with_row_numbers(key: Any) -> Any:
+    """The values tell whether the first index is `torch.arange`'s."""
+    rows = key[0].tensor if type(key) is tuple and len(key) == 2 and isinstance(key[0], Known) else None
+    if rows is None or rows.is_meta or rows.ndim != 1 or rows.dtype not in (torch.int32, torch.int64):
+        return key
+    are_numbers = rows.equal(torch.arange(len(rows), dtype=rows.dtype, device=rows.device))
+    return (replace(key[0], row_numbers=RowNumbers()), key[1]) if are_numbers else key
