@@ -18,11 +18,12 @@ _MOST_PARAMETERS = 60e6
 
 # By the end of a setting's name. The first match counts.
 _DEPTHS = {
+    ("attention_hidden_size",): 128,
     ("vocab_size", "vocab_size_per_layer_input"): CLASSES,
     ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "coder_layers", "num_blocks", "depth"): 2,
     ("num_experts", "local_experts", "routed_experts"): 4,
     ("per_tok", "top_k", "moe_topk", "moe_k", "per_token"): 2,
-    ("n_group", "topk_group", "first_k_dense_replace"): 1,
+    ("n_group", "num_group", "topk_group", "first_k_dense_replace"): 1,
     ("num_kv_shared_layers", "nextn_predict_layers"): 0,
     ("intermediate_size", "ffn_dim", "d_ff", "d_inner", "n_inner", "dff", "ffn_hidden_size", "_size_mlp"): 32,
 }
@@ -38,12 +39,10 @@ _OPEN = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_exp
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
 _NO_DROPOUT = {"hidden_dropout_prob": 0.0, "local_attention_probs_dropout_prob": 0.0}  # Reformer seeds it afresh
 _SETTINGS = {
-    "bailing_hybrid": {"n_group": 1, "num_group": 1, "topk_group": 1},
     "bamba": _MAMBA,
-    "blt": {"encoder_hash_byte_group_vocab": 16},
     "dbrx": {"attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"hidden_size": 64}},
     "deepseek_v3": {"head_dim": 8},
-    "dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 0},
+    "falcon_h1": _MAMBA | {"mamba_d_ssm": 128, "mamba_chunk_size": 4, "mamba_d_state": 16},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "attention_layers": ["global", "local"]},
     "granitemoehybrid": _MAMBA,
     "kolibri1_1": {"index_layers": None},
@@ -54,8 +53,8 @@ _SETTINGS = {
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"], "local_attn_chunk_length": 4} | _NO_DROPOUT,
     "xlstm": {"qk_dim_factor": 1.0},
     "xmod": {"default_language": "en_XX"},
-    "zamba": {"num_hidden_layers": 3, "layers_block_type": ["hybrid"] * 3},
-    "zamba2": {"attention_hidden_size": 128, "attention_head_dim": 32, "n_mamba_heads": 8, "mamba_headdim": 16},
+    "zamba": {"num_hidden_layers": 3, "layers_block_type": ["hybrid"] * 3, "attention_head_dim": 32},
+    "zamba2": {"attention_head_dim": 32, "n_mamba_heads": 8, "mamba_headdim": 16},
 }
 
 
