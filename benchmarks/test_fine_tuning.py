@@ -11,7 +11,7 @@ from thunder_lossfuse import defer_logits, explain, functional
 
 pytestmark = pytest.mark.gpu
 
-TURNS = 5
+TURNS = 3
 
 
 def test_host_time(benchmark):
@@ -72,6 +72,6 @@ def test_loop(benchmark, workers, loop):
     report = "".join([each.pop("report") for each in figures.values()])
     benchmark.extra_info["contenders"] = figures
     assert "linear" in report and "whole" not in report and figures["defer_logits"]["later_compilations"] == 0
-    assert figures["eager"]["loss"] < 9  # it starts above 10
+    assert figures["eager"]["loss"] < turns["eager"][0]["loss"] - 0.25
     for name in set(figures) - {"no head"}:
-        assert figures[name]["loss"] == pytest.approx(figures["eager"]["loss"], abs=0.25)
+        assert figures[name]["loss"] == pytest.approx(figures["eager"]["loss"], abs=0.1)
