@@ -19,7 +19,7 @@ SUITES = {
     "from_hidden": 2,
     "post_training": 2,
     "models": 5,
-    "fine_tuning": 9,
+    "fine_tuning": 7,
 }
 
 

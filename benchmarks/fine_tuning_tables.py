@@ -3,8 +3,6 @@
 from benchmarks import stored
 from benchmarks.stored import Results, table, three_digits
 
-_HEADLINE = ("eager", "torch.compile", "Liger", "defer_logits")
-
 
 def _headline(results: Results) -> str:
     def cell(model: str, contender: str) -> str:
@@ -12,7 +10,8 @@ def _headline(results: Results) -> str:
         return f"{three_digits(result['wall_ms'])} / {result['peak_gib']:.1f}" if result else "-"
 
     models = dict.fromkeys(model for model, _ in results)
-    return table([[model, *(cell(model, each) for each in _HEADLINE)] for model in models], ["model", *_HEADLINE])
+    names = [each for each in dict.fromkeys(name for _, name in results) if each != "no head"]
+    return table([[model, *(cell(model, each) for each in names)] for model in models], ["model", *names])
 
 
 def tables() -> dict[str, str]:

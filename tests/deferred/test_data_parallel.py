@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tests.support import ranks, readers
 from tests.support.deferred import NanoGpt, is_fused, qwen, tokens, twins
 from tests.support.heads import flat_loss
-from thunder_lossfuse import defer_logits
+from thunder_lossfuse import defer_logits, restore_logits
 
 LOSSES = {
     "inside": lambda logits, loss, labels: loss,
@@ -58,6 +58,7 @@ def ddp(mesh):
     ):
         for model in (NanoGpt(tied=False, bias=True), qwen(tied=True)):
             assert_trains_alike(mesh, model, lambda each: DistributedDataParallel(each, **options), loss)  # noqa: B023
+    assert_trains_alike(mesh, qwen(), lambda each: defer_logits(DistributedDataParallel(restore_logits(each))), "both")
 
 
 def fsdp2(mesh):
