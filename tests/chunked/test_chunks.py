@@ -29,7 +29,7 @@ from tests.support.helpers import (
     extended,
     operators,
 )
-from thunder_lossfuse import LossFuseExecutor
+from thunder_lossfuse import LossFuseExecutor, functional
 from thunder_lossfuse._chunked import plan
 from thunder_lossfuse._chunked import rows as _rows
 
@@ -298,3 +298,15 @@ def test_an_invalid_budget(budget):
 def test_a_budget_below_one_row(default_device):
     assert LossFuseExecutor(memory_budget=1).memory_budget == 1
     check(head_loss, *head_inputs((5,), classes=203, dtype=torch.bfloat16), uses=FUSED, budget=1, norm=2)
+
+
+def test_a_readouts_backward_pass_names_the_budget_once(monkeypatch):
+    def exhausted(*args):
+        raise torch.OutOfMemoryError("no memory")
+
+    hidden, weight, *_ = head_inputs()
+    losses = functional.linear_kl_div(hidden, weight, hidden, -weight, reduction="none")
+    monkeypatch.setattr("thunder_lossfuse._chunked.sweeps.Sweeps.gradients", exhausted)
+    with pytest.raises(torch.OutOfMemoryError) as raised:
+        losses.sum().backward()
+    assert str(raised.value).count("A smaller memory_budget") == 1

@@ -13,7 +13,7 @@ from torch import nn
 
 from tests.support.deferred import CLASSES, NanoGpt, gradients, is_fused, qwen, tokens, twins
 from tests.support.heads import flat_loss
-from tests.support.helpers import compiled_with_lossfuse, extended
+from tests.support.helpers import Reversed, compiled_with_lossfuse, extended
 from thunder_lossfuse import defer_logits, explain, restore_logits
 from thunder_lossfuse._deferred.hooks import deferrals
 
@@ -265,18 +265,8 @@ def test_a_whole_step_in_torch_compile():
     assert is_fused(models[0])
 
 
-class Doubled(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, logits):
-        return logits * 2
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient * 3
-
-
 @pytest.mark.parametrize(
-    "loss", [flat_loss, lambda z, y: (z.sin() + y[..., None]).mean(), lambda z, y: flat_loss(Doubled.apply(z), y)]
+    "loss", [flat_loss, lambda z, y: (z.sin() + y[..., None]).mean(), lambda z, y: flat_loss(Reversed.apply(z), y)]
 )
 @pytest.mark.parametrize("compiler", ["torch.compile", "thunder.jit"])
 @pytest.mark.filterwarnings("ignore:thunder_lossfuse")

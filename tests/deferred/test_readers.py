@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.support import readers
-from tests.support.deferred import Layer, check, deferred_layer, is_fused
+from tests.support.deferred import Layer, check, deferred_layer, is_fused, on_head
 from tests.support.heads import BUDGETS, flat_loss, gemm_count, head_inputs, peak_bytes, step
 from tests.support.helpers import DTYPES, as_list
 from tests.support.readers import WITH_A_TEACHER, WITH_LABELS, at, entropy, token_kl, wide
@@ -78,10 +78,6 @@ GIVEN = {
 PROGRAMS = CLASS_LOSSES | WITH_LABELS | OTHER_READERS
 
 
-def on_head(program, cast=wide):
-    return lambda head, hidden, weight, bias, labels: program(cast(head(hidden, weight, bias)), labels)
-
-
 def with_teacher(program, teacher):
     def run(head, labels, *operands):
         teachers = teacher if hasattr(head, "_lossfuse_deferral") else head
@@ -93,7 +89,7 @@ def with_teacher(program, teacher):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_program_in_its_first_step_and_its_second(name, dtype):
-    check(on_head(PROGRAMS[name]), *head_inputs((4, 64), dtype=dtype), steps=2)
+    check(on_head(PROGRAMS[name], wide), *head_inputs((4, 64), dtype=dtype), steps=2)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -118,7 +114,7 @@ def test_a_teacher_that_is_not_deferred(name, dtype):
 @pytest.mark.parametrize("program", [flat_loss, readers.z_loss])
 @pytest.mark.usefixtures("as_a_large_head")
 def test_dtypes_and_budgets_with_no_upcast(program, budget, dtype):
-    check(on_head(program, lambda z: z), *head_inputs((4, 64), dtype=dtype), steps=2, budget=budget)
+    check(on_head(program), *head_inputs((4, 64), dtype=dtype), steps=2, budget=budget)
 
 
 @pytest.mark.parametrize("program", [flat_loss, readers.z_loss, readers.log_probs])
@@ -136,13 +132,13 @@ def test_autocast(eager_device, program, dtype, ends_early):
 
 
 def test_functional_reads_the_head_too():
-    check(on_head(partial(functional.log_probs, temperature=0.7)), *head_inputs((2, 3)))
+    check(on_head(partial(functional.log_probs, temperature=0.7), wide), *head_inputs((2, 3)))
 
 
 @pytest.mark.parametrize("name", [each for each in HEADS if each != "detached operands"])
 def test_each_spelling_of_a_layer_inside_a_head(name, monkeypatch):
     monkeypatch.setattr(Layer, "forward", staticmethod(HEADS[name]))
-    check(on_head(flat_loss), *head_inputs(ROWS))
+    check(on_head(flat_loss, wide), *head_inputs(ROWS))
 
 
 def test_a_downcast_before_a_cross_entropy():
@@ -167,7 +163,9 @@ def test_a_bias_that_is_added_afterwards(program, trained):
 @pytest.mark.parametrize("program", [flat_loss, readers.z_loss])
 def test_frozen_operands(program, trained):
     *operands, labels = head_inputs((4, 5))
-    check(on_head(program), *(x.requires_grad_(n == trained) for n, x in zip("hwb", operands, strict=True)), labels)
+    check(
+        on_head(program, wide), *(x.requires_grad_(n == trained) for n, x in zip("hwb", operands, strict=True)), labels
+    )
 
 
 def test_a_confident_label_that_a_later_reader_asks_for():

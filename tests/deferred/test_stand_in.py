@@ -16,17 +16,13 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 from tests.support import readers
-from tests.support.deferred import Layer, check, deferred_layer, is_fused
+from tests.support.deferred import Layer, check, deferred_layer, is_fused, on_head
 from tests.support.heads import flat_loss, head_inputs
 from tests.support.helpers import as_list
 from tests.support.readers import at
 from thunder_lossfuse import explain
 
 pytestmark = [pytest.mark.usefixtures("eager_device"), pytest.mark.filterwarnings("ignore:thunder_lossfuse")]
-
-
-def on_head(program):
-    return lambda head, hidden, weight, bias, labels: program(head(hidden, weight, bias), labels)
 
 
 class Reversed(torch.autograd.Function):

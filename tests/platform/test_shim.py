@@ -14,6 +14,7 @@ from thunder.dynamo import splitter, thunderfx, utils
 from torch.utils.checkpoint import checkpoint
 
 import _thunder_lossfuse_shim as shim
+from tests.support.helpers import Reversed
 from tests.support.processes import built, run_python
 
 TORCH = Version(torch.__version__).release[:2]
@@ -29,18 +30,6 @@ def test_named_tensor_methods_exist_only_while_thunder_loads():
         assert all(present()) and (vars(torch.Tensor) == before) == (TORCH < (2, 13))
         raise KeyError
     assert vars(torch.Tensor) == before
-
-
-class Reversed(torch.autograd.Function):
-    """Its backward is not its forward's derivative."""
-
-    @staticmethod
-    def forward(ctx, x):
-        return x * 2
-
-    @staticmethod
-    def backward(ctx, upstream):
-        return upstream * -3
 
 
 def test_apply_has_a_func_only_while_thunder_loads():

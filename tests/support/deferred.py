@@ -24,6 +24,11 @@ def deferred_layer(**options):
     return defer_logits(layer := Layer(), head=layer, **options)
 
 
+def on_head(program, cast=lambda logits: logits):
+    """Turns a program of logits and labels into one for `check`."""
+    return lambda head, hidden, weight, bias, labels: program(cast(head(hidden, weight, bias)), labels)
+
+
 def is_fused(model):
     return "linear" in explain(model) and "whole" not in explain(model)
 

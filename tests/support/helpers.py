@@ -162,6 +162,18 @@ def _is_not_matrix_work(bsym):
     return bsym.sym is prims.shape or prims.OpTags.SHAPE_OP in (bsym.sym.tags or ())
 
 
+class Reversed(torch.autograd.Function):
+    """Its backward is not its forward's derivative."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return upstream * -3
+
+
 class FloatMeansDouble(TorchFunctionMode):
     """Keeps the reference in float64 through the `.float()` before a loss."""
 

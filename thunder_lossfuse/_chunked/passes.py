@@ -93,20 +93,14 @@ def _without_gradient(task: Readout, rows: Rows) -> Tensor:
 
 
 @naming_the_budget
-def readout_gradients(task: Readout, factor: Tensor) -> Gradients:
-    """Makes the logits again, for the gradient of the task's weights times a scalar."""
-    rows = gradient_rows(task)
-    return Sweeps(task, rows).gradients(_each_row(factor, rows))[1]
-
-
-@naming_the_budget
 def backward(task: ChunkedTask, upstream: Tensor | None, gradient_scale: Tensor, prepared: Gradients) -> Gradients:
     """A readout that does not sum has its upstream gradients as its weights, and no `upstream`."""
     receipt = ownership.receipt_of(gradient_scale)
     upstream = gradient_scale if upstream is None else upstream.to(compute_dtype(task.dtype))
     preparing = for_preparing(task)
     if preparing is None and isinstance(task, Readout):
-        return readout_gradients(task, upstream)
+        rows = gradient_rows(task)
+        return Sweeps(task, rows).gradients(_each_row(upstream, rows))[1]
     if preparing is None:
         rows = valid_rows(task, receipt.valid_count)
         scale = _divided(upstream, task)

@@ -124,7 +124,7 @@ class Head:
         parts += self._ready.pop(torch_internals.backward_pass(), [])
         for group in grouped(upstreams):
             task = self._readout(group, [upstreams[each] for each in group])
-            parts = [total([*parts, passes.readout_gradients(task, task.weights[0].new_ones(()))])]
+            parts = [total([*parts, passes.backward(task, None, task.weights[0].new_ones(()), ())])]
         return parts
 
     def _sorted_out(self, shares: Sequence[Share]) -> tuple[list[Gradients], dict[Quantity, Tensor]]:

@@ -17,6 +17,7 @@ from thunder_lossfuse._deferred.nodes import Deferred
 from thunder_lossfuse._deferred.readers import ClassLoss, Reading
 from thunder_lossfuse._deferred.tracked import Tracked
 from thunder_lossfuse._ops import eligibility
+from thunder_lossfuse._ops.factory import needs_torch
 from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._recognition.layers import why_no_class_loss
 from thunder_lossfuse._recognition.logits import read_by
@@ -163,7 +164,7 @@ class Operation:
             if upstream is None:
                 return [None, *nothing]
             is_watched = any(call.wants_dense_gradient() for call in calls)
-            if is_watched or torch.is_grad_enabled() or torch_internals.is_batched(upstream):
+            if is_watched or needs_torch(upstream):
                 if versions != [torch_internals.version(each) for each in self._operands]:
                     raise ChangedError("the tensor of the logits")
                 return [None, *self._gradients_in_eager(upstream, autocast)]

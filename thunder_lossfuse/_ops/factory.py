@@ -92,7 +92,7 @@ class Loss(ABC):
     def _differentiate(self, ctx: Any, upstreams: list[Tensor]) -> tuple[Tensor | None, ...]:
         (args, stats, *prepared), upstream = _restore(ctx), upstreams[0]
         wanted = list(ctx.needs_input_grad[1 : 1 + self._tensor_count])
-        if _needs_torch(upstream):
+        if needs_torch(upstream):
             gradients = self.gradients_in_torch(args, wanted, upstream)
         elif prepared and wanted == ctx.prepared_for:  # in torch's operations, which Inductor fuses and may do in place
             gradients = _spread([multiplied(each, upstream * stats) for each in prepared], wanted)
@@ -117,14 +117,14 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
         loss, wanted, args, task, *from_forward = _restore(ctx)
-        if _needs_torch(upstreams[0]):
+        if needs_torch(upstreams[0]):
             gradients = loss.gradients_in_torch(args, wanted, upstreams[0])
         else:
             gradients = loss.backward(task, wanted, upstreams[0], *from_forward)
         return None, None, *gradients, *[None] * (len(args) - len(gradients))
 
 
-def _needs_torch(upstream: Tensor) -> bool:
+def needs_torch(upstream: Tensor) -> bool:
     """The kernels cannot serve `create_graph=True`, nor a batch of upstream gradients."""
     return torch.is_grad_enabled() or torch_internals.is_batched(upstream)
 
