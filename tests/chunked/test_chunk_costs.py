@@ -21,6 +21,8 @@ pytestmark = pytest.mark.usefixtures("as_a_large_head")
         ("hw", "sum", 10_000, 3),
         ("hw", "none", None, 4),
         ("h", "mean", None, 2),
+        ("h", "none", None, 2),
+        ("h", "none", 2_000, 3),  # the fp32 gradient would take more than half of it
         ("w", "mean", None, 2),
         ("", "mean", None, 1),
         ("no_grad", "mean", None, 1),
@@ -41,7 +43,9 @@ def test_the_gemms_cover_only_rows_with_a_label_and_needed_gradients(
         compiled = check(fn, *args, uses=FUSED, via=via, budget=budget)
         assert gemm_count(partial(step, compiled, *args), (labels >= 0).sum(), weight) == gemms
     wanted = [each.kwargs["gradient_dtypes"] for each in chunked_calls(compiled)]
-    assert {sum(dtype is not None for dtype in each) for each in wanted} == {min(gemms - 1, 2)}
+    assert {sum(dtype is not None for dtype in each) for each in wanted} == {
+        0 if trained == "no_grad" else len(trained)
+    }
 
 
 def test_a_loss_that_is_only_reported_prepares_nothing(default_device):

@@ -1,7 +1,8 @@
 """The forward and the backward pass.
 
 A summed loss has its gradients up to one factor while its logits exist, so the forward pass prepares them and the
-backward pass multiplies. Where they are missing, the backward pass prepares them itself, with the same bits.
+backward pass multiplies. So has a loss for each token if the head is frozen, with one factor for each row. Where they
+are missing, the backward pass prepares them itself, with the same bits.
 """
 
 import importlib
@@ -25,24 +26,40 @@ _FP16_PEAK = 2.0**14  # of a prepared gradient of fp16 logits: small probabiliti
 
 def as_prepared(task: ChunkedTask, operand_dtype: torch.dtype) -> Head:
     """Returns the head with the dtypes in which its gradients are prepared."""
-    wanted = task.logits.gradient_dtypes if task.sums else (None, None, None)
+    wanted = task.logits.gradient_dtypes
     wide = tuple(dtype and compute_dtype(dtype) for dtype in wanted)
+    if not task.sums:
+        return replace(task.logits, gradient_dtypes=(wide[0] if _has_one_upstream(task) else None, None, None))
     # fp16 lacks the range for a gradient whose loss scale is still unknown. The bias's is small, so it is rounded once.
     return replace(task.logits, gradient_dtypes=wide if operand_dtype is torch.float16 else (*wanted[:2], wide[2]))
+
+
+def _has_one_upstream(task: ChunkedTask) -> bool:
+    """Whether each row's gradient is a multiple of one number."""
+    if isinstance(task, CrossEntropy):
+        return True
+    return [(each.weight, each.slope) for each in task.statistics if each.has_gradient] == [(0, None)]
 
 
 def for_preparing(task: ChunkedTask) -> ChunkedTask | None:
     """Returns the task that prepares the gradients, or None if they must wait for the upstream gradient."""
     head: Head = task.logits
-    prepared = as_prepared(task, head.hidden.dtype)
-    if not any(prepared.gradient_dtypes):
+    if not task.sums and any(head.gradient_dtypes[1:]):
         return None
-    if head.hidden.dtype is not torch.float16:
+    prepared, is_fp16 = as_prepared(task, head.hidden.dtype), head.hidden.dtype is torch.float16
+    # A readout's gradient has no bound from which to take a loss scale.
+    if not any(prepared.gradient_dtypes) or (is_fp16 and isinstance(task, Readout)):
+        return None
+    if task.sums and not is_fp16:
         return replace(task, logits=prepared)
-    if isinstance(task, Readout):  # its gradient has no bound from which to take a loss scale
-        return None
-    # The fp32 form of a gradient that ends up narrower is scratch memory.
-    for_hidden, *for_head = head.gradients(lambda operand, dtype: 4 * operand.numel() if dtype.itemsize < 4 else 0)
+    if isinstance(task, Readout):
+        task = replace(task, weights=(head.hidden.new_ones((), dtype=task.dtype).expand(head.shape[:-1]),))
+
+    def scratch(operand: Tensor, dtype: torch.dtype) -> int:
+        """A prepared gradient is scratch memory unless it becomes the final one in place."""
+        return 0 if task.sums and dtype.itemsize >= 4 else compute_dtype(dtype).itemsize * operand.numel()
+
+    for_hidden, *for_head = head.gradients(scratch)
     if head.budget is None:
         return replace(task, logits=prepared) if (for_hidden or 0) <= plan.default_chunk_bytes(head) else None
     left = head.budget - sum(filter(None, (for_hidden, *for_head)))
@@ -54,13 +71,14 @@ def forward(task: ChunkedTask, keeps_gradients: bool = True) -> tuple[Any, ...]:
     """Returns the result, a scale, and the three prepared gradients or placeholders for them.
 
     The gradients are right up to that scale: the backward pass multiplies them by it and by the upstream gradient.
-    Without `keeps_gradients` they are the caller's, who multiplies them itself.
+    That of a loss for each token needs no scale. Without `keeps_gradients` they are the caller's to multiply.
     """
     head: Head = task.logits
     preparing = for_preparing(task)
-    rows = gradient_rows(task) if preparing else valid_rows(task)
+    has_weights = preparing is not None and isinstance(task, Readout) and task.sums
+    rows = gradient_rows(task) if has_weights else valid_rows(task)
     # Before the first sweep is enqueued, or its sync would wait for that.
-    unweighted = unweighted_rows(task, rows) if preparing and isinstance(task, Readout) else None
+    unweighted = unweighted_rows(task, rows) if has_weights and isinstance(task, Readout) else None
     receipt = ownership.Receipt(valid_count=None if rows.has_ignored else rows.count)
     receipt.turn = head.weight.data_ptr() if head.gradient_dtypes[1] and keeps_gradients else None
     if preparing and ownership.is_free(receipt.turn):
@@ -95,13 +113,16 @@ def _without_gradient(task: Readout, rows: Rows) -> Tensor:
 @naming_the_budget
 def backward(task: ChunkedTask, upstream: Tensor | None, gradient_scale: Tensor, prepared: Gradients) -> Gradients:
     """A readout that does not sum has its upstream gradients as its weights, and no `upstream`."""
-    receipt = ownership.receipt_of(gradient_scale)
+    receipt, preparing = ownership.receipt_of(gradient_scale), for_preparing(task)
     upstream = gradient_scale if upstream is None else upstream.to(compute_dtype(task.dtype))
-    preparing = for_preparing(task)
-    if preparing is None and isinstance(task, Readout):
+    if preparing and prepared and not task.sums:
+        if not receipt.is_prepared:
+            prepared = _prepare(preparing, valid_rows(task, receipt.valid_count))[2]
+        return _row_by_row(task, task.weights[0] if isinstance(task, Readout) else upstream, prepared[0]), None, None
+    if isinstance(task, Readout) and not (preparing and task.sums):
         rows = gradient_rows(task)
         return Sweeps(task, rows).gradients(_each_row(upstream, rows))[1]
-    if preparing is None:
+    if not (preparing and task.sums):
         rows = valid_rows(task, receipt.valid_count)
         scale = _divided(upstream, task)
         return Sweeps(task, rows).gradients(_each_row(scale, rows) if task.sums else rows.of(scale))[1]
@@ -113,6 +134,20 @@ def backward(task: ChunkedTask, upstream: Tensor | None, gradient_scale: Tensor,
     factor = upstream * gradient_scale
     pairs = zip(prepared, task.logits.gradient_dtypes, strict=True)
     return tuple(dtype and rescaled(each, factor, dtype, owned, task.logits.uses_kernels) for each, dtype in pairs)
+
+
+def _row_by_row(task: ChunkedTask, upstream: Tensor, prepared: Tensor) -> Tensor:
+    """Multiplies each row of the hidden states' prepared gradient by its upstream gradient, and rounds once."""
+    upstream = upstream.reshape(-1, 1)
+    if task.valid is not None:
+        upstream = upstream.masked_fill(task.valid.reshape(-1, 1) == 0, 0)
+    gradient = prepared.new_empty(prepared.shape, dtype=task.logits.gradient_dtypes[0])
+    source, target = (each.reshape(len(upstream), prepared.shape[-1]) for each in (prepared, gradient))
+    for part in pieces(*target.shape) if target.is_cpu and target.numel() else [slice(None)]:
+        torch.mul(source[part], upstream[part], out=target[part])
+    if isinstance(task, Readout):
+        target.masked_fill_(upstream == 0, 0)
+    return gradient
 
 
 def _divided(values: Tensor, task: ChunkedTask) -> Tensor:
@@ -135,6 +170,8 @@ def _prepare(task: ChunkedTask, rows: Rows) -> tuple[Tensor, Tensor, Gradients]:
         own_scale = (_FP16_PEAK / _largest_gradient(task, gradient_scale)).clamp(max=2.0**80).log2().floor().exp2()
         scale, gradient_scale = own_scale, scale / own_scale
     losses, gradients = Sweeps(task, rows).gradients(_each_row(scale, rows))
+    if not task.sums and task.logits.hidden.dtype is torch.float16:
+        gradients[0].mul_(gradient_scale)
     return losses, gradient_scale, gradients
 
 

@@ -46,7 +46,7 @@ class Loss(ABC):
     def forward(self, task: Any, wanted: Sequence[bool], in_operator: bool = True) -> Tensors:
         """Returns the result, a tensor of statistics, and any prepared gradients.
 
-        In an operator, those must be right but for one factor: the statistics times the upstream gradient.
+        In an operator, `from_prepared` must be able to finish those.
         """
 
     @abstractmethod
@@ -58,6 +58,10 @@ class Loss(ABC):
 
     @abstractmethod
     def empty_gradients(self, task: Any, wanted: Sequence[bool], *_: Tensor) -> Tensors: ...
+
+    def from_prepared(self, args: Sequence[Any], upstream: Tensor, stats: Tensor, prepared: Tensor) -> Tensor:
+        """Finishes an operator's prepared gradient in torch's operations, which Inductor fuses and may do in place."""
+        return multiplied(prepared, upstream * stats)
 
     def saved_args(self, args: Sequence[Any], result: Tensor) -> Sequence[Any]:
         return args
@@ -94,8 +98,8 @@ class Loss(ABC):
         wanted = list(ctx.needs_input_grad[1 : 1 + self._tensor_count])
         if needs_torch(upstream):
             gradients = self.gradients_in_torch(args, wanted, upstream)
-        elif prepared and wanted == ctx.prepared_for:  # in torch's operations, which Inductor fuses and may do in place
-            gradients = _spread([multiplied(each, upstream * stats) for each in prepared], wanted)
+        elif prepared and wanted == ctx.prepared_for:
+            gradients = _spread([self.from_prepared(args, upstream, stats, each) for each in prepared], wanted)
         else:
             gradients = _spread(self._backward_operator(upstream, stats, wanted, *args), wanted)
         return None, *gradients, *[None] * (len(args) - len(gradients))
