@@ -26,7 +26,7 @@ test: $(call installed,test)
 # What depends most on the versions of torch, Triton and transformers.
 SHORT := platform thunder/capture thunder/test_explain.py thunder/operators/test_semantics.py \
 	thunder/huggingface/test_loss_only_in_use.py thunder/repairs/test_attention_gradients.py ops/test_functional_linear.py \
-	deferred/test_stand_in.py deferred/test_models.py
+	deferred/test_stand_in.py deferred/test_models.py kernels/test_compilation.py::test_the_heads_binaries
 
 test-short:
 	$(MAKE) test ARGS='$(SHORT:%=tests/%) $(ARGS)'

@@ -19,8 +19,8 @@ import thunder_lossfuse  # noqa: E402, F401  # patches Thunder, also where the s
 import thunder  # noqa: E402
 from thunder.dynamo.utils import LazyInductorModule  # noqa: E402
 
-from tests.support import helpers, interpreter  # noqa: E402
-from thunder_lossfuse._chunked import plan, rows  # noqa: E402
+from tests.support import heads, helpers, interpreter  # noqa: E402
+from thunder_lossfuse._chunked import choice, plan, rows  # noqa: E402
 from thunder_lossfuse._thunder.passes import order  # noqa: E402
 
 settings.register_profile(
@@ -135,6 +135,18 @@ def as_a_large_head(monkeypatch):
     """Small inputs drop their ignored rows, and keep to three GEMMs, on the kernels too."""
     monkeypatch.setattr(rows, "_LEAST_WORK_FOR_A_SYNC", 0)
     monkeypatch.setitem(plan._FEWEST_ROWS, "cuda", 1)
+
+
+@pytest.fixture
+def in_gemm(kernel_device, as_a_large_head, monkeypatch):
+    """As `kernel_device`, with the softmax inside the GEMM of any head that it suits. Returns the walks taken."""
+    capability = choice.capability(torch.empty(0).device)
+    if capability is not None and capability[0] != 9:
+        pytest.skip("needs a Hopper GPU")
+    monkeypatch.setitem(choice.WIDEST_IN_GEMM, capability, 2**20)
+    for module in ("functional", "_ops.eligibility"):  # on the CPU too
+        monkeypatch.setattr(f"thunder_lossfuse.{module}.uses_kernels", lambda tensor: True)
+    return heads.record_walks(monkeypatch)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import thunder
 import torch
 from thunder.transforms.cudagraph import CUDAGraphTransform
 
-from tests.support.heads import BUDGETS, FUSED, head_inputs, head_loss, in_functional, step
+from tests.support.heads import BUDGETS, FUSED, head_inputs, head_loss, in_functional, step, synchronisations
 from tests.support.helpers import assert_matches_eager, compiled_with_lossfuse, executors, operators
 from thunder_lossfuse import explain
 
@@ -23,14 +23,7 @@ def test_one_host_sync(reduction):
     for budget in BUDGETS:
         compiled = compiled_with_lossfuse(partial(head_loss, reduction=reduction), budget=budget)
         for fn in (compiled, partial(in_functional, reduction=reduction, memory_budget=budget)):
-            step(fn, *args)
-            torch.cuda.set_sync_debug_mode("warn")
-            try:
-                with torch.autograd.set_multithreading_enabled(False), pytest.warns(UserWarning) as caught:
-                    step(fn, *args)
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-            assert sum("synchronizing CUDA operation" in str(each.message) for each in caught) == 1
+            assert synchronisations(partial(step, fn, *args)) == 1
         assert "linear," in explain(compiled)
 
 

@@ -13,14 +13,32 @@ from tests.support.processes import ROOT
 WIDE_LOAD, WIDE_STORE = (re.compile(rf"{access}\.global\S*\.(v4\.b32|v2\.b64)") for access in ("ld", "st"))
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_the_binaries(capability):
-    command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability)]
+def _report(script, *arguments):
+    command = [sys.executable, "-m", f"tests.support.{script}", *arguments]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     result = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=ROOT)
     assert result.returncode == 0, result.stderr
-    report = json.loads(result.stdout)
+    return json.loads(result.stdout)
 
+
+def test_the_heads_binaries():
+    report = _report("compile_head")
+    assert not report.pop("new row counts")
+    for name, binaries in report.items():
+        for binary in binaries:
+            assert set(re.findall(r"\b(?:atom|red)\.\S*?\.(add|max|min)", binary["ptx"])) <= {"max", "min"}, name
+            assert binary["shared"] <= 227 * 1024, f"{name} needs more shared memory than an H100 has"
+    products = [each for name in ("mean", "each token") for each in report[name] if each["name"] == "head_product"]
+    assert len(products) == 4
+    for each in products:
+        assert "wgmma.mma_async.sync.aligned.m64n256k16" in each["ptx"] and "cp.async.bulk.tensor" in each["ptx"]
+        assert each["stack"] == 0, "it spills registers"
+    assert all(WIDE_LOAD.search(each["ptx"]) for each in report["mean"] if each["name"] != "head_product")
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_binaries(capability):
+    report = _report("compile_kernels", str(capability))
     for name, binaries in report.items():
         for binary in binaries:
             assert f".target sm_{capability}" in binary["ptx"], name

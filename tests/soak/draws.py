@@ -11,12 +11,13 @@ VOCABULARIES = (30522, 32000, 50257, 128256, 151936, 262147)
 class Draws(random.Random):
     """Writes down each choice that has a name, for the report of a mismatch."""
 
-    def __init__(self, seed, most_elements):
+    def __init__(self, seed, most_elements, only=None):
+        """`only` replaces the options of some choices."""
         super().__init__(seed)
-        self.most_elements, self.log = most_elements, {}
+        self.most_elements, self.log, self._only = most_elements, {}, only or {}
 
     def pick(self, name, *options):
-        self.log[name] = self.choice(options)
+        self.log[name] = self.choice(self._only.get(name, options))
         return self.log[name]
 
     def flag(self, name, probability=0.5):

@@ -9,7 +9,7 @@ import torch
 
 from tests.soak.bounds import assert_accurate
 from tests.soak.draws import Draws
-from tests.soak.programs import FAMILIES
+from tests.soak.programs import FAMILIES, linear_cross_entropy, linear_readout
 from tests.support import helpers
 from thunder_lossfuse import explain
 
@@ -47,16 +47,40 @@ def test_a_random_program(device, seed, monkeypatch, record_property):
         if backend != "functional":
             monkeypatch.setattr(helpers, "BACKEND", backend)
             ours = helpers.compiled_with_lossfuse(program.plain, draws.pick("via", *["jit"] * 7, "thunderfx"), budget)
-        for case in range(CASES_A_PROGRAM):
-            try:
-                _compare(ours, program, draws)
-            except Exception as error:
-                raise AssertionError(f"case {case} of {draws.log}") from error
+        _compare_each_case(ours, program, draws)
     if backend != "functional":
         assert set(helpers.operators(ours)) & set(program.operators), draws.log
         record_property("rescued", "nvFuser fails" in explain(ours))
         if device == "cuda":
             assert any(name in explain(ours) for name in ("Triton", "nvFuser")), draws.log
+
+
+def _suited_heads(name):
+    return {
+        f"{name}'s width": (8, 16, 40, 64, 136),
+        f"{name}'s hidden states's layout": ("contiguous", "padded", "permuted", "stepped"),
+        f"{name}'s weight's layout": ("contiguous",),
+    }
+
+
+# What the softmax inside the GEMM takes.
+SUITED = _suited_heads("head") | _suited_heads("student")
+SUITED |= {"dtype": (torch.bfloat16,), "smoothing": (0.0,), "teacher": (False,), "ignored": (0.0, 0.0, 0.3)}
+SUITED |= {"program": ("log_softmax and gather", "take_along_dim", "a soft cap", "DPO")}
+
+
+@pytest.mark.parametrize("seed", [seed if seed < 3 else helpers.extended(seed) for seed in range(200)])
+def test_a_random_head_with_the_softmax_in_its_gemm(in_gemm, kernel_device, seed):
+    torch.manual_seed(seed)
+    draws = Draws(seed, MOST_ELEMENTS[kernel_device], SUITED)
+    program = draws.pick("family", linear_cross_entropy, linear_cross_entropy, linear_readout)(draws, in_eager=False)
+    rows, classes = draws.log["rows, classes"]
+    budget = draws.pick("budget", None, None, *(math.prod(rows) * (classes + 2048) // each for each in (1, 4)))
+    ours = program.in_functional
+    if ours is None or draws.flag("in Thunder"):
+        ours = helpers.compiled_with_lossfuse(program.plain, budget=budget)
+    _compare_each_case(ours, program, draws)
+    assert in_gemm or budget, draws.log
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -69,6 +93,14 @@ def test_the_bound_sees_small_probabilities_beside_a_label(dtype, in_norm):
         assert_accurate(
             exact.where(exact < 0, exact * (1.03 if dtype is torch.bfloat16 else 1.0001)).to(dtype), *settings
         )
+
+
+def _compare_each_case(ours, program, draws):
+    for case in range(CASES_A_PROGRAM):
+        try:
+            _compare(ours, program, draws)
+        except Exception as error:
+            raise AssertionError(f"case {case} of {draws.log}") from error
 
 
 def _compare(ours, program, draws):

@@ -1,6 +1,7 @@
 """Inputs for a linear layer and its loss, and meters for the work and the memory that a step takes."""
 
 import math
+import warnings
 from collections import Counter
 
 import torch
@@ -9,6 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from thunder_lossfuse import functional
+from thunder_lossfuse._chunked.in_gemm import SweepsInGemm
 
 FUSED = "linear_cross_entropy"
 # For 43 or 203 classes: one chunk; several, with a wide sum; several, and the weight gradient by blocks of classes.
@@ -69,6 +71,31 @@ def gemm_count(run, rows, weight):
             first, second = event.input_shapes[_GEMMS[event.name] :][:2]
             multiplications += math.prod(first) * second[1]
     return multiplications / (int(rows) * weight.numel())
+
+
+def synchronisations(run):
+    """Counts how often the host waits for the GPU, after a first run."""
+    run()
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with torch.autograd.set_multithreading_enabled(False), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            run()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return sum("synchronizing CUDA operation" in str(each.message) for each in caught)
+
+
+def record_walks(monkeypatch):
+    """Returns a list that gets the name of each walk with the softmax inside the GEMM."""
+    walks = []
+
+    def recorded(method, name):
+        return lambda *args: (walks.append(name), method(*args))[1]
+
+    for attribute, name in (("losses", "sums"), ("_by_rows", "rows"), ("_by_classes", "classes")):
+        monkeypatch.setattr(SweepsInGemm, attribute, recorded(getattr(SweepsInGemm, attribute), name))
+    return walks
 
 
 def peak_bytes(run):

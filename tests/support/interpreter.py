@@ -8,6 +8,8 @@ from triton.runtime import interpreter
 
 def adjust():
     _round_bfloat16()
+    _multiply_bfloat16()
+    _loop_to_a_tensor()
     _check_alignment_hints()
     _patch_the_language_once_a_launch()
     np.seterr(all="ignore")  # masked lanes compute with infinities
@@ -38,6 +40,27 @@ def _patch_the_language_once_a_launch():
 
     interpreter.GridExecutor.__call__ = launch
     interpreter.InterpretedFunction.__call__ = lambda function, *args, **kwargs: function.rewrite()(*args, **kwargs)
+
+
+def _loop_to_a_tensor():
+    """Triton 3.6 takes `int` of an array with one element, which numpy now refuses."""
+    stock_patch = interpreter._patch_lang_tensor
+
+    def patch(tensor, scope):
+        stock_patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch
+
+
+def _multiply_bfloat16():
+    """The stock one multiplies their bits as integers."""
+    stock_dot = interpreter.InterpreterBuilder.create_dot
+
+    def dot(builder, first, second, *rest):
+        return stock_dot(builder, builder.cast_impl(first, tl.float32), builder.cast_impl(second, tl.float32), *rest)
+
+    interpreter.InterpreterBuilder.create_dot = dot
 
 
 def _round_bfloat16():

@@ -13,13 +13,15 @@ import torch
 from torch import Tensor
 
 from thunder_lossfuse._chunked import plan
+from thunder_lossfuse._chunked.choice import sweeps_for
 from thunder_lossfuse._chunked.plan import naming_the_budget
 from thunder_lossfuse._chunked.products import pieces
 from thunder_lossfuse._chunked.rows import Rows, gradient_rows, unweighted_rows, valid_rows
-from thunder_lossfuse._chunked.sweeps import Gradients, Sweeps
+from thunder_lossfuse._chunked.sweeps import Gradients
 from thunder_lossfuse._core import ownership
-from thunder_lossfuse._core.tasks import ChunkedTask, CrossEntropy, Head, Readout, compute_dtype
+from thunder_lossfuse._core.tasks import ChunkedTask, CrossEntropy, Head, Readout, Shape, compute_dtype
 from thunder_lossfuse._kernels import is_captured
+from thunder_lossfuse._kernels.head import STATISTICS
 
 _FP16_PEAK = 2.0**14  # of a prepared gradient of fp16 logits: small probabilities survive, and nothing overflows
 
@@ -66,12 +68,16 @@ def for_preparing(task: ChunkedTask) -> ChunkedTask | None:
     return replace(task, logits=replace(prepared, budget=left)) if 2 * left >= head.budget else None
 
 
+def link_shape(task: ChunkedTask) -> Shape:
+    return () if task.sums else (*task.logits.shape[:-1], STATISTICS)
+
+
 @naming_the_budget
 def forward(task: ChunkedTask, keeps_gradients: bool = True) -> tuple[Any, ...]:
-    """Returns the result, a scale, and the three prepared gradients or placeholders for them.
+    """Returns the result, a link to the backward pass, and the three prepared gradients or placeholders for them.
 
-    The gradients are right up to that scale: the backward pass multiplies them by it and by the upstream gradient.
-    That of a loss for each token needs no scale. Without `keeps_gradients` they are the caller's to multiply.
+    A sum's link is a scale: the backward pass multiplies the gradients by it and by the upstream gradient. Any other
+    has room for each row's statistics. Without `keeps_gradients` the gradients are the caller's to multiply.
     """
     head: Head = task.logits
     preparing = for_preparing(task)
@@ -81,21 +87,25 @@ def forward(task: ChunkedTask, keeps_gradients: bool = True) -> tuple[Any, ...]:
     unweighted = unweighted_rows(task, rows) if has_weights and isinstance(task, Readout) else None
     receipt = ownership.Receipt(valid_count=None if rows.has_ignored else rows.count)
     receipt.turn = head.weight.data_ptr() if head.gradient_dtypes[1] and keeps_gradients else None
+    link = None
     if preparing and ownership.is_free(receipt.turn):
         losses, gradient_scale, prepared = _prepare(preparing, rows)
         receipt.is_prepared, receipt.is_read_only = keeps_gradients, is_captured(gradient_scale.get_device())
+        link = gradient_scale if task.sums else None
     else:
-        losses = Sweeps(preparing or task, rows).losses()
-        gradient_scale = losses.new_ones(())
-        prepared = as_prepared(task, head.hidden.dtype).gradients(_placeholder)
-    ownership.attach(receipt, gradient_scale)
+        sweeps = sweeps_for(preparing or task, rows)
+        losses, prepared = sweeps.losses(), as_prepared(task, head.hidden.dtype).gradients(_placeholder)
+        if sweeps.statistics is not None and head.gradient_dtypes[1] and not task.sums:
+            link, receipt.has_statistics = rows.spread(sweeps.statistics, head.shape[:-1]), True
+    link = losses.new_ones(link_shape(task)) if link is None else link
+    ownership.attach(receipt, link)
     if isinstance(task, Readout):
         stats = rows.spread(losses, head.shape[:-1])
         if unweighted:
             stats += unweighted.spread(_without_gradient(task, unweighted), head.shape[:-1])
-        return task.results(stats), gradient_scale, *prepared
+        return task.results(stats), link, *prepared
     result = losses.sum() if task.sums else rows.spread(losses, head.shape[:-1])
-    return _divided(result, task).to(task.dtype), gradient_scale, *prepared
+    return _divided(result, task).to(task.dtype), link, *prepared
 
 
 @naming_the_budget
@@ -107,26 +117,30 @@ def statistics(task: Readout) -> Tensor:
 
 def _without_gradient(task: Readout, rows: Rows) -> Tensor:
     """Plans for no gradient, so that it fits the budget while other rows' gradients are held."""
-    return Sweeps(replace(task, logits=task.logits.with_gradients([False] * 3)), rows).losses()
+    return sweeps_for(replace(task, logits=task.logits.with_gradients([False] * 3)), rows).losses()
 
 
 @naming_the_budget
-def backward(task: ChunkedTask, upstream: Tensor | None, gradient_scale: Tensor, prepared: Gradients) -> Gradients:
+def backward(task: ChunkedTask, upstream: Tensor | None, link: Tensor, prepared: Gradients) -> Gradients:
     """A readout that does not sum has its upstream gradients as its weights, and no `upstream`."""
-    receipt, preparing = ownership.receipt_of(gradient_scale), for_preparing(task)
-    upstream = gradient_scale if upstream is None else upstream.to(compute_dtype(task.dtype))
-    if preparing and prepared and not task.sums:
+    receipt, preparing = ownership.receipt_of(link), for_preparing(task)
+    upstream = link.new_ones(()) if upstream is None else upstream.to(compute_dtype(task.dtype))
+    if preparing and task.sums:
+        return _times_one_factor(task, preparing, upstream, link, prepared)
+    if preparing and prepared:
         if not receipt.is_prepared:
             prepared = _prepare(preparing, valid_rows(task, receipt.valid_count))[2]
         return _row_by_row(task, task.weights[0] if isinstance(task, Readout) else upstream, prepared[0]), None, None
-    if isinstance(task, Readout) and not (preparing and task.sums):
-        rows = gradient_rows(task)
-        return Sweeps(task, rows).gradients(_each_row(upstream, rows))[1]
-    if not (preparing and task.sums):
-        rows = valid_rows(task, receipt.valid_count)
-        scale = _divided(upstream, task)
-        return Sweeps(task, rows).gradients(_each_row(scale, rows) if task.sums else rows.of(scale))[1]
+    rows = gradient_rows(task, None if isinstance(task, Readout) else receipt.valid_count)
+    upstream = _divided(upstream, task)
+    sweeps = sweeps_for(task, rows, link if receipt.has_statistics else None)
+    return sweeps.gradients(rows.of(upstream) if upstream.ndim else _each_row(upstream, rows))[1]
 
+
+def _times_one_factor(
+    task: ChunkedTask, preparing: ChunkedTask, upstream: Tensor, gradient_scale: Tensor, prepared: Gradients
+) -> Gradients:
+    receipt = ownership.receipt_of(gradient_scale)
     if receipt.is_prepared:
         owned = not receipt.is_read_only and not is_captured(upstream.get_device()) and receipt.take()
     else:
@@ -169,7 +183,7 @@ def _prepare(task: ChunkedTask, rows: Rows) -> tuple[Tensor, Tensor, Gradients]:
     if isinstance(task, CrossEntropy) and task.logits.hidden.dtype is torch.float16 and rows.count:
         own_scale = (_FP16_PEAK / _largest_gradient(task, gradient_scale)).clamp(max=2.0**80).log2().floor().exp2()
         scale, gradient_scale = own_scale, scale / own_scale
-    losses, gradients = Sweeps(task, rows).gradients(_each_row(scale, rows))
+    losses, gradients = sweeps_for(task, rows).gradients(_each_row(scale, rows))
     if not task.sums and task.logits.hidden.dtype is torch.float16:
         gradients[0].mul_(gradient_scale)
     return losses, gradient_scale, gradients

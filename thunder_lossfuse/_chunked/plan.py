@@ -11,6 +11,7 @@ import torch
 from thunder_lossfuse._chunked.products import suits_gemm
 from thunder_lossfuse._chunked.rows import Rows
 from thunder_lossfuse._core.tasks import Head, Tensor, compute_dtype
+from thunder_lossfuse._kernels.head import TILE_CLASSES
 
 # A row of logits takes a multiple of this many elements, so that each starts at a cache line whatever V is.
 _LINE = 128
@@ -23,6 +24,8 @@ _MOST_NARROW_CHUNKS = 3
 _STRETCH = 1.5  # of the default chunk, where that spares the fp32 sum
 _BUFFER_STEP = 512  # rows
 _TEACHER_PARTS = 4  # without a budget, a teacher's logits are made for a part of a chunk at a time
+# With the softmax inside the GEMM, a walk that needs no whole row of logits takes more rows, and then few classes.
+_ROWS_OF_BLOCKS, _CLASSES_OF_BLOCKS = 4, 2  # times a default chunk's rows
 
 
 @dataclass(frozen=True)
@@ -78,8 +81,8 @@ def teacher_rows(head: Head, size: int) -> int:
     return size if head.budget else _evenly(size, math.ceil(most))
 
 
-def chunks(head: Head, rows: Rows, teacher: Tensor | None) -> Chunks:
-    """Plans chunks of whole rows. If the weight gradient's sum does not fit beside them, `blocks` must follow."""
+def chunks(head: Head, rows: Rows, teacher: Tensor | None, in_gemm: bool = False) -> Chunks:
+    """Plans chunks of whole rows. If the weight gradient's sum does not fit beside them, blocks must make it."""
     dtype, budget, count = head.gradient_dtypes[1], head.budget, rows.count
     sum_dtype, default = dtype and compute_dtype(dtype), _DEFAULT_ROWS[head.device.type]
     if budget is None:
@@ -88,6 +91,8 @@ def chunks(head: Head, rows: Rows, teacher: Tensor | None) -> Chunks:
         return Chunks(_evenly(count, default), sum_dtype)
 
     logit_bytes, state_bytes = _bytes(head, rows, head.gradient_dtypes[0], teacher)
+    if in_gemm:  # beside the states are their scaled copy, and then their gradient in fp32
+        state_bytes = _sums_bytes(head, rows) + 4 * head.hidden.shape[-1]
     row_bytes = padded(head.shape[-1]) * logit_bytes + state_bytes
     size = budget // row_bytes
     if dtype is None or count <= _MOST_NARROW_CHUNKS * size:
@@ -111,6 +116,40 @@ def blocks(head: Head, rows: Rows, teacher: Tensor | None) -> Blocks:
     class_bytes = size * logit_bytes + (0 if sum_dtype is dtype else head.weight.shape[1] * sum_dtype.itemsize)
     classes = (budget - size * state_bytes) // class_bytes // _LINE * _LINE
     return Blocks(size, min(max(classes, _LINE), padded(head.shape[-1])), sum_dtype)
+
+
+def rows_without_logits(head: Head, rows: Rows) -> int:
+    """Says how many rows a GEMM takes at once if it keeps only their sums of exponentials."""
+    default = _ROWS_OF_BLOCKS * _DEFAULT_ROWS[head.device.type]
+    return _evenly(rows.count, min(default, head.budget // _sums_bytes(head, rows)) if head.budget else default)
+
+
+def blocks_in_gemm(head: Head, rows: Rows) -> Blocks | None:
+    """Plans blocks of many rows and few classes, which give all the gradients in one walk, if they fit the budget."""
+    dtype, (classes, width), default = head.gradient_dtypes[1], head.weight.shape, _DEFAULT_ROWS[head.device.type]
+    assert dtype is not None
+    if head.budget is None:
+        size = _evenly(rows.count, _ROWS_OF_BLOCKS * default)
+        is_narrow = rows.count <= _MOST_NARROW_CHUNKS * size
+        return Blocks(size, _whole_tiles(classes, _CLASSES_OF_BLOCKS * default), dtype if is_narrow else torch.float32)
+    itemsize = head.hidden.itemsize
+    state_bytes = width * (itemsize * rows.are_copied(head.hidden) + 4 * (head.gradient_dtypes[0] is not None))
+    size = _evenly(rows.count, head.budget // (2 * max(state_bytes, TILE_CLASSES * itemsize)))
+    most_classes = (head.budget - size * state_bytes) // (size * itemsize)
+    if most_classes < TILE_CLASSES or rows.count > _MOST_NARROW_CHUNKS * size:
+        return None
+    return Blocks(size, _whole_tiles(classes, most_classes), dtype)
+
+
+def _whole_tiles(classes: int, most: int) -> int:
+    tiles = -(-classes // TILE_CLASSES)
+    return math.ceil(tiles / math.ceil(tiles / max(1, most // TILE_CLASSES))) * TILE_CLASSES
+
+
+def _sums_bytes(head: Head, rows: Rows) -> int:
+    """A row holds a sum for each tile of classes, and perhaps a copy of its hidden state."""
+    classes, width = head.weight.shape
+    return 4 * -(-classes // TILE_CLASSES) + width * head.hidden.itemsize * rows.are_copied(head.hidden)
 
 
 def parts(count: int, size: int) -> list[slice]:

@@ -41,10 +41,11 @@ def weight_gradient(gradient: Tensor, states: Tensor, out: Tensor, adds: bool) -
         _multiply(gradient[:, part].T, states, out[part], adds)
 
 
-def states_gradient(gradient: Tensor, weight: Tensor, out: Tensor) -> Tensor:
+def states_gradient(gradient: Tensor, weight: Tensor, out: Tensor, adds: bool = False) -> Tensor:
+    """It `adds` only to an fp32 sum."""
     total = torch.empty_like(out, dtype=torch.float32) if _is_widened(gradient) and out.itemsize < 4 else out
     for number, part in enumerate(_class_parts(gradient, weight.shape[1])):
-        _multiply(gradient[:, part], weight[part], total, adds=number > 0)
+        _multiply(gradient[:, part], weight[part], total, adds=adds or number > 0)
     return out if total is out else out.copy_(total)
 
 

@@ -32,8 +32,11 @@ class Rows:
 
     def of(self, values: Tensor) -> Tensor:
         """Picks the values of the rows that take part from a tensor in the labels' shape."""
-        flat = values.reshape(-1)
-        return flat.contiguous() if self.index is None else flat.index_select(0, self.index)
+        return self.among(values.reshape(-1))
+
+    def among(self, values: Tensor) -> Tensor:
+        """As `of`, from a tensor whose first dimension has all rows."""
+        return values.contiguous() if self.index is None else values.index_select(0, self.index)
 
     def spread(self, values: Tensor, shape: Shape) -> Tensor:
         """Undoes `of`, with zeros for the other rows. A row may have several values."""
@@ -80,13 +83,17 @@ def _is_weighted(task: Readout) -> Tensor:
     return is_weighted if task.valid is None else is_weighted & task.valid
 
 
+def is_small(head: Head) -> bool:
+    """Whether its GEMMs take less time than the host needs to launch them."""
+    return head.hidden.numel() * len(head.weight) < _LEAST_WORK_FOR_A_SYNC
+
+
 def _chosen(head: Head, mask: Tensor | None, count: int | None = None, labels: Tensor | None = None) -> Rows:
     """A CUDA graph allows no sync, and a small GEMM is not worth one, so there all rows take part."""
     total = math.prod(head.shape[:-1])
     if mask is None:
         return Rows(total, None)
-    is_small = head.uses_kernels and total * head.weight.numel() < _LEAST_WORK_FOR_A_SYNC
-    if is_small or is_captured(mask.get_device()):
+    if (head.uses_kernels and is_small(head)) or is_captured(mask.get_device()):
         return Rows(total, None, has_ignored=True)
     if total in (0, count):
         return Rows(total, None)

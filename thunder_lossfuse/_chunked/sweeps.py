@@ -43,6 +43,8 @@ class Sweeps:
     If the head is a shard of the classes, `stats` are the statistics of the whole rows.
     """
 
+    statistics = None  # it leaves none for a later walk
+
     def __init__(self, task: ChunkedTask, rows: Rows, stats: Tensor | None = None) -> None:
         head: Head = task.logits
         self._parameters = head.weight, head.bias  # that make a chunk's logits
@@ -71,16 +73,8 @@ class Sweeps:
         if not rows.count:
             return self.losses(), head.gradients(lambda operand, dtype: operand.new_zeros(operand.shape, dtype=dtype))
         chunks = plan.chunks(head, rows, self._teacher)
-        hidden_dtype, weight_dtype, bias_dtype = head.gradient_dtypes
-        for_hidden = for_weight = for_bias = None
-        if hidden_dtype:
-            for_hidden = self._new(head.hidden.shape, hidden_dtype)
-            if rows.index is not None:
-                for_hidden.zero_()
-        if chunks.sum_dtype:
-            for_weight = self._new(head.weight.shape, chunks.sum_dtype)
-        if bias_dtype:  # as the weight gradient for states of ones: torch's column sum takes memory of its own
-            for_bias = self._new((head.shape[-1], products.ALIGNMENT), compute_dtype(bias_dtype))
+        _, weight_dtype, bias_dtype = head.gradient_dtypes
+        for_hidden, for_weight, for_bias = empty_sums(head, rows, chunks.sum_dtype)
         losses, *for_blocks = self._by_rows(chunks.rows, upstream, (for_hidden, for_weight, for_bias))
         if weight_dtype:
             for_weight = self._by_classes(upstream, *for_blocks) if for_weight is None else for_weight.to(weight_dtype)
@@ -167,6 +161,19 @@ class Sweeps:
 
     def _new(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return self._head.hidden.new_empty(shape, dtype=dtype)
+
+
+def empty_sums(head: Head, rows: Rows, sum_dtype: torch.dtype | None) -> Gradients:
+    """Allocates what the GEMMs write for each gradient."""
+    new, (hidden_dtype, _, bias_dtype) = head.hidden.new_empty, head.gradient_dtypes
+    for_hidden = for_weight = for_bias = None
+    if hidden_dtype:
+        for_hidden = (new if rows.index is None else head.hidden.new_zeros)(head.hidden.shape, dtype=hidden_dtype)
+    if sum_dtype:
+        for_weight = new(head.weight.shape, dtype=sum_dtype)
+    if bias_dtype:  # as the weight gradient for states of ones: torch's column sum takes memory of its own
+        for_bias = new((head.shape[-1], products.ALIGNMENT), dtype=compute_dtype(bias_dtype))
+    return for_hidden, for_weight, for_bias
 
 
 def _padded(operand: Tensor) -> Tensor:

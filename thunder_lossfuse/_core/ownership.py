@@ -1,4 +1,4 @@
-"""Who holds the gradients that a forward pass has prepared. It decides only time and memory, never a result.
+"""Who holds the gradients that a forward pass has prepared. It decides time and memory, and at most a rounding.
 
 This is global for two reasons. A trace, a checkpoint and a saved-tensor hook carry nothing but tensors from a forward
 pass to its backward pass, so a receipt is found by the storage of one of them. And losses that know nothing of each
@@ -20,6 +20,7 @@ class Receipt:
     turn: Hashable = None  # of the losses with the same one, only one at a time prepares
     is_read_only: bool = False  # a CUDA graph writes the gradients again at each replay
     valid_count: int | None = None  # of the rows, which spares the backward pass a host sync
+    has_statistics: bool = False  # the saved tensor holds those of the rows, which spares it their exponentials
 
     def take(self) -> bool:
         """Whether the caller may overwrite the gradients and hand them out. It is true at most once."""

@@ -91,7 +91,7 @@ def _deferred(settings: Settings, hidden: Tensor, weight: Tensor, bias: Tensor |
     except RuntimeError:  # eager says it better
         return None
     detached = [None if each is None else each.detach() for each in given]
-    head = head_of(detached, dtype, settings.memory_budget, hidden.is_cuda).with_gradients(wanted)
+    head = head_of(detached, dtype, settings.memory_budget, eligibility.uses_kernels(hidden)).with_gradients(wanted)
     with torch_internals.without_subclass_functions():
         call = Call(Operands(head, given, settings.weight_is_freed), journal, trains)
         return layers.stand_in(DeferredLogits, call, *given)

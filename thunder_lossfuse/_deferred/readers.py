@@ -156,7 +156,7 @@ class ClassLoss:
         head = self._head
         operands = replace(head.operands(), rounding=self._rounding)
         task = replace(self._task, logits=operands if trains else operands.with_gradients([False] * 3))
-        result, self._scale, *self._prepared = passes.forward(task)
+        result, self._link, *self._prepared = passes.forward(task)
         head.reads += 1
         _note(name, [self._logits], {self._logits.root: head})
         return result if task.sums else self._logits.to_operand_rows(result).contiguous()
@@ -174,4 +174,4 @@ class ClassLoss:
     def _gradients(self, upstream: Tensor) -> Gradients:
         task = replace(self._task, logits=replace(self._head.operands(compares=False), rounding=self._rounding))
         upstream = upstream if task.sums else self._logits.to_root_rows(upstream)
-        return passes.backward(task, upstream, self._scale, tuple(self._prepared))
+        return passes.backward(task, upstream, self._link, tuple(self._prepared))

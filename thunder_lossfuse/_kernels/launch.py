@@ -90,7 +90,7 @@ def _signature(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.get_device(), alignment, tensor.is_neg()
 
 
-def _is_lazy(tensor: torch.Tensor) -> bool:
+def is_lazy(tensor: torch.Tensor) -> bool:
     """Whether its memory does not hold its values: a pending negation, or autograd's zeros, which have no memory."""
     return tensor.is_neg() or not (tensor.data_ptr() or tensor.is_meta)
 
@@ -115,7 +115,7 @@ class _Plan:
                 raise RuntimeError(f"Expected all tensors to be on {self._device}, but {name} is on {each.device}")
         self._new = [(name, each.shape, each.stride(), each.dtype) for name, each in tensors.items() if each.is_meta]
 
-        copied = {name for name, each in tensors.items() if _is_lazy(each)}
+        copied = {name for name, each in tensors.items() if is_lazy(each)}
         copied |= {name for name, each in vectors.items() if not each.is_contiguous()}
         read_bytes = sum(operand.tensor.itemsize for operand in operands.values() if not operand.is_output)
         settings = launch.job[0].tensor.shape, launch.dim, read_bytes, launch.passes, launch.dtype, self._device

@@ -25,11 +25,11 @@ class _InChunks(Loss):
         return replace(task, logits=task.logits.with_gradients(wanted[:3]))
 
     def forward(self, task: ChunkedTask, wanted: Sequence[bool], in_operator: bool = True) -> Tensors:
-        found, scale, *prepared = passes.forward(task, keeps_gradients=not in_operator)
+        found, link, *prepared = passes.forward(task, keeps_gradients=not in_operator)
         prepared = prepared if not in_operator or passes.for_preparing(task) else []
         if isinstance(task, CrossEntropy):
-            return found.detach(), scale, *prepared  # autograd would forbid writes to a view
-        return (found[0] * task.weights[0]).sum() if task.sums else found[0], scale, *prepared
+            return found.detach(), link, *prepared  # autograd would forbid writes to a view
+        return (found[0] * task.weights[0]).sum() if task.sums else found[0], link, *prepared
 
     def backward(self, task: Any, wanted: Sequence[bool], upstream: Tensor, stats: Tensor, *prepared: Any) -> Tensors:
         if isinstance(task, Readout) and not task.sums:
@@ -45,7 +45,8 @@ class _InChunks(Loss):
 
     def empty_outputs(self, task: ChunkedTask, wanted: Sequence[bool]) -> Tensors:
         preparing, hidden = passes.for_preparing(task), task.logits.hidden
-        results = [hidden.new_empty(shape, dtype=task.dtype) for shape in (() if task.sums else hidden.shape[:-1], ())]
+        shapes = () if task.sums else hidden.shape[:-1], passes.link_shape(task)
+        results = [hidden.new_empty(shape, dtype=task.dtype) for shape in shapes]
         return *results, *(self.empty_gradients(preparing, wanted) if preparing else ())
 
     def empty_gradients(self, task: ChunkedTask, wanted: Sequence[bool], *_: Tensor) -> Tensors:

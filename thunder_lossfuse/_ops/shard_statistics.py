@@ -94,7 +94,7 @@ def _gradients(task: Readout, stats: Tensor, uses_kernels: bool) -> tuple[Any, .
             return logits.gradients(lambda operand, dtype: operand.new_zeros(operand.shape, dtype=dtype))
         # The logits must be the forward pass's, and the number of rows decides how a bias is rounded into them.
         rows, flat = (gradient_rows if logits.bias is None else valid_rows)(task), stats.view(-1, stats.shape[-1])
-        sweeps = Sweeps(task, rows, flat if rows.index is None else flat[rows.index])
+        sweeps = Sweeps(task, rows, rows.among(flat))
         return sweeps.gradients(flat.new_ones(rows.count))[1]
     if not logits.numel():
         return (torch.zeros_like(logits),)

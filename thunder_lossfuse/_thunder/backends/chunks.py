@@ -16,7 +16,7 @@ from thunder_lossfuse._thunder.backends.kernels import keywords, register
 from thunder_lossfuse._thunder.traces.primitives import Backward, proxy_like
 
 _HEAD = [field.name for field in fields(Head)]
-_OWN = ("upstream", "gradient_scale", "prepared")
+_OWN = ("upstream", "link", "prepared")
 
 
 def _with_task(kind: type, function: Callable[..., Any], /, **named: Any) -> Any:
@@ -46,7 +46,7 @@ def _forward_meta(task: ChunkedTask) -> tuple[Tensor, ...]:
     else:
         result = empty(() if task.sums else rows, task.dtype)
     prepared = passes.as_prepared(task, torch_dtype(task.logits.hidden)).gradients(_like)
-    return result, empty((), compute_dtype(task.dtype)), *prepared
+    return result, empty(passes.link_shape(task), compute_dtype(task.dtype)), *prepared
 
 
 def _backward_meta(task: ChunkedTask, *_: Any) -> tuple[TensorProxy | None, ...]:
@@ -64,8 +64,8 @@ FORWARDS, BACKWARDS = map(frozenset, zip(*_OPERATIONS.values(), strict=True))
 def trace(task: ChunkedTask) -> tuple[Any, Backward]:
     """Asks for every gradient. `passes.wanted_gradients` withdraws those that nothing reads."""
     run_forward, run_backward = _OPERATIONS[type(task)]
-    result, gradient_scale, *prepared = run_forward(**_keywords(task))
-    backward = partial(run_backward, gradient_scale=gradient_scale, prepared=tuple(prepared))
+    result, link, *prepared = run_forward(**_keywords(task))
+    backward = partial(run_backward, link=link, prepared=tuple(prepared))
     if isinstance(task, Readout):
         return result, lambda weights, factor: backward(**_keywords(replace(task, weights=weights)), upstream=factor)
     return result, lambda upstream: backward(**_keywords(task), upstream=upstream)

@@ -26,7 +26,7 @@ def without_unread_gradients(bsyms: Sequence[BoundSymbol]) -> list[BoundSymbol]:
 
 
 def _link(bsym: BoundSymbol) -> str:
-    link = bsym.args[1] if bsym.sym is eager_call.BACKWARD else bsym.kwargs.get("gradient_scale", bsym.output[1])
+    link = bsym.args[1] if bsym.sym is eager_call.BACKWARD else bsym.kwargs.get("link", bsym.output[1])
     return getattr(link, "name", "")
 
 

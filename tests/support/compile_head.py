@@ -1,0 +1,84 @@
+"""Compiles the head's kernels for an H100 that need not be there, and prints what their binaries show.
+
+Real calls of `functional` go through Triton's own launcher, so each binary that a user would wait for is counted.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from thunder_lossfuse import functional
+from thunder_lossfuse._chunked import choice, passes, plan, rows
+
+WIDTH, CLASSES = 896, 1003
+
+
+def train(tokens, ignored=0.0, bias=False, trains=(True, True), **options):
+    hidden, weight = (
+        torch.zeros(size, WIDTH, dtype=torch.bfloat16, requires_grad=is_trained)
+        for size, is_trained in zip((tokens, CLASSES), trains, strict=True)
+    )
+    labels = torch.zeros(tokens + 1, dtype=torch.int64)[tokens % 2 :][:tokens]  # at changing alignments
+    labels[: int(ignored * tokens)] = -100
+    linear_bias = torch.zeros(CLASSES, dtype=torch.bfloat16, requires_grad=True) if bias else None
+    loss = functional.linear_cross_entropy(hidden, weight, labels, linear_bias=linear_bias, **options)
+    if loss.requires_grad:
+        loss.sum().backward()
+
+
+def with_new_row_counts():
+    for tokens, ignored in ((64, 0.0), (1, 0.0), (33, 0.5), (160, 0.1), (257, 0.0)):
+        train(tokens, ignored)
+        train(tokens, ignored, reduction="none")
+
+
+CASES = {
+    "mean": lambda: train(32),
+    "each token": lambda: train(32, reduction="none"),
+    "new row counts": with_new_row_counts,
+    "frozen": lambda: train(32, trains=(True, False), reduction="none"),
+    "options": lambda: train(32, bias=True, softcap=30.0, weight=torch.ones(CLASSES)),
+}
+
+
+def described(binary):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    stack = int(re.search(r"STACK:(\d+)", usage)[1])
+    return {"name": binary.name, "ptx": binary.asm["ptx"], "shared": binary.metadata.shared, "stack": stack}
+
+
+def compile_all():
+    """Returns the binaries that each case adds."""
+    built, stock_run = {}, triton.JITFunction.run
+
+    def compile_only(kernel, *args, warmup, **kwargs):
+        binary = stock_run(kernel, *args, warmup=True, **kwargs)
+        built[binary.hash] = binary
+
+    target = GPUTarget("cuda", 90, 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
+    )
+    triton.JITFunction.run, functional.uses_kernels = compile_only, lambda tensor: True
+    passes.rescaled = lambda prepared, factor, dtype, *_: prepared.to(dtype)
+    choice.WIDEST_IN_GEMM[None], rows._LEAST_WORK_FOR_A_SYNC, plan._DEFAULT_ROWS["cpu"] = WIDTH, 0, 64
+    report = {}
+    for name, case in CASES.items():
+        before = len(built)
+        case()
+        report[name] = list(built.values())[before:]
+    return report
+
+
+if __name__ == "__main__":
+    json.dump({name: [*map(described, binaries)] for name, binaries in compile_all().items()}, sys.stdout)

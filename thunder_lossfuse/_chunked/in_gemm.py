@@ -1,0 +1,158 @@
+"""The walks with the softmax inside the logits' GEMM, in which no pass reads or writes the logits."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thunder_lossfuse._chunked import plan, products
+from thunder_lossfuse._chunked.rows import Rows, with_vectors
+from thunder_lossfuse._chunked.sweeps import Gradients, empty_sums
+from thunder_lossfuse._core.tasks import FIRST_VALUE_COLUMN, ChunkedTask, CrossEntropy, Head, Readout
+from thunder_lossfuse._kernels.head import LOGIT, SHIFT, STATISTICS, TOTAL
+from thunder_lossfuse._kernels.head.product import Product
+from thunder_lossfuse._kernels.head.rows import RowWork, Targets
+from thunder_lossfuse._kernels.launch import is_lazy
+
+
+class SweepsInGemm:
+    """Does what `Sweeps` does, for the tasks that `choice` admits.
+
+    `statistics` are those of the rows that take part. `losses` leaves them, and they spare `gradients` a GEMM.
+    """
+
+    def __init__(self, task: ChunkedTask, rows: Rows, statistics: Tensor | None = None) -> None:
+        head: Head = task.logits
+        self._head, self._rows, self.statistics = replace(head, bias=_readable(head.bias)), rows, statistics
+        task = task if rows.has_ignored else replace(task, valid=None)
+        self._task = task = with_vectors(task, lambda values: _readable(rows.of(values)))
+        labels, label_weights = (task.labels[0], None) if isinstance(task, Readout) else (task.label, task.label_weight)
+        assert labels is not None
+        self._targets = Targets(labels, label_weights, task.valid, task.valid)
+
+    def losses(self) -> Tensor:
+        losses, self.statistics = self._new(self._rows.count), self._new(self._rows.count, STATISTICS)
+        for part in plan.parts(self._rows.count, plan.rows_without_logits(self._head, self._rows)):
+            states, statistics = self._states(part), self.statistics[part]
+            work = self._work(states, part)
+            sums = self._product(states, part).exponentials(statistics, work.start(statistics), None)
+            work.settle(statistics, sums, losses[part], None)
+            del states, work, sums
+        return self._as_asked(losses, self.statistics)
+
+    def gradients(self, upstream: Tensor) -> tuple[Any, Gradients]:
+        """Returns no losses if it was given the statistics."""
+        head, rows, upstream = self._head, self._rows, self._for_cross_entropy(_readable(upstream))
+        chunks, (_, weight_dtype, bias_dtype) = plan.chunks(head, rows, None, in_gemm=True), head.gradient_dtypes
+        wants_blocks = weight_dtype is not None and (self.statistics is not None or chunks.sum_dtype is None)
+        blocks = plan.blocks_in_gemm(head, rows) if wants_blocks else None
+        losses = None
+        if blocks is None:
+            losses, (for_hidden, for_weight, for_bias) = self._by_rows(chunks, upstream)
+        else:
+            if self.statistics is None:
+                losses = self.losses()
+            for_hidden, for_weight, for_bias = self._by_classes(blocks, upstream)
+        for_bias = bias_dtype and for_bias.sum(1).to(bias_dtype)
+        return losses, (for_hidden, weight_dtype and for_weight.to(weight_dtype), for_bias)
+
+    def _by_rows(self, chunks: plan.Chunks, upstream: Tensor) -> tuple[Tensor, Gradients]:
+        """Three GEMMs. A chunk holds exponentials, and each row's factor goes into the small operands."""
+        head, rows, classes = self._head, self._rows, self._head.shape[-1]
+        for_hidden, for_weight, for_bias = gradients = empty_sums(head, rows, chunks.sum_dtype)
+        losses, statistics = self._new(rows.count), self._new(rows.count, STATISTICS)
+        buffer = head.hidden.new_empty(plan.buffer_rows(head, rows, chunks.rows), plan.padded(classes))
+        for part in plan.parts(rows.count, chunks.rows):
+            states, own = self._states(part), statistics[part]
+            work, chunk = self._work(states, part), plan.part_of(buffer, len(states), classes)
+            sums = self._product(states, part).exponentials(own, work.start(own), chunk)
+            scaled_states = None if for_weight is None else torch.empty_like(states)
+            scaled_ones = None if for_bias is None else states.new_empty(len(states), products.ALIGNMENT)
+            for_head = () if for_weight is None and for_bias is None else (chunk, scaled_states, scaled_ones)
+            coefficients = work.settle(own, sums, losses[part], upstream[part], *for_head)
+            if scaled_states is not None:
+                products.weight_gradient(chunk, scaled_states, for_weight, adds=part.start > 0)
+            if scaled_ones is not None:
+                products.weight_gradient(chunk, scaled_ones, for_bias, adds=part.start > 0)
+            del sums, scaled_states, for_head
+            total = (
+                None if for_hidden is None else products.states_gradient(chunk, head.weight, self._new(*states.shape))
+            )
+            work.finish(coefficients, total, gradients, rows.index, part.start)
+            del states, work, total
+        return self._as_asked(losses, statistics), gradients
+
+    def _by_classes(self, blocks: plan.Blocks, upstream: Tensor) -> Gradients:
+        """Three GEMMs, given the statistics. A block holds the logits' gradient, for many rows and few classes."""
+        head, rows = self._head, self._rows
+        assert self.statistics is not None
+        for_hidden, for_weight, for_bias = empty_sums(head, rows, blocks.sum_dtype)
+        buffer = head.hidden.new_empty(plan.buffer_rows(head, rows, blocks.rows), blocks.classes)
+        for part in plan.parts(rows.count, blocks.rows):
+            states, statistics = self._states(part), self.statistics[part]
+            work, total = self._work(states, part), None if for_hidden is None else self._new(*states.shape)
+            coefficients = work.settle(statistics, None, None, upstream[part])
+            assert coefficients is not None
+            ones = None if for_bias is None else states.new_ones(len(states), products.ALIGNMENT)
+            for classes in plan.parts(head.shape[-1], blocks.classes):
+                block = buffer[: len(states), : classes.stop - classes.start]
+                self._product(states, part, classes).gradient(statistics, coefficients, block)
+                products.weight_gradient(block, states, for_weight[classes], adds=part.start > 0)
+                if ones is not None:
+                    products.weight_gradient(block, ones, for_bias[classes], adds=part.start > 0)
+                if total is not None:
+                    products.states_gradient(block, head.weight[classes], total, adds=classes.start > 0)
+            if total is not None:
+                work.finish(None, total, (for_hidden, None, None), rows.index, part.start)
+            del states, work, total
+        return for_hidden, for_weight, None if for_bias is None else for_bias[:, :1]
+
+    def _for_cross_entropy(self, upstream: Tensor) -> Tensor:
+        """A log-probability is a negative cross-entropy. A row whose weight is 0 has a gradient of exactly 0."""
+        task = self._task
+        if isinstance(task, CrossEntropy):
+            return upstream
+        (weights,) = (task.weights[each.weight] for each in task.statistics if each.weight is not None)
+        if self._rows.has_ignored:
+            self._targets = self._targets._replace(
+                active=weights != 0 if task.valid is None else (weights != 0) & task.valid
+            )
+        return upstream * -weights.float()
+
+    def _as_asked(self, losses: Tensor, statistics: Tensor) -> Tensor:
+        """Returns a readout's columns. Those before its values are for the walks that read logits."""
+        task = self._task
+        if not isinstance(task, Readout):
+            return losses
+        columns = losses.new_zeros(len(losses), task.columns)
+        for column, each in zip(columns.unbind(1)[FIRST_VALUE_COLUMN:], task.statistics, strict=True):
+            if each.name == "logsumexp":
+                shift = statistics[:, SHIFT]
+                torch.where(shift == torch.inf, shift, shift + statistics[:, TOTAL].log(), out=column)
+            elif each.name == "logit":
+                column.copy_(statistics[:, LOGIT])
+            else:
+                column.sub_(losses)
+        return columns if task.valid is None else columns.masked_fill_(~task.valid[:, None], 0)
+
+    def _states(self, part: slice) -> Tensor:
+        return self._rows.states(self._head.hidden, part)
+
+    def _work(self, states: Tensor, part: slice) -> RowWork:
+        targets = Targets._make(None if each is None else each[part] for each in self._targets)
+        return RowWork(states, self._head.weight, self._head.bias, targets, self._task.scaling)
+
+    def _product(self, states: Tensor, part: slice, classes: slice = slice(0, None)) -> Product:
+        weight, bias = self._head.weight[classes], None if self._head.bias is None else self._head.bias[classes]
+        return Product(states, weight, bias, self._targets.labels[part], self._task.scaling, classes.start)
+
+    def _new(self, *shape: int) -> Tensor:
+        return self._head.hidden.new_empty(shape, dtype=torch.float32)
+
+
+def _readable(vector: Any) -> Any:
+    """The kernels read its memory as it is."""
+    if vector is None or (vector.is_contiguous() and not is_lazy(vector)):
+        return vector
+    return torch.empty(vector.shape, dtype=vector.dtype, device=vector.device).copy_(vector)

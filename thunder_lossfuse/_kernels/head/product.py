@@ -1,0 +1,160 @@
+"""The logits' GEMM, whose epilogue takes the exponentials. It needs Hopper's tensor descriptors."""
+
+import math
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from thunder_lossfuse._core.tasks import Scaling
+from thunder_lossfuse._kernels import head
+from thunder_lossfuse._kernels.head.shared import (
+    COEFFICIENTS,
+    FACTOR,
+    FIRST_SHIFT,
+    REMAINDER,
+    SHIFT,
+    STATISTICS,
+    launch,
+    scaled,
+    scaling_of,
+    slope,
+)
+from thunder_lossfuse._kernels.logits import INF, exp
+
+_TILE_WIDTH, _WARPS, _STAGES = 64, 8, 3
+_GROUP = tl.constexpr(16)  # tiles of rows that go through the classes together, so that their states stay in the cache
+# Between a logit and its row's shift. e then stays below 2^60, which leaves bf16 and fp32 the range for its sum, and
+# for small gradients divided by that.
+_WIDEST_GAP = tl.constexpr(41.5)
+_SUSPECT_SUM = tl.constexpr(math.exp(_WIDEST_GAP.value) / 2)
+
+
+@triton.jit(
+    do_not_specialize=["rows", "classes", "first_class", "is_retry"],
+    do_not_specialize_on_alignment=["bias", "labels", "statistics", "coefficients", "sums", "overflowed"],
+)
+def head_product(
+    states: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    bias: tl.tensor,
+    labels: tl.tensor,
+    rows: tl.int32,
+    classes: tl.int32,
+    first_class: tl.int32,
+    width: tl.constexpr,
+    scale: tl.tensor,
+    cap: tl.tensor,
+    statistics: tl.tensor,
+    is_retry: tl.int32,
+    overflowed: tl.tensor = None,
+    sums: tl.tensor = None,
+    coefficients: tl.tensor = None,
+    out: tl.tensor_descriptor = None,
+) -> None:
+    """With `coefficients` it writes the gradient, with `sums` the exponentials, and otherwise it raises shifts.
+
+    Each program stays on its multiprocessor, and loads the next tile's operands during a tile's epilogue. Triton 3.6
+    fails to flatten the loops if the epilogue has a branch.
+    """
+    tile_rows: tl.constexpr = states.block_shape[0]
+    tile_classes: tl.constexpr = weight.block_shape[0]
+    row_tiles, class_tiles = tl.cdiv(rows, tile_rows), tl.cdiv(classes, tile_classes)
+    tiles, shifts = row_tiles * class_tiles, statistics + (SHIFT if coefficients is not None else FIRST_SHIFT)
+    if overflowed is not None:
+        tiles = tl.where(tl.load(overflowed, is_retry != 0, 1) != 0, tiles, tl.program_id(0))
+    if sums is not None:
+        shifts += is_retry * (SHIFT - FIRST_SHIFT)
+    largest_sum = tl.zeros((tile_rows,), tl.float32)
+
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+        group_start = tile // (class_tiles * _GROUP) * _GROUP
+        group_size, in_group = tl.minimum(row_tiles - group_start, _GROUP), tile % (class_tiles * _GROUP)
+        class_tile = in_group // group_size
+        row_start, class_start = (group_start + in_group % group_size) * tile_rows, class_tile * tile_classes
+        logits = tl.zeros((tile_rows, tile_classes), tl.float32)
+        for at in range(0, width, states.block_shape[1]):
+            logits = tl.dot(states.load([row_start, at]), weight.load([class_start, at]).T, logits)
+
+        row, column = row_start + tl.arange(0, tile_rows), tl.arange(0, tile_classes)
+        exists, is_class = row < rows, column < classes - class_start
+        shift = tl.load(shifts + row * STATISTICS, exists, INF)
+        label = tl.load(labels + row, exists) - (first_class + class_start)
+        is_label = column[None, :] == tl.where((label >= 0) & (label < tile_classes), label, -1).to(tl.int32)[:, None]
+        if bias is not None:
+            logits += tl.load(bias + class_start + column, is_class, 0.0).to(tl.float32)[None, :]
+        logits = scaled(logits, scale, cap)
+
+        if coefficients is not None:
+            factor = tl.load(coefficients + row * COEFFICIENTS + FACTOR, exists)
+            values = exp(logits - tl.where(factor == 0, INF, shift)[:, None]) * factor[:, None]
+        else:
+            others = tl.where(is_class[None, :] & ~is_label, logits, -INF)
+            if sums is not None:
+                values = exp(others - shift[:, None])
+                total = tl.sum(values, 1)
+                tl.store(sums + class_tile.to(tl.int64) * rows + row, total, exists)
+                largest_sum = tl.where(total > largest_sum, total, largest_sum)
+            else:  # the largest of all tiles wins in any order, so the bits are the same on each run
+                largest = tl.max(others, 1)
+                tl.atomic_max(statistics + row * STATISTICS + SHIFT, largest, largest - shift > _WIDEST_GAP, "relaxed")
+        if out is not None:
+            if cap is not None:
+                values *= slope(logits, cap)
+            if coefficients is not None:
+                at_label = tl.load(coefficients + row * COEFFICIENTS + REMAINDER, exists)
+                values = tl.where(is_label, at_label[:, None], values)
+            out.store([row_start, class_start], values.to(out.dtype))
+
+    if sums is not None:
+        tl.store(overflowed, 1, tl.max(largest_sum) > _SUSPECT_SUM)
+
+
+class Product:
+    """The logits of some hidden states and of the classes from `first_class` on. They are never stored."""
+
+    def __init__(
+        self, states: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, scaling: Scaling, first_class: int
+    ) -> None:
+        factors = _in_tiles(states, head.TILE_ROWS, _TILE_WIDTH), _in_tiles(weight, head.TILE_CLASSES, _TILE_WIDTH)
+        sizes = len(states), len(weight), first_class, states.shape[1]
+        self._arguments = *factors, bias, labels, *sizes, *scaling_of(scaling)
+        self._class_tiles = triton.cdiv(len(weight), head.TILE_CLASSES)
+        tiles = triton.cdiv(len(states), head.TILE_ROWS) * self._class_tiles
+        self._grid = min(tiles, _multiprocessors(states.get_device())), states.get_device()
+
+    def exponentials(self, statistics: Tensor, overflowed: Tensor, out: Tensor | None) -> Tensor:
+        """Writes e, and returns its sum in each tile and row.
+
+        The last two launches find nothing to do, unless a logit lies far above its label's. So the host never waits.
+        """
+        sums, target = statistics.new_empty(self._class_tiles, len(statistics)), None if out is None else _target(out)
+        self._launch(statistics, 0, overflowed, sums, out=target)
+        self._launch(statistics, 1, overflowed)
+        self._launch(statistics, 1, overflowed, sums, out=target)
+        return sums
+
+    def gradient(self, statistics: Tensor, coefficients: Tensor, out: Tensor) -> None:
+        """Writes the logits' gradient, given the statistics of the whole rows."""
+        self._launch(statistics, 0, coefficients=coefficients, out=_target(out))
+
+    def _launch(self, *arguments: Any, **named: Any) -> None:
+        launch(head_product, *self._grid, *self._arguments, *arguments, **named, num_warps=_WARPS, num_stages=_STAGES)
+
+
+def _target(matrix: Tensor) -> TensorDescriptor:
+    return _in_tiles(matrix, head.TILE_ROWS, head.TILE_CLASSES)
+
+
+def _in_tiles(matrix: Tensor, *tile: int) -> TensorDescriptor:
+    return TensorDescriptor(matrix, list(matrix.shape), [matrix.stride(0), 1], list(tile))
+
+
+@cache
+def _multiprocessors(device: int) -> int:
+    """Under the interpreter, few enough for a program to take several tiles."""
+    return 2 if device < 0 else torch.cuda.get_device_properties(device).multi_processor_count

@@ -1,0 +1,42 @@
+"""What the head's kernels have in common. An argument that is None is compiled out."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from thunder_lossfuse._core.tasks import Scaling
+from thunder_lossfuse._kernels import head
+from thunder_lossfuse._kernels.logits import exp
+
+LOGIT, FIRST_SHIFT, SHIFT, REST, TOTAL, STATISTICS = map(
+    tl.constexpr, (head.LOGIT, head.FIRST_SHIFT, head.SHIFT, head.REST, head.TOTAL, head.STATISTICS)
+)
+FACTOR, REMAINDER, LONE, COEFFICIENTS = map(tl.constexpr, (head.FACTOR, head.REMAINDER, head.LONE, head.COEFFICIENTS))
+
+
+def scaling_of(scaling: Scaling) -> tuple[float | None, float | None]:
+    """Returns a kernel's `scale` and `cap`."""
+    return None if scaling.scale == 1 else float(scaling.scale), None if scaling.cap is None else float(scaling.cap)
+
+
+@triton.jit
+def scaled(logits: tl.tensor, scale: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    if scale is not None:
+        logits *= scale
+    if cap is not None:
+        logits = cap - 2 * cap / (exp(2 * logits) + 1)  # libdevice's tanh would double the epilogue, and spill
+    return logits
+
+
+@triton.jit
+def slope(logits: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    """Of the tanh under capped logits. The scale and the cap go into each row's factor instead."""
+    return (cap - logits) * (cap + logits) * (1 / (cap * cap))
+
+
+def launch(kernel: Any, programs: int, device: int, *arguments: Any, **options: Any) -> None:
+    with torch.cuda.device(device):
+        # Contracting x·scale - shift would subtract a rounded shift from an unrounded product.
+        kernel[(programs,)](*arguments, enable_fp_fusion=False, **options)
