@@ -16,8 +16,9 @@ SUITES = {
     "from_logits": 5,
     "rewrites": 1,
     "functional": 1,
-    "from_hidden": 2,
-    "post_training": 2,
+    "from_hidden": 6,
+    "post_training": 3,
+    "paths": 4,
     "models": 5,
     "fine_tuning": 7,
 }
@@ -26,7 +27,7 @@ SUITES = {
 def measured(suite: str) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         output, tests = Path(folder, "results.json"), Path(__file__).with_name(f"test_{suite}.py")
-        options = "-v", "-rs", "--benchmark-quiet", "--benchmark-json", str(output)
+        options = "-v", "-rsP", "--benchmark-quiet", "--benchmark-json", str(output)
         passed = subprocess.run([sys.executable, "-m", "pytest", str(tests), *options], check=False).returncode == 0
         if passed:
             shutil.copy(output, stored.FOLDER / f"{suite}.json")

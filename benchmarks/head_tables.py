@@ -4,29 +4,46 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from benchmarks import stored
-from benchmarks.heads import HEADS
+from benchmarks.heads import HEADS, Head
 from benchmarks.stored import Results, table, three_digits
 
 OURS, LEAN = "lossfuse", "lossfuse, at Liger's peak"
-PEERS = ("eager", "torch.compile", "Thunder", "Liger", "Liger, large chunks", "cut-cross-entropy")
-_ALL = (*PEERS, OURS, "lossfuse, functional", LEAN)
+PEERS = ("eager", "torch.compile", "Thunder", "Liger", "Liger, large chunks", "cut-cross-entropy", "TRL")
+PEERS += ("linear_cross_entropy",)
+_ALL = ("GEMMs", *PEERS, OURS, "lossfuse, functional", "Thunder, empty", LEAN, "lossfuse, functional, an eighth")
 
 Cell = Callable[[dict[str, Any]], str]
 
 
-def _by_head(results: Results, contenders: Sequence[str], cell: Cell) -> str:
-    rows = [[head.name, *(cell(results[head.name, name]) for name in contenders)] for head in HEADS]
-    return table(rows, ["workload", *contenders])
+def measured_heads(results: Results) -> list[Head]:
+    return [head for head in HEADS if (head.name, OURS) in results]
+
+
+def quickest_compiled(results: Results, workload: str) -> dict[str, Any]:
+    """torch.compile's figures for the spelling that suits it best."""
+    spellings = (each for (group, name), each in results.items() if group == workload and "torch.compile" in name)
+    return min(spellings, key=lambda each: each["wall_ms"])
+
+
+def _by_workload(results: Results, contenders: Sequence[str], cell: Cell) -> str:
+    """Leaves out a contender that the stored run lacks."""
+    groups, measured = dict.fromkeys(group for group, _ in results), {name for _, name in results}
+    names = [name for name in contenders if name in measured]
+    rows = [
+        [group, *(cell(results[group, name]) if (group, name) in results else "-" for name in names)]
+        for group in groups
+    ]
+    return table(rows, ["workload", *names])
 
 
 def _time_and_memory(result: dict[str, Any]) -> str:
-    return f"{three_digits(result['gpu_ms'])} / {result['peak_mib']:.0f}"
+    time = three_digits(result["wall_ms"])
+    return f"{time} / {result['peak_mib']:.0f}" if "peak_mib" in result else time
 
 
-def _headline(results: Results, contenders: Sequence[str]) -> str:
-    groups = [group for group, contender in results if contender == contenders[-1]]
-    rows = [[group, *(_time_and_memory(results[group, name]) for name in contenders)] for group in groups]
-    return table(rows, ["workload", *contenders])
+def _headline(results: Results) -> str:
+    compiled = {(group, "torch.compile"): quickest_compiled(results, group) for group, _ in results}
+    return _by_workload(results | compiled, ("GEMMs", "eager", "torch.compile", "Liger", "TRL", OURS), _time_and_memory)
 
 
 def _errors(result: dict[str, Any]) -> str:
@@ -44,6 +61,7 @@ def _scratch(results: Results) -> str:
             ),
         ]
         for head in HEADS
+        if (head.name, LEAN) in results
     ]
     return table(rows, ["workload", "default, N", "default, 10 N", "a budget of", "N", "10 N"])
 
@@ -74,14 +92,17 @@ def _lengths(results: Results) -> str:
 
 def tables() -> dict[str, str]:
     heads, models = stored.results("from_hidden"), stored.results("models")
-    sizes = [[each.name, *map(str, (each.tokens, each.width, each.classes)), f"{each.ignored:.0%}"] for each in HEADS]
+    sizes = [
+        [each.name, *map(str, (each.tokens, each.width, each.classes)), f"{each.ignored:.0%}"]
+        for each in measured_heads(heads)
+    ]
     return {
         "heads": table(sizes, ["workload", "N", "H", "V", "ignored"]),
-        "head_headline": _headline(heads | stored.results("post_training"), ("eager", "torch.compile", "Liger", OURS)),
-        "head_gpu": _by_head(heads, _ALL, _time_and_memory),
-        "head_wall": _by_head(heads, _ALL, lambda result: three_digits(result["wall_ms"])),
+        "head_headline": _headline(heads | stored.results("post_training")),
+        "head_wall": _by_workload(heads, _ALL, _time_and_memory),
+        "head_gpu": _by_workload(heads, _ALL, lambda result: three_digits(result["gpu_ms"])),
         "head_scratch": _scratch(heads),
-        "head_errors": _by_head(heads, ("eager", *PEERS[3:], OURS, LEAN), _errors),
+        "head_errors": _by_workload(heads, ("eager", *PEERS[3:], OURS, LEAN), _errors),
         "models": _models(models),
         "lengths": _lengths(models),
     }

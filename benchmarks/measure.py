@@ -114,13 +114,21 @@ def seconds(step: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def times_in_turns(steps: Mapping[str, Step], turns: int = 7) -> dict[str, dict[str, float]]:
-    """Median GPU and wall times. The steps take turns, because the clock of a GPU that runs GEMMs follows its heat."""
-    times: dict[str, dict[str, list[float]]] = {name: {"gpu_ms": [], "wall_ms": []} for name in steps}
+def wall_in_turns(steps: Mapping[str, Callable[[], object]], turns: int = 7) -> dict[str, float]:
+    """Median wall times in ms. The steps take turns, because the clock of a GPU that runs GEMMs follows its heat."""
+    times: dict[str, list[float]] = {name: [] for name in steps}
     for _, (name, step) in itertools.product(range(turns), steps.items()):
-        times[name]["gpu_ms"].append(gpu_milliseconds(step, repeats=1))
-        times[name]["wall_ms"].append(1000 * seconds(step))
-    return {name: {field: statistics.median(each) for field, each in fields.items()} for name, fields in times.items()}
+        step()  # after other work the host's caches are cold, which a training loop's are not
+        times[name] += [1000 * seconds(step) for _ in range(2)]
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def times_in_turns(steps: Mapping[str, Step]) -> dict[str, dict[str, float]]:
+    """Median wall and GPU times. The profiler slows the steps after it, so it comes last."""
+    wall, on_gpu = wall_in_turns(steps), {name: [] for name in steps}
+    for _, (name, step) in itertools.product(range(3), steps.items()):
+        on_gpu[name].append(gpu_milliseconds(step, repeats=1))
+    return {name: {"wall_ms": wall[name], "gpu_ms": statistics.median(on_gpu[name])} for name in steps}
 
 
 def peak_mebibytes(step: Step) -> float:

@@ -8,8 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from benchmarks import stored
-from benchmarks.head_tables import OURS, PEERS
-from benchmarks.heads import HEADS
+from benchmarks.head_tables import OURS, PEERS, measured_heads
 from benchmarks.tables import FORCED, STOCK, SWEPT, TRITON
 from benchmarks.workloads import SWEEP, WORKLOADS
 
@@ -21,6 +20,8 @@ _STYLES = {
     "Liger": ("#D55E00", "^"),
     "Liger, large chunks": ("#CC79A7", "v"),
     "cut-cross-entropy": ("#56B4E9", "P"),
+    "TRL": ("#882255", "h"),
+    "linear_cross_entropy": ("#999933", "p"),
     "lossfuse, nvFuser": ("#0072B2", "X"),
     "lossfuse, Triton": ("black", "*"),
     "lossfuse": ("black", "*"),
@@ -40,19 +41,24 @@ def _plain_numbers(axis: Axis, steps: Sequence[float]) -> None:
 
 def time_and_memory() -> Figure:
     results = stored.results("from_hidden")
-    figure = Figure(figsize=(11, 6.4), layout="constrained")
+    heads = [head for head in measured_heads(results) if not head.autocast]
+    rows = len(heads) // 3 + 1
+    figure = Figure(figsize=(11, 3.2 * rows), layout="constrained")
     figure.suptitle(f"A linear layer and its cross-entropy, forward and backward in bf16, on an {stored.gpus()}")
-    *panels, for_legend = figure.subplots(2, 3).flat
-    for head, panel in zip(HEADS, panels, strict=True):
-        points = {
-            name: (each["peak_mib"], each["gpu_ms"]) for (group, name), each in results.items() if group == head.name
-        }
+    *panels, for_legend = figure.subplots(rows, 3).flat
+    for unused in panels[len(heads) :]:
+        unused.set_axis_off()
+    for head, panel in zip(heads, panels, strict=False):
+        own = {name: each for (group, name), each in results.items() if group == head.name}
+        points = {name: (each["peak_mib"], each["wall_ms"]) for name, each in own.items() if "peak_mib" in each}
+        if "GEMMs" in own:
+            panel.axhline(own["GEMMs"]["wall_ms"], color="gray", linestyle="--", label="the bare GEMMs")
         budgets = sorted(point for name, point in points.items() if name.startswith(OURS) and "functional" not in name)
         panel.plot(*zip(*budgets, strict=True), "k.-", label="lossfuse, with smaller budgets")
-        for contender in (OURS, *PEERS):
+        for contender in filter(points.__contains__, (OURS, *PEERS)):
             panel.plot(*points[contender], linestyle="none", alpha=0.9, **_style(contender))
         title = f"{head.name}: V = {head.classes}" + (f", {head.ignored:.0%} ignored" if head.ignored else "")
-        panel.set(title=title, xscale="log", yscale="log", xlabel="peak memory, MiB", ylabel="GPU time, ms")
+        panel.set(title=title, xscale="log", yscale="log", xlabel="peak memory, MiB", ylabel="wall time, ms")
         _plain_numbers(panel.xaxis, (1, 3))
         _plain_numbers(panel.yaxis, (1, 2, 3, 5))
         panel.grid(alpha=0.3)

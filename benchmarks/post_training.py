@@ -8,7 +8,7 @@ from importlib import import_module
 import torch
 import torch.nn.functional as F
 
-from benchmarks.heads import Head, libraries
+from benchmarks.heads import Head, libraries, loss
 from benchmarks.workloads import Function, Tensors
 from thunder_lossfuse import functional
 
@@ -38,11 +38,22 @@ def _log_probs(hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor)
 
 
 def _log_prob_libraries() -> dict[str, Function]:
-    return {name: partial(_negated, loss) for name, loss in libraries().items()}
+    compiled = torch.compile(partial(_negated, loss), dynamic=False)  # it runs this spelling faster
+    return {"torch.compile, cross_entropy": compiled} | {
+        name: partial(_negated, each) for name, each in libraries().items()
+    }
 
 
-def _negated(loss: Function, *args: torch.Tensor) -> torch.Tensor:
-    return -loss(*args, reduction="none")
+def _negated(cross_entropy: Function, *args: torch.Tensor) -> torch.Tensor:
+    return -cross_entropy(*args, reduction="none")
+
+
+def _weighted(cross_entropy: Function) -> Function:
+    def mean(hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        token_weights = 0.5 + labels.float() / weight.shape[0]
+        return (cross_entropy(hidden, weight, labels, reduction="none") * token_weights).sum() / token_weights.sum()
+
+    return mean
 
 
 def _distillation(hidden: torch.Tensor, weight: torch.Tensor, _: torch.Tensor, *teacher: torch.Tensor) -> torch.Tensor:
@@ -68,6 +79,27 @@ OBJECTIVES = [
         _log_probs,
         functional.linear_log_probs,
         _log_prob_libraries,
+    ),
+    Objective(
+        Head("logprobs-lora", 8192, 1536, 151936, trains=(True, False)),
+        "the same with a frozen head",
+        _log_probs,
+        functional.linear_log_probs,
+        _log_prob_libraries,
+    ),
+    Objective(
+        Head("logprobs-ref", 16384, 1024, 151936, trains=(False, False)),
+        "the same with no gradient",
+        _log_probs,
+        functional.linear_log_probs,
+        _log_prob_libraries,
+    ),
+    Objective(
+        Head("weighted-lora", 8192, 1536, 151936, trains=(True, False)),
+        "a mean of `cross_entropy` with a weight for each token, and a frozen head",
+        _weighted(loss),
+        _weighted(functional.linear_cross_entropy),
+        dict,
     ),
     Objective(
         Head("distill-qwen", 8192, 896, 151936),

@@ -3,29 +3,32 @@
 from typing import Any
 
 from benchmarks import stored
+from benchmarks.head_tables import OURS, quickest_compiled
 from benchmarks.post_training import OBJECTIVES
 from benchmarks.stored import table, three_digits
 
-_COLUMNS = ("GPU ms", "wall ms", "peak MiB", "speed-up", "memory", "errors: hidden / weight")
+_COLUMNS = ("wall ms", "GPU ms", "peak MiB", "speed-up", "memory", "errors: hidden / weight")
 
 
 def _cells(result: dict[str, Any], compiled: dict[str, Any]) -> list[str]:
+    peak, errors = result.get("peak_mib"), result.get("errors", {})
     return [
-        *(three_digits(result[clock]) for clock in ("gpu_ms", "wall_ms")),
-        f"{result['peak_mib']:.0f}",
-        f"{compiled['gpu_ms'] / result['gpu_ms']:.2f}×",
-        f"{result['peak_mib'] / compiled['peak_mib']:.2f}",
-        " / ".join(f"{100 * result['errors'][part]:.2f}" for part in ("hidden", "weight")),
+        *(three_digits(result[clock]) for clock in ("wall_ms", "gpu_ms")),
+        f"{peak:.0f}" if peak else "-",
+        f"{compiled['wall_ms'] / result['wall_ms']:.2f}×",
+        f"{peak / compiled['peak_mib']:.2f}" if peak else "-",
+        " / ".join(f"{100 * errors[part]:.2f}" if part in errors else "-" for part in ("hidden", "weight")),
     ]
 
 
 def tables() -> dict[str, str]:
-    results, heads = stored.results("post_training"), [each.head for each in OBJECTIVES]
+    results = stored.results("post_training")
     workloads = [
-        [head.name, *map(str, (head.tokens, head.width, head.classes)), objective.description]
-        for head, objective in zip(heads, OBJECTIVES, strict=True)
+        [each.head.name, *map(str, (each.head.tokens, each.head.width, each.head.classes)), each.description]
+        for each in OBJECTIVES
+        if (each.head.name, OURS) in results
     ]
-    rows = [[*key, *_cells(result, results[key[0], "torch.compile"])] for key, result in results.items()]
+    rows = [[*key, *_cells(result, quickest_compiled(results, key[0]))] for key, result in results.items()]
     return {
         "post_workloads": table(workloads, ["workload", "N", "H", "V", "program"]),
         "post_training": table(rows, ["workload", "contender", *_COLUMNS]),

@@ -33,12 +33,14 @@ def test_objective(benchmark, objective):
     figures = {}
     for name, step in steps.items():
         torch.cuda.empty_cache()
-        errors = dict(zip(("loss", "hidden", "weight"), measure.relative_errors(step(), exact), strict=True))
+        errors = dict(zip(("loss", "hidden", "weight"), measure.relative_errors(step(), exact), strict=False))
         figures[name] = {"errors": errors, "peak_mib": measure.peak_mebibytes(step)}
         if name.startswith("lossfuse"):
             assert all(errors[part] <= 2 * figures["eager"]["errors"][part] + 1e-6 for part in errors), (name, errors)
     assert "linear" in explain(ours) and "stays" not in explain(ours)
 
+    if objective.teacher_width is None:
+        steps["GEMMs"], figures["GEMMs"] = measure.Step(*objective.head.bare_gemms(inputs), [None]), {}
     benchmark.group = objective.head.name
     for name, times in benchmark.pedantic(measure.times_in_turns, (steps,)).items():
         figures[name].update(times)

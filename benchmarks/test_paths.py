@@ -1,0 +1,59 @@
+"""The softmax inside the GEMM against a pass after cuBLAS, over N, H and V. It finds `WIDEST_IN_GEMM`."""
+
+import itertools
+from functools import partial
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from benchmarks import measure
+from benchmarks.heads import Head
+from thunder_lossfuse import functional
+from thunder_lossfuse._chunked import choice
+from thunder_lossfuse._chunked.sweeps import Sweeps
+
+pytestmark = pytest.mark.gpu
+
+SIZES = itertools.product((512, 4096, 16384), (640, 1024, 2048, 4096), (32000, 50257, 151936))
+# The options, and whether the hidden states and the weight train.
+KINDS = {
+    "mean": ({}, (True, True)),
+    "capped": ({"softcap": 30.0}, (True, True)),
+    "each token": ({"reduction": "none"}, (True, True)),
+    "frozen": ({"reduction": "none"}, (True, False)),
+    "no gradient": ({"reduction": "none"}, (False, False)),
+}
+PATHS = {"cuBLAS": 0, "in the GEMM": 2**20}  # each with the widest head that forces it
+
+
+def _on_path(step, widest):
+    def forced():
+        with patch.dict(choice.WIDEST_IN_GEMM, {torch.cuda.get_device_capability(): widest}):
+            return step()
+
+    return forced
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("sizes", SIZES, ids=lambda sizes: "x".join(map(str, sizes)))
+def test_both_paths(benchmark, sizes, kind):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper GPU")
+    options, trains = KINDS[kind]
+    function, inputs = partial(functional.linear_cross_entropy, **options), Head(kind, *sizes, trains=trains).inputs()
+    upstream = torch.randn(sizes[0], device="cuda") if "reduction" in options else None
+    step = measure.Step(function, inputs, [upstream])
+    steps = {path: _on_path(step, widest) for path, widest in PATHS.items()}
+    expected = [each.float() for each in steps["cuBLAS"]()]
+    with patch.object(Sweeps, "__init__", side_effect=AssertionError("it ran on cuBLAS")):
+        assert max(measure.relative_errors(steps["in the GEMM"](), expected)) < 0.02
+
+    benchmark.group = f"{kind}, {' × '.join(map(str, sizes))}"
+    times = benchmark.pedantic(measure.wall_in_turns, (steps,), {"turns": 3})
+    is_in_gemm = sizes[1] <= choice.WIDEST_IN_GEMM.get(torch.cuda.get_device_capability(), 0)
+    chosen = "in the GEMM" if is_in_gemm else "cuBLAS"
+    benchmark.extra_info["contenders"] = {
+        path: {"wall_ms": ms, "is_chosen": path == chosen} for path, ms in times.items()
+    }
+    print(f"{benchmark.group}: {times['in the GEMM'] / times['cuBLAS']:.2f}× cuBLAS's time; the plan takes {chosen}")
