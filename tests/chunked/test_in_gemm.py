@@ -288,6 +288,18 @@ def test_ignored_rows_that_stay_in_the_gemms(in_gemm, without_a_sync, reduction,
     assert not step(partial(in_functional, reduction=reduction), hidden, weight, bias, labels)[1][labels < 0].any()
 
 
+def test_ignored_rows_that_only_the_backward_pass_takes(in_gemm, monkeypatch):
+    """They have no statistics."""
+    *operands, labels = inputs(ignored=0.3)
+    operands[2].detach().add_(150)
+    losses = in_functional(*operands, labels, reduction="none")
+    backward = partial(torch.autograd.grad, losses, operands, torch.randn(24), retain_graph=True)
+    expected = backward()
+    monkeypatch.setattr(_rows, "is_captured", lambda device: True)
+    torch.testing.assert_close(backward(), expected)
+    assert in_gemm == ["sums", "classes", "classes"]
+
+
 @both_walks
 @pytest.mark.parametrize("label", [300, -1, 2**32 + 3])
 def test_a_label_out_of_range_without_a_sync_gives_nan(in_gemm, without_a_sync, reduction, label):
