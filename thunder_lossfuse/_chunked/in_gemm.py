@@ -76,9 +76,9 @@ class SweepsInGemm:
             if scaled_ones is not None:
                 products.weight_gradient(chunk, scaled_ones, for_bias, adds=part.start > 0)
             del sums, scaled_states, for_head
-            total = (
-                None if for_hidden is None else products.states_gradient(chunk, head.weight, self._new(*states.shape))
-            )
+            total = None if for_hidden is None else self._new(*states.shape)
+            if total is not None:
+                products.states_gradient(chunk, head.weight, total)
             work.finish(coefficients, total, gradients, rows.index, part.start)
             del states, work, total
         return self._as_asked(losses, statistics), gradients

@@ -37,11 +37,10 @@ class _InChunks(Loss):
         return passes.backward(task, upstream, stats, prepared)
 
     def from_prepared(self, args: Sequence[Any], upstream: Tensor, stats: Tensor, prepared: Tensor) -> Tensor:
-        task = self._task(*args)
-        if task.sums:
+        if not stats.ndim:  # a sum's scale
             return super().from_prepared(args, upstream, stats, prepared)
         gradient = passes.multiplied(prepared, factor := upstream.unsqueeze(-1))
-        return gradient.masked_fill_(factor == 0, 0) if isinstance(task, Readout) else gradient
+        return gradient.masked_fill_(factor == 0, 0) if isinstance(self._task(*args), Readout) else gradient
 
     def empty_outputs(self, task: ChunkedTask, wanted: Sequence[bool]) -> Tensors:
         preparing, hidden = passes.for_preparing(task), task.logits.hidden
