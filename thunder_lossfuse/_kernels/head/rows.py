@@ -109,7 +109,14 @@ def _is_lone(labels: tl.tensor, label: tl.tensor, rows: tl.int32) -> tl.tensor:
 
 @triton.jit(
     do_not_specialize=["rows", "classes", "tiles", "chunk_stride"],
-    do_not_specialize_on_alignment=[*Targets._fields, "statistics", "sums", "losses", "upstream", "coefficients"],
+    do_not_specialize_on_alignment=[
+        *Targets.__annotations__,
+        "statistics",
+        "sums",
+        "losses",
+        "upstream",
+        "coefficients",
+    ],
 )
 def head_settle(
     labels: tl.tensor,
