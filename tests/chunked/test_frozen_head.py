@@ -128,8 +128,8 @@ def test_one_row_none_or_all_ignored(rows):
 def test_the_held_gradient_counts_in_the_budget(default_device):
     budget = 2**21
     compiled = compiled_with_lossfuse(per_token, budget=budget)
-    for rows, gemms in ((1024, 2), (2048, 3)):
-        hidden, weight, _, labels = frozen_inputs((rows,), 256, 1024, ignored=0.0)
+    for rows, gemms in ((256, 2), (512, 3)):
+        hidden, weight, _, labels = frozen_inputs((rows,), 1024, 128, ignored=0.0)
         run = partial(step, compiled, hidden, weight, None, labels)
         assert gemm_count(run, rows, weight) == gemms
         assert peak_bytes(run) - hidden.nbytes <= budget + 128 * rows + (2**18 if default_device == "cpu" else 0)

@@ -115,9 +115,8 @@ class SweepsInGemm:
             return upstream
         (weights,) = (task.weights[each.weight] for each in task.statistics if each.weight is not None)
         if self._rows.has_ignored:
-            self._targets = self._targets._replace(
-                active=weights != 0 if task.valid is None else (weights != 0) & task.valid
-            )
+            active = weights != 0 if task.valid is None else (weights != 0) & task.valid
+            self._targets = replace(self._targets, active=active)
         return upstream * -weights.float()
 
     def _as_asked(self, losses: Tensor, statistics: Tensor) -> Tensor:
@@ -140,8 +139,7 @@ class SweepsInGemm:
         return self._rows.states(self._head.hidden, part)
 
     def _work(self, states: Tensor, part: slice) -> RowWork:
-        targets = Targets._make(None if each is None else each[part] for each in self._targets)
-        return RowWork(states, self._head.weight, self._head.bias, targets, self._task.scaling)
+        return RowWork(states, self._head.weight, self._head.bias, self._targets.of(part), self._task.scaling)
 
     def _product(self, states: Tensor, part: slice, classes: slice = slice(0, None)) -> Product:
         weight, bias = self._head.weight[classes], None if self._head.bias is None else self._head.bias[classes]

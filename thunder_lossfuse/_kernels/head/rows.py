@@ -1,6 +1,6 @@
 """The work on each row around the head's GEMMs: its shift before them, its loss between, its label's term after."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 import triton
@@ -32,13 +32,18 @@ _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 BIAS_COLUMNS = tl.constexpr(8)  # the fewest with which cuBLAS is quick
 
 
-class Targets(NamedTuple):
+@dataclass(frozen=True)
+class Targets:
     """A value for each row, in contiguous vectors."""
 
     labels: Tensor
     label_weights: Tensor | None
     valid: Tensor | None  # the rows that are not ignored
     active: Tensor | None  # those of them that have a gradient
+
+    def of(self, part: slice) -> "Targets":
+        labels, *others = vars(self).values()
+        return Targets(labels[part], *(None if each is None else each[part] for each in others))
 
 
 @triton.jit
@@ -277,7 +282,7 @@ class RowWork:
         With a `chunk` of e, it makes that and the scaled operands the factors of the weight's and the bias's gradients.
         """
         coefficients = None if upstream is None else statistics.new_empty(len(statistics), head.COEFFICIENTS)
-        vectors = *self._targets, statistics, sums, losses, upstream, coefficients
+        vectors = *vars(self._targets).values(), statistics, sums, losses, upstream, coefficients
         matrices = chunk, self._states, scaled_states, scaled_ones
         sizes = *self._sizes, 0 if sums is None else len(sums), 0 if chunk is None else chunk.stride(0)
         launch(head_settle, *self._grid, *vectors, *matrices, *sizes, *self._scaling)
