@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.support import readers
-from tests.support.heads import FUSED, gemm_count, head_inputs, head_loss, in_functional, peak_bytes, step
+from tests.support.heads import FUSED, flat_loss, gemm_count, head_inputs, head_loss, in_functional, peak_bytes, step
 from tests.support.helpers import DTYPES, assert_matches_eager, by_default, check, compiled_with_lossfuse, operators
 from thunder_lossfuse import defer_logits, functional
 
@@ -34,7 +34,11 @@ def divergences(hidden, weight, teacher, **options):
     ("dtype", "budget"), by_default([(torch.bfloat16, None), (torch.float16, 20_000)], DTYPES, (None, 20_000))
 )
 def test_every_option_in_two_gemms(chunk_device, dtype, budget):
-    fn = partial(per_token, label_smoothing=0.1)
+    def fn(hidden, weight, bias, labels, class_weights):
+        logits = F.linear(hidden, weight, bias)
+        logits = logits if dtype is torch.float64 else logits.float()
+        return flat_loss(logits, labels, class_weights, reduction="none", label_smoothing=0.1)
+
     args = *frozen_inputs((2, 12), dtype=dtype), (torch.rand(43) + 0.5).to(torch.promote_types(dtype, torch.float32))
     compiled = check(fn, *args, uses=FUSED, budget=budget, norm=2)
     assert gemm_count(partial(step, compiled, *args), (args[3] >= 0).sum(), args[1]) == 2
