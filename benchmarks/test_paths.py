@@ -51,8 +51,9 @@ def test_both_paths(benchmark, sizes, kind):
 
     benchmark.group = f"{kind}, {' × '.join(map(str, sizes))}"
     times = benchmark.pedantic(measure.wall_in_turns, (steps,), {"turns": 3})
-    is_in_gemm = sizes[1] <= choice.WIDEST_IN_GEMM.get(torch.cuda.get_device_capability(), 0)
-    chosen = "in the GEMM" if is_in_gemm else "cuBLAS"
+    with patch.object(Sweeps, "__init__", autospec=True, side_effect=Sweeps.__init__) as on_cublas:
+        step()
+    chosen = "cuBLAS" if on_cublas.called else "in the GEMM"
     benchmark.extra_info["contenders"] = {
         path: {"wall_ms": ms, "is_chosen": path == chosen} for path, ms in times.items()
     }

@@ -10,7 +10,7 @@ from thunder_lossfuse._chunked import plan, products
 from thunder_lossfuse._chunked.rows import Rows, with_vectors
 from thunder_lossfuse._chunked.sweeps import Gradients, empty_sums
 from thunder_lossfuse._core.tasks import FIRST_VALUE_COLUMN, ChunkedTask, CrossEntropy, Head, Readout
-from thunder_lossfuse._kernels.head import LOGIT, SHIFT, STATISTICS, TOTAL
+from thunder_lossfuse._kernels.head import BIAS_COLUMNS, LOGIT, SHIFT, STATISTICS, TOTAL
 from thunder_lossfuse._kernels.head.product import Product
 from thunder_lossfuse._kernels.head.rows import RowWork, Targets
 from thunder_lossfuse._kernels.launch import is_lazy
@@ -68,7 +68,7 @@ class SweepsInGemm:
             work, chunk = self._work(states, part), plan.part_of(buffer, len(states), classes)
             sums = self._product(states, part).exponentials(own, work.start(own), chunk)
             scaled_states = None if for_weight is None else torch.empty_like(states)
-            scaled_ones = None if for_bias is None else states.new_empty(len(states), products.ALIGNMENT)
+            scaled_ones = None if for_bias is None else states.new_empty(len(states), BIAS_COLUMNS)
             for_head = () if for_weight is None and for_bias is None else (chunk, scaled_states, scaled_ones)
             coefficients = work.settle(own, sums, losses[part], upstream[part], *for_head)
             if scaled_states is not None:
@@ -94,7 +94,7 @@ class SweepsInGemm:
             work, total = self._work(states, part), None if for_hidden is None else self._new(*states.shape)
             coefficients = work.settle(statistics, None, None, upstream[part])
             assert coefficients is not None
-            ones = None if for_bias is None else states.new_ones(len(states), products.ALIGNMENT)
+            ones = None if for_bias is None else states.new_ones(len(states), BIAS_COLUMNS)
             for classes in plan.parts(head.shape[-1], blocks.classes):
                 block = buffer[: len(states), : classes.stop - classes.start]
                 self._product(states, part, classes).gradient(statistics, coefficients, block)

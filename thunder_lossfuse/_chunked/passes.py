@@ -54,8 +54,6 @@ def for_preparing(task: ChunkedTask) -> ChunkedTask | None:
         return None
     if task.sums and not is_fp16:
         return replace(task, logits=prepared)
-    if isinstance(task, Readout):
-        task = replace(task, weights=(head.hidden.new_ones((), dtype=task.dtype).expand(head.shape[:-1]),))
 
     def scratch(operand: Tensor, dtype: torch.dtype) -> int:
         """A prepared gradient is scratch memory unless it becomes the final one in place."""
@@ -81,10 +79,11 @@ def forward(task: ChunkedTask, keeps_gradients: bool = True) -> tuple[Any, ...]:
     """
     head: Head = task.logits
     preparing = for_preparing(task)
-    has_weights = preparing is not None and isinstance(task, Readout) and task.sums
-    rows = gradient_rows(task) if has_weights else valid_rows(task)
-    # Before the first sweep is enqueued, or its sync would wait for that.
-    unweighted = unweighted_rows(task, rows) if has_weights and isinstance(task, Readout) else None
+    if preparing and isinstance(task, Readout) and task.sums:
+        rows = gradient_rows(task)
+        unweighted = unweighted_rows(task, rows)  # before the first sweep is enqueued, or its sync would wait for that
+    else:
+        rows, unweighted = valid_rows(task), None
     receipt = ownership.Receipt(valid_count=None if rows.has_ignored else rows.count)
     receipt.turn = head.weight.data_ptr() if head.gradient_dtypes[1] and keeps_gradients else None
     link = None
@@ -123,10 +122,11 @@ def _without_gradient(task: Readout, rows: Rows) -> Tensor:
 @naming_the_budget
 def backward(task: ChunkedTask, upstream: Tensor | None, link: Tensor, prepared: Gradients) -> Gradients:
     """A readout that does not sum has its upstream gradients as its weights, and no `upstream`."""
-    receipt, preparing = ownership.receipt_of(link), for_preparing(task)
+    preparing = for_preparing(task)
     upstream = link.new_ones(()) if upstream is None else upstream.to(compute_dtype(task.dtype))
     if preparing and task.sums:
         return _times_one_factor(task, preparing, upstream, link, prepared)
+    receipt = ownership.receipt_of(link)
     if preparing and prepared:
         if not receipt.is_prepared:
             prepared = _prepare(preparing, valid_rows(task, receipt.valid_count))[2]
@@ -180,6 +180,8 @@ def _each_row(value: Tensor, rows: Rows) -> Tensor:
 def _prepare(task: ChunkedTask, rows: Rows) -> tuple[Tensor, Tensor, Gradients]:
     gradient_scale = task.logits.hidden.new_ones((), dtype=compute_dtype(task.dtype))
     scale = _divided(gradient_scale, task)
+    if isinstance(task, Readout) and not task.sums:
+        task = replace(task, weights=(gradient_scale.expand(task.logits.shape[:-1]),))
     if isinstance(task, CrossEntropy) and task.logits.hidden.dtype is torch.float16 and rows.count:
         own_scale = (_FP16_PEAK / _largest_gradient(task, gradient_scale)).clamp(max=2.0**80).log2().floor().exp2()
         scale, gradient_scale = own_scale, scale / own_scale

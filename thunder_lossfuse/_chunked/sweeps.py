@@ -11,6 +11,7 @@ from thunder_lossfuse import _kernels
 from thunder_lossfuse._chunked import in_torch, plan, products
 from thunder_lossfuse._chunked.rows import Rows, with_vectors
 from thunder_lossfuse._core.tasks import ChunkedTask, CrossEntropy, Head, Readout, Shape, compute_dtype
+from thunder_lossfuse._kernels.head import BIAS_COLUMNS
 
 Gradients = tuple[Any, ...]  # of the hidden states, the weight and the bias; each a tensor or None
 _Parameters = tuple[Tensor, Tensor | None]  # a weight and a bias
@@ -101,7 +102,7 @@ class Sweeps:
                 products.weight_gradient(chunk, states, for_weight, adds=part.start > 0)
             del states
             if for_bias is not None:
-                ones = chunk.new_ones(len(chunk), products.ALIGNMENT)
+                ones = chunk.new_ones(len(chunk), BIAS_COLUMNS)
                 products.weight_gradient(chunk, ones, for_bias, adds=part.start > 0)
             if for_hidden is not None:
                 self._write_states_gradient(chunk, part, for_hidden.view(-1, for_hidden.shape[-1]))
@@ -172,7 +173,7 @@ def empty_sums(head: Head, rows: Rows, sum_dtype: torch.dtype | None) -> Gradien
     if sum_dtype:
         for_weight = new(head.weight.shape, dtype=sum_dtype)
     if bias_dtype:  # as the weight gradient for states of ones: torch's column sum takes memory of its own
-        for_bias = new((head.shape[-1], products.ALIGNMENT), dtype=compute_dtype(bias_dtype))
+        for_bias = new((head.shape[-1], BIAS_COLUMNS), dtype=compute_dtype(bias_dtype))
     return for_hidden, for_weight, for_bias
 
 

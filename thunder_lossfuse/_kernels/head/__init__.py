@@ -5,6 +5,7 @@ e is the logits' gradient, so the other two GEMMs can read it as it is.
 """
 
 TILE_ROWS, TILE_CLASSES = 128, 256
+BIAS_COLUMNS = 8  # of the matrix of ones whose GEMM sums the bias's gradient: the fewest with which cuBLAS is quick
 LARGEST_CAP = 128.0  # the kernels' tanh errs by about 2^-23 of the cap, however small the logit
 
 # The columns of a row's statistics: the logit at the label, the shift before and after an overflow has raised it,

@@ -29,7 +29,7 @@ from thunder_lossfuse._kernels.logits import INF, exp
 
 _ROWS, _COLUMNS, _SUMS = tl.constexpr(16), tl.constexpr(256), tl.constexpr(128)  # of a program's tiles
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
-BIAS_COLUMNS = tl.constexpr(8)  # the fewest with which cuBLAS is quick
+_BIAS_COLUMNS = tl.constexpr(head.BIAS_COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -194,10 +194,10 @@ def head_settle(
                     values = tl.load(_in_rows(states, row, width, column), mask).to(tl.float32) * for_head[:, None]
                     tl.store(_in_rows(scaled_states, row, width, column), values, mask)
             if scaled_ones is not None:  # in two parts, which together have 16 bits
-                part = tl.arange(0, BIAS_COLUMNS)
+                part = tl.arange(0, _BIAS_COLUMNS)
                 high = for_head.to(scaled_ones.dtype.element_ty).to(tl.float32)[:, None]
                 split = tl.where(part[None, :] == 0, high, tl.where(part[None, :] == 1, for_head[:, None] - high, 0.0))
-                tl.store(_in_rows(scaled_ones, row, BIAS_COLUMNS, part), split, exists[:, None])
+                tl.store(_in_rows(scaled_ones, row, _BIAS_COLUMNS, part), split, exists[:, None])
         tl.store(coefficients + row * COEFFICIENTS + FACTOR, factor, exists)
         tl.store(coefficients + row * COEFFICIENTS + REMAINDER, remainder, exists)
         tl.store(coefficients + row * COEFFICIENTS + LONE, lone, exists)
@@ -234,7 +234,7 @@ def head_finish(
         lone = tl.load(coefficients + row * COEFFICIENTS + LONE, exists)
         adds = in_range & (lone != 0)
         if for_bias is not None:
-            at_class = for_bias + label * BIAS_COLUMNS
+            at_class = for_bias + label * _BIAS_COLUMNS
             tl.store(at_class, tl.load(at_class, adds) + lone, adds)
     for start in range(0, width, _COLUMNS):
         column = start + tl.arange(0, _COLUMNS)

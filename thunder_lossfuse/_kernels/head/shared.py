@@ -26,7 +26,7 @@ def scaled(logits: tl.tensor, scale: tl.tensor, cap: tl.tensor) -> tl.tensor:
     if scale is not None:
         logits *= scale
     if cap is not None:
-        logits = cap - 2 * cap / (exp(2 * logits) + 1)  # libdevice's tanh would double the epilogue, and spill
+        logits = cap - 2 * cap / (exp(2 * logits) + 1)  # on Triton 3.6, libdevice's tanh branches for each logit
     return logits
 
 
