@@ -13,7 +13,7 @@ from tests.support.heads import head_inputs, step
 from tests.support.helpers import assert_as_accurate, chunked_calls, compiled_with_lossfuse
 from thunder_lossfuse import functional
 from thunder_lossfuse._chunked import products
-from thunder_lossfuse._kernels import binaries
+from thunder_lossfuse._kernels import direct
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 MATMUL = torch.backends.cuda.matmul
@@ -189,7 +189,7 @@ def test_the_error_of_either_pass_names_the_budget(monkeypatch):
 @pytest.mark.gpu
 def test_tritons_public_launcher(monkeypatch):
     """Which a release of Triton gets if it has not been run on a GPU."""
-    monkeypatch.setattr(binaries, "DIRECT_LAUNCHES", {})
+    monkeypatch.setattr(direct, "DIRECT_LAUNCHES", {})
     x, y = torch.randn(37, 1013, device="cuda", requires_grad=True), torch.randint(1013, (37,), device="cuda")
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda.current_stream().wait_stream(torch.cuda.default_stream())

@@ -58,6 +58,14 @@ def test_autocast_can_be_ended():
         assert thunder.dtypes.to_torch_dtype(while_tracing(product)) is torch.float32
 
 
+def test_a_step_draws_no_random_link():
+    x, jitted = torch.ones(2, requires_grad=True), thunder.jit(torch.sum, executors=[lossfuse_ex])
+    jitted(x)
+    with torch.profiler.profile() as profiler:
+        jitted(x).backward()
+    assert x.grad.tolist() == [1, 1] and "aten::randn" not in {event.name for event in profiler.events()}
+
+
 def test_dynamo_settings():
     with torch_internals.dynamo_settings(300):
         config = torch._dynamo.config

@@ -1,6 +1,6 @@
 """Compiles the head's kernels for an H100 that need not be there, and prints what their binaries show.
 
-Real calls of `functional` go through Triton's own launcher, so each binary that a user would wait for is counted.
+It makes real calls of `functional`, so each binary that a user would wait for is counted.
 """
 
 import json
@@ -15,7 +15,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from thunder_lossfuse import functional
-from thunder_lossfuse._chunked import choice, passes, plan, rows
+from thunder_lossfuse._chunked import choice, plan, rows
+from thunder_lossfuse._kernels import direct, selection
 
 WIDTH, CLASSES = 896, 1003
 
@@ -59,18 +60,19 @@ def described(binary):
 
 def compile_all():
     """Returns the binaries that each case adds."""
-    built, stock_run = {}, triton.JITFunction.run
+    built = {}
 
-    def compile_only(kernel, *args, warmup, **kwargs):
-        binary = stock_run(kernel, *args, warmup=True, **kwargs)
+    def compile_only(binary, device):
         built[binary.hash] = binary
+        return lambda programs, arguments: None
 
     target = GPUTarget("cuda", 90, 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
     )
-    triton.JITFunction.run, functional.uses_kernels = compile_only, lambda tensor: True
-    passes.rescaled = lambda prepared, factor, dtype, *_: prepared.to(dtype)
+    direct.starter, functional.uses_kernels = compile_only, lambda tensor: True
+    select = selection.select  # no kernel runs, so torch finds the rows
+    selection.select = lambda mask, labels: select(mask, labels) and rows._selected_in_torch(mask, labels)
     choice.WIDEST_IN_GEMM[None], rows._LEAST_WORK_FOR_A_SYNC, plan._DEFAULT_ROWS["cpu"] = WIDTH, 0, 64
     report = {}
     for name, case in CASES.items():

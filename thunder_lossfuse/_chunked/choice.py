@@ -27,7 +27,13 @@ def sweeps_for(task: ChunkedTask, rows: Rows, statistics: Tensor | None = None) 
     if not (_is_quicker(task.logits) and _has_epilogue(task) and _fits(task.logits, rows)):
         return Sweeps(task, rows)
     own = None if statistics is None else rows.among(statistics.reshape(-1, statistics.shape[-1]))
-    return importlib.import_module("thunder_lossfuse._chunked.in_gemm").SweepsInGemm(task, rows, own)
+    return _in_gemm()(task, rows, own)
+
+
+@cache
+def _in_gemm() -> type["SweepsInGemm"]:
+    """It needs Triton."""
+    return importlib.import_module("thunder_lossfuse._chunked.in_gemm").SweepsInGemm
 
 
 @cache
@@ -59,11 +65,10 @@ def _fits(head: Head, rows: Rows) -> bool:
     if not rows.count or not weight.numel() or hidden.is_neg() or weight.is_neg():
         return False
     width, (row_stride, column_stride) = weight.shape[1], weight.stride()
-    starts = weight.data_ptr(), 0 if rows.are_copied(hidden) else hidden.data_ptr()
-    steps = width * weight.itemsize, row_stride * weight.itemsize
-    is_aligned = not any(each % _DESCRIPTOR_BYTES for each in starts + steps)
+    starts = weight.data_ptr() | (0 if rows.are_copied(hidden) else hidden.data_ptr())
+    is_aligned = (starts | (width | row_stride) * weight.itemsize) % _DESCRIPTOR_BYTES == 0
     if not is_aligned or column_stride != 1 or row_stride < width:
         return False
-    if head.gradient_dtypes[1] is None:
+    if head.gradient_dtypes[1] is None or head.budget is None:
         return True
     return bool(plan.chunks(head, rows, None, in_gemm=True).sum_dtype or plan.blocks_in_gemm(head, rows))

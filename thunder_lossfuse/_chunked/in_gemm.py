@@ -1,19 +1,19 @@
 """The walks with the softmax inside the logits' GEMM, in which no pass reads or writes the logits."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from thunder_lossfuse._chunked import plan, products
-from thunder_lossfuse._chunked.rows import Rows, with_vectors
+from thunder_lossfuse._chunked.rows import Rows, cut
 from thunder_lossfuse._chunked.sweeps import Gradients, empty_sums
 from thunder_lossfuse._core.tasks import FIRST_VALUE_COLUMN, ChunkedTask, CrossEntropy, Head, Readout
+from thunder_lossfuse._core.tensors import cast
+from thunder_lossfuse._kernels import readable
 from thunder_lossfuse._kernels.head import BIAS_COLUMNS, LOGIT, SHIFT, STATISTICS, TOTAL
 from thunder_lossfuse._kernels.head.product import Product
 from thunder_lossfuse._kernels.head.rows import RowWork, Targets
-from thunder_lossfuse._kernels.launch import is_lazy
 
 
 class SweepsInGemm:
@@ -23,27 +23,29 @@ class SweepsInGemm:
     """
 
     def __init__(self, task: ChunkedTask, rows: Rows, statistics: Tensor | None = None) -> None:
-        head: Head = task.logits
-        self._head, self._rows, self.statistics = replace(head, bias=_readable(head.bias)), rows, statistics
-        task = task if rows.has_ignored else replace(task, valid=None)
-        self._task = task = with_vectors(task, lambda values: _readable(rows.of(values)))
+        self._task, self._rows, self.statistics = task, rows, statistics
+        self._head: Head = task.logits
         labels, label_weights = (task.labels[0], None) if isinstance(task, Readout) else (task.label, task.label_weight)
-        assert labels is not None
-        self._targets = Targets(labels, label_weights, task.valid, task.valid)
+        self._bias, self._labels = readable(self._head.bias), self._vector(labels)
+        self._label_weights, self._valid = (
+            self._vector(label_weights),
+            self._vector(task.valid if rows.has_ignored else None),
+        )
+        self._active = self._valid
 
     def losses(self) -> Tensor:
         losses, self.statistics = self._new(self._rows.count), self._new(self._rows.count, STATISTICS)
         for part in plan.parts(self._rows.count, plan.rows_without_logits(self._head, self._rows)):
-            states, statistics = self._states(part), self.statistics[part]
+            states, statistics = self._states(part), cut(self.statistics, part)
             work = self._work(states, part)
             sums = self._product(states, part).exponentials(statistics, work.start(statistics), None)
-            work.settle(statistics, sums, losses[part], None)
+            work.settle(statistics, sums, cut(losses, part), None)
             del states, work, sums
         return self._as_asked(losses, self.statistics)
 
     def gradients(self, upstream: Tensor) -> tuple[Any, Gradients]:
         """Returns no losses if it was given the statistics."""
-        head, rows, upstream = self._head, self._rows, self._for_cross_entropy(_readable(upstream))
+        head, rows, upstream = self._head, self._rows, self._for_cross_entropy(readable(upstream))
         chunks, (_, weight_dtype, bias_dtype) = plan.chunks(head, rows, None, in_gemm=True), head.gradient_dtypes
         wants_blocks = weight_dtype is not None and (self.statistics is not None or chunks.sum_dtype is None)
         blocks = plan.blocks_in_gemm(head, rows) if wants_blocks else None
@@ -55,22 +57,24 @@ class SweepsInGemm:
                 losses = self.losses()
             for_hidden, for_weight, for_bias = self._by_classes(blocks, upstream)
         for_bias = bias_dtype and for_bias.sum(1).to(bias_dtype)
-        return losses, (for_hidden, weight_dtype and for_weight.to(weight_dtype), for_bias)
+        return losses, (for_hidden, weight_dtype and cast(for_weight, weight_dtype), for_bias)
 
     def _by_rows(self, chunks: plan.Chunks, upstream: Tensor) -> tuple[Tensor, Gradients]:
         """Three GEMMs. A chunk holds exponentials, and each row's factor goes into the small operands."""
         head, rows, classes = self._head, self._rows, self._head.shape[-1]
-        for_hidden, for_weight, for_bias = gradients = empty_sums(head, rows, chunks.sum_dtype)
+        gradients: Gradients = ()
         losses, statistics = self._new(rows.count), self._new(rows.count, STATISTICS)
         buffer = head.hidden.new_empty(plan.buffer_rows(head, rows, chunks.rows), plan.padded(classes))
         for part in plan.parts(rows.count, chunks.rows):
-            states, own = self._states(part), statistics[part]
-            work, chunk = self._work(states, part), plan.part_of(buffer, len(states), classes)
+            states, own = self._states(part), cut(statistics, part)
+            work, chunk = self._work(states, part), plan.part_of(buffer, part.stop - part.start, classes)
             sums = self._product(states, part).exponentials(own, work.start(own), chunk)
+            # Not earlier, as the GPU idles until that first GEMM.
+            for_hidden, for_weight, for_bias = gradients = gradients or empty_sums(head, rows, chunks.sum_dtype)
             scaled_states = None if for_weight is None else torch.empty_like(states)
             scaled_ones = None if for_bias is None else states.new_empty(len(states), BIAS_COLUMNS)
             for_head = () if for_weight is None and for_bias is None else (chunk, scaled_states, scaled_ones)
-            coefficients = work.settle(own, sums, losses[part], upstream[part], *for_head)
+            coefficients = work.settle(own, sums, cut(losses, part), cut(upstream, part), *for_head)
             if scaled_states is not None:
                 products.weight_gradient(chunk, scaled_states, for_weight, adds=part.start > 0)
             if scaled_ones is not None:
@@ -90,9 +94,9 @@ class SweepsInGemm:
         for_hidden, for_weight, for_bias = empty_sums(head, rows, blocks.sum_dtype)
         buffer = head.hidden.new_empty(plan.buffer_rows(head, rows, blocks.rows), blocks.classes)
         for part in plan.parts(rows.count, blocks.rows):
-            states, statistics = self._states(part), self.statistics[part]
+            states, statistics = self._states(part), cut(self.statistics, part)
             work, total = self._work(states, part), None if for_hidden is None else self._new(*states.shape)
-            coefficients = work.settle(statistics, None, None, upstream[part])
+            coefficients = work.settle(statistics, None, None, cut(upstream, part))
             assert coefficients is not None
             ones = None if for_bias is None else states.new_ones(len(states), BIAS_COLUMNS)
             for classes in plan.parts(head.shape[-1], blocks.classes):
@@ -113,10 +117,9 @@ class SweepsInGemm:
         task = self._task
         if isinstance(task, CrossEntropy):
             return upstream
-        (weights,) = (task.weights[each.weight] for each in task.statistics if each.weight is not None)
+        (weights,) = (self._rows.of(task.weights[each.weight]) for each in task.statistics if each.weight is not None)
         if self._rows.has_ignored:
-            active = weights != 0 if task.valid is None else (weights != 0) & task.valid
-            self._targets = replace(self._targets, active=active)
+            self._active = weights != 0 if self._valid is None else (weights != 0) & self._valid
         return upstream * -weights.float()
 
     def _as_asked(self, losses: Tensor, statistics: Tensor) -> Tensor:
@@ -133,24 +136,23 @@ class SweepsInGemm:
                 column.copy_(statistics[:, LOGIT])
             else:
                 column.sub_(losses)
-        return columns if task.valid is None else columns.masked_fill_(~task.valid[:, None], 0)
+        return columns if self._valid is None else columns.masked_fill_(~self._valid[:, None], 0)
 
     def _states(self, part: slice) -> Tensor:
         return self._rows.states(self._head.hidden, part)
 
-    def _work(self, states: Tensor, part: slice) -> RowWork:
-        return RowWork(states, self._head.weight, self._head.bias, self._targets.of(part), self._task.scaling)
+    def _vector(self, values: Tensor | None) -> Any:
+        return None if values is None else readable(self._rows.of(values))
 
-    def _product(self, states: Tensor, part: slice, classes: slice = slice(0, None)) -> Product:
-        weight, bias = self._head.weight[classes], None if self._head.bias is None else self._head.bias[classes]
-        return Product(states, weight, bias, self._targets.labels[part], self._task.scaling, classes.start)
+    def _work(self, states: Tensor, part: slice) -> RowWork:
+        vectors = self._labels, self._label_weights, self._valid, self._active
+        targets = Targets(*[cut(each, part) for each in vectors])
+        return RowWork(states, self._head.weight, self._bias, targets, self._task.scaling)
+
+    def _product(self, states: Tensor, part: slice, classes: slice | None = None) -> Product:
+        classes = classes or slice(0, self._head.weight.shape[0])
+        weight, bias = cut(self._head.weight, classes), cut(self._bias, classes)
+        return Product(states, weight, bias, cut(self._labels, part), self._task.scaling, classes.start)
 
     def _new(self, *shape: int) -> Tensor:
         return self._head.hidden.new_empty(shape, dtype=torch.float32)
-
-
-def _readable(vector: Any) -> Any:
-    """The kernels read its memory as it is."""
-    if vector is None or (vector.is_contiguous() and not is_lazy(vector)):
-        return vector
-    return torch.empty(vector.shape, dtype=vector.dtype, device=vector.device).copy_(vector)

@@ -5,13 +5,16 @@ backward pass multiplies. So has a loss for each token if the head is frozen, wi
 are missing, the backward pass prepares them itself, with the same bits.
 """
 
-import importlib
+import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from thunder_lossfuse import _kernels
 from thunder_lossfuse._chunked import plan
 from thunder_lossfuse._chunked.choice import sweeps_for
 from thunder_lossfuse._chunked.plan import naming_the_budget
@@ -19,21 +22,23 @@ from thunder_lossfuse._chunked.products import pieces
 from thunder_lossfuse._chunked.rows import Rows, gradient_rows, unweighted_rows, valid_rows
 from thunder_lossfuse._chunked.sweeps import Gradients
 from thunder_lossfuse._core import ownership
-from thunder_lossfuse._core.tasks import ChunkedTask, CrossEntropy, Head, Readout, Shape, compute_dtype
+from thunder_lossfuse._core.tasks import ChunkedTask, CrossEntropy, Head, Readout, Shape, compute_dtype, with_head
+from thunder_lossfuse._core.tensors import cast
 from thunder_lossfuse._kernels import is_captured
 from thunder_lossfuse._kernels.head import STATISTICS
 
 _FP16_PEAK = 2.0**14  # of a prepared gradient of fp16 logits: small probabilities survive, and nothing overflows
+_LARGEST_SCALE = 2.0**80
 
 
 def as_prepared(task: ChunkedTask, operand_dtype: torch.dtype) -> Head:
     """Returns the head with the dtypes in which its gradients are prepared."""
     wanted = task.logits.gradient_dtypes
-    wide = tuple(dtype and compute_dtype(dtype) for dtype in wanted)
+    wide = tuple([dtype and compute_dtype(dtype) for dtype in wanted])
     if not task.sums:
-        return replace(task.logits, gradient_dtypes=(wide[0] if _has_one_upstream(task) else None, None, None))
+        return task.logits.with_dtypes((wide[0] if _has_one_upstream(task) else None, None, None))
     # fp16 lacks the range for a gradient whose loss scale is still unknown. The bias's is small, so it is rounded once.
-    return replace(task.logits, gradient_dtypes=wide if operand_dtype is torch.float16 else (*wanted[:2], wide[2]))
+    return task.logits.with_dtypes(wide if operand_dtype is torch.float16 else (*wanted[:2], wide[2]))
 
 
 def _has_one_upstream(task: ChunkedTask) -> bool:
@@ -53,7 +58,7 @@ def for_preparing(task: ChunkedTask) -> ChunkedTask | None:
     if not any(prepared.gradient_dtypes) or (is_fp16 and isinstance(task, Readout)):
         return None
     if task.sums and not is_fp16:
-        return replace(task, logits=prepared)
+        return with_head(task, prepared)
 
     def scratch(operand: Tensor, dtype: torch.dtype) -> int:
         """A prepared gradient is scratch memory unless it becomes the final one in place."""
@@ -61,7 +66,7 @@ def for_preparing(task: ChunkedTask) -> ChunkedTask | None:
 
     for_hidden, *for_head = head.gradients(scratch)
     if head.budget is None:
-        return replace(task, logits=prepared) if (for_hidden or 0) <= plan.default_chunk_bytes(head) else None
+        return with_head(task, prepared) if (for_hidden or 0) <= plan.default_chunk_bytes(head) else None
     left = head.budget - sum(filter(None, (for_hidden, *for_head)))
     return replace(task, logits=replace(prepared, budget=left)) if 2 * left >= head.budget else None
 
@@ -104,7 +109,7 @@ def forward(task: ChunkedTask, keeps_gradients: bool = True) -> tuple[Any, ...]:
             stats += unweighted.spread(_without_gradient(task, unweighted), head.shape[:-1])
         return task.results(stats), link, *prepared
     result = losses.sum() if task.sums else rows.spread(losses, head.shape[:-1])
-    return _divided(result, task).to(task.dtype), link, *prepared
+    return cast(_divided(result, task), task.dtype), link, *prepared
 
 
 @naming_the_budget
@@ -123,7 +128,7 @@ def _without_gradient(task: Readout, rows: Rows) -> Tensor:
 def backward(task: ChunkedTask, upstream: Tensor | None, link: Tensor, prepared: Gradients) -> Gradients:
     """A readout that does not sum has its upstream gradients as its weights, and no `upstream`."""
     preparing = for_preparing(task)
-    upstream = link.new_ones(()) if upstream is None else upstream.to(compute_dtype(task.dtype))
+    upstream = link.new_ones(()) if upstream is None else cast(upstream, compute_dtype(task.dtype))
     if preparing and task.sums:
         return _times_one_factor(task, preparing, upstream, link, prepared)
     receipt = ownership.receipt_of(link)
@@ -134,7 +139,7 @@ def backward(task: ChunkedTask, upstream: Tensor | None, link: Tensor, prepared:
     rows = gradient_rows(task, None if isinstance(task, Readout) else receipt.valid_count)
     upstream = _divided(upstream, task)
     sweeps = sweeps_for(task, rows, link if receipt.has_statistics else None)
-    return sweeps.gradients(rows.of(upstream) if upstream.ndim else _each_row(upstream, rows))[1]
+    return sweeps.gradients(rows.of(upstream) if upstream.ndim else upstream)[1]
 
 
 def _times_one_factor(
@@ -173,30 +178,31 @@ def _placeholder(operand: Tensor, dtype: torch.dtype) -> Tensor:
     return operand.new_empty((), dtype=dtype).expand(operand.shape)
 
 
-def _each_row(value: Tensor, rows: Rows) -> Tensor:
-    return value.expand(rows.count).contiguous()
-
-
 def _prepare(task: ChunkedTask, rows: Rows) -> tuple[Tensor, Tensor, Gradients]:
-    gradient_scale = task.logits.hidden.new_ones((), dtype=compute_dtype(task.dtype))
-    scale = _divided(gradient_scale, task)
-    if isinstance(task, Readout) and not task.sums:
-        task = replace(task, weights=(gradient_scale.expand(task.logits.shape[:-1]),))
+    """Returns each row's loss, and the gradients with the scale that they still lack."""
+    new = partial(task.logits.hidden.new_full, (), dtype=compute_dtype(task.dtype))
     if isinstance(task, CrossEntropy) and task.logits.hidden.dtype is torch.float16 and rows.count:
-        own_scale = (_FP16_PEAK / _largest_gradient(task, gradient_scale)).clamp(max=2.0**80).log2().floor().exp2()
-        scale, gradient_scale = own_scale, scale / own_scale
-    losses, gradients = sweeps_for(task, rows).gradients(_each_row(scale, rows))
-    if not task.sums and task.logits.hidden.dtype is torch.float16:
-        gradients[0].mul_(gradient_scale)
-    return losses, gradient_scale, gradients
+        own_scale = _fp16_scale(task, new)
+        losses, gradients = sweeps_for(task, rows).gradients(own_scale)
+        gradient_scale = _divided(own_scale.reciprocal(), task)
+        if not task.sums:
+            gradients[0].mul_(gradient_scale)
+        return losses, gradient_scale, gradients
+    if isinstance(task, Readout) and not task.sums:
+        task = replace(task, weights=(new(1).expand(task.logits.shape[:-1]),))
+    divisor = None if isinstance(task, Readout) else task.divisor
+    upstream = divisor.reciprocal() if isinstance(divisor, Tensor) else _divided(new(1), task)
+    losses, gradients = sweeps_for(task, rows).gradients(upstream)
+    return losses, new(1), gradients
 
 
-def _largest_gradient(task: CrossEntropy, one: Tensor) -> Tensor:
-    """Returns a bound on the logits' gradient when each row's upstream gradient is 1."""
-    weight = one if task.label_weight is None else task.label_weight.nan_to_num().abs().amax()
-    if task.class_weights is not None:
-        weight = task.class_weights.abs().amax().to(one.dtype)
-    return weight * abs(task.scaling.scale * (task.scaling.cap or 1))
+def _fp16_scale(task: CrossEntropy, new: Callable[[float], Tensor]) -> Tensor:
+    """Returns the power of two that takes the largest possible gradient of a logit close to `_FP16_PEAK`."""
+    room = _FP16_PEAK / abs(task.scaling.scale * (task.scaling.cap or 1))
+    weights = task.label_weight if task.class_weights is None else task.class_weights
+    if weights is None:
+        return new(2.0 ** math.floor(math.log2(min(room, _LARGEST_SCALE))))
+    return new(room).div_(weights.nan_to_num().abs().amax()).clamp(max=_LARGEST_SCALE).log2().floor().exp2()
 
 
 def multiplied(gradient: Tensor, factor: Tensor) -> Tensor:
@@ -210,7 +216,7 @@ def rescaled(prepared: Tensor, factor: Tensor, dtype: torch.dtype, owned: bool, 
     source = prepared.data.contiguous()
     target = source if owned and source.dtype is dtype else torch.empty_like(source, dtype=dtype)
     if uses_kernels and source.numel():
-        importlib.import_module("thunder_lossfuse._kernels.preparation").rescale(source, factor, target)
+        _kernels.module("preparation").rescale(source, factor, target)
     elif source is not target or (source.numel() and factor != 1):
         for part in pieces(source.numel(), 1):
             target.view(-1)[part] = multiplied(source.view(-1)[part], factor)

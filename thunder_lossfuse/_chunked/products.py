@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,11 +17,11 @@ _FEWEST_TO_SPLIT = 32  # classes; of fewer, the odd ones are so large a part of 
 def logits(
     states: Tensor, weight: Tensor, bias: Tensor | None, rounding: torch.dtype | None, out: Tensor, bias_apart: bool
 ) -> Tensor:
-    for part in _class_parts(out, states.shape[1]):
+    for columns, own_weight, own_bias in _by_classes(out, weight, bias):
         if bias is None or bias_apart:
-            torch.mm(states, weight[part].T, out=out[:, part])
+            torch.mm(states, own_weight.T, out=columns)
         else:
-            torch.addmm(bias[part], states, weight[part].T, out=out[:, part])
+            torch.addmm(own_bias, states, own_weight.T, out=columns)
     if bias is not None and bias_apart:
         out += bias
     return out if rounding is None else out.copy_(out.to(rounding))
@@ -37,15 +38,15 @@ def logits_at(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tenso
 
 
 def weight_gradient(gradient: Tensor, states: Tensor, out: Tensor, adds: bool) -> None:
-    for part in _class_parts(gradient, states.shape[1]):
-        _multiply(gradient[:, part].T, states, out[part], adds)
+    for columns, own_out in _by_classes(gradient, out):
+        _multiply(columns.T, states, own_out, adds)
 
 
 def states_gradient(gradient: Tensor, weight: Tensor, out: Tensor, adds: bool = False) -> Tensor:
     """It `adds` only to an fp32 sum."""
     total = torch.empty_like(out, dtype=torch.float32) if _is_widened(gradient) and out.itemsize < 4 else out
-    for number, part in enumerate(_class_parts(gradient, weight.shape[1])):
-        _multiply(gradient[:, part], weight[part], total, adds=adds or number > 0)
+    for number, (columns, own_weight) in enumerate(_by_classes(gradient, weight)):
+        _multiply(columns, own_weight, total, adds=adds or number > 0)
     return out if total is out else out.copy_(total)
 
 
@@ -61,13 +62,20 @@ def _is_widened(chunk: Tensor) -> bool:
     return chunk.is_cpu and chunk.itemsize < 4
 
 
-def _class_parts(chunk: Tensor, width: int) -> list[slice]:
-    """The few classes past the last multiple come first, so that a sum is rounded while it is small."""
+def _by_classes(chunk: Tensor, *others: Any) -> list[tuple[Any, ...]]:
+    """Cuts the chunk's columns and the others' rows alike, for a GEMM each. The first other is a matrix.
+
+    The few classes past the last multiple come first, so that a sum is rounded while it is small.
+    """
     rows, classes = chunk.shape
-    if _is_widened(chunk):
-        return pieces(classes, max(rows, width), chunk.numel())
     split = classes - classes % ALIGNMENT
-    return [slice(split, None), slice(split)] if _FEWEST_TO_SPLIT <= split < classes else [slice(None)]
+    if _is_widened(chunk):
+        parts = pieces(classes, max(rows, others[0].shape[1]), chunk.numel())
+    elif _FEWEST_TO_SPLIT <= split < classes:
+        parts = [slice(split, None), slice(split)]
+    else:
+        return [(chunk, *others)]
+    return [(chunk[:, part], *[None if each is None else each[part] for each in others]) for part in parts]
 
 
 def _multiply(first: Tensor, second: Tensor, out: Tensor, adds: bool) -> None:

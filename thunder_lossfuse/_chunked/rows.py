@@ -4,17 +4,25 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from thunder_lossfuse import _kernels
 from thunder_lossfuse._core.tasks import ChunkedTask, CrossEntropy, Head, Readout, Shape
-from thunder_lossfuse._kernels import is_captured
+from thunder_lossfuse._kernels import is_captured, readable
 
 _LEAST_WORK_FOR_A_SYNC = 2**32  # N·V·H; three such GEMMs take an H100 about 40 µs
 _VECTORS = {CrossEntropy: ("label", "label_weight", "valid"), Readout: ("labels", "weights", "valid")}
 _Task = TypeVar("_Task", bound=ChunkedTask)
+_ALL = slice(None)
+
+
+def cut(values: Any, part: slice) -> Any:
+    """Slices the rows, unless it has none or the part is all. A view takes the host almost as long as a launch."""
+    is_all = values is None or not values.ndim or (not part.start and part.stop >= values.shape[0])
+    return values if is_all else values[part]
 
 
 def with_vectors(task: _Task, change: Callable[[Tensor], Tensor]) -> _Task:
@@ -32,7 +40,7 @@ class Rows:
 
     def of(self, values: Tensor) -> Tensor:
         """Picks the values of the rows that take part from a tensor in the labels' shape."""
-        return self.among(values.reshape(-1))
+        return self.among(values if values.ndim == 1 else values.reshape(-1))
 
     def among(self, values: Tensor) -> Tensor:
         """As `of`, from a tensor whose first dimension has all rows."""
@@ -47,11 +55,12 @@ class Rows:
     def are_copied(self, hidden: Tensor) -> bool:
         return self.index is not None or not hidden.is_contiguous()
 
-    def states(self, hidden: Tensor, part: slice, columns: slice = slice(None)) -> Tensor:
+    def states(self, hidden: Tensor, part: slice, columns: slice = _ALL) -> Tensor:
         """Returns a part of the hidden states as a matrix with contiguous rows. No other row is copied."""
         if hidden.is_contiguous():
-            matrix = hidden.view(-1, hidden.shape[-1])[:, columns]
-            return matrix[part] if self.index is None else matrix.index_select(0, self.index[part])
+            matrix = hidden if hidden.ndim == 2 else hidden.view(-1, hidden.shape[-1])
+            matrix = matrix if columns is _ALL else matrix[:, columns]
+            return cut(matrix, part) if self.index is None else matrix.index_select(0, cut(self.index, part))
         flat = torch.arange(part.start, part.stop, device=hidden.device) if self.index is None else self.index[part]
         hidden, indices = torch.atleast_2d(hidden)[..., columns], []
         for size in reversed(hidden.shape[:-1]):
@@ -85,25 +94,31 @@ def _is_weighted(task: Readout) -> Tensor:
 
 def is_small(head: Head) -> bool:
     """Whether its GEMMs take less time than the host needs to launch them."""
-    return head.hidden.numel() * len(head.weight) < _LEAST_WORK_FOR_A_SYNC
+    return head.hidden.numel() * head.weight.shape[0] < _LEAST_WORK_FOR_A_SYNC
 
 
 def _chosen(head: Head, mask: Tensor | None, count: int | None = None, labels: Tensor | None = None) -> Rows:
     """A CUDA graph allows no sync, and a small GEMM is not worth one, so there all rows take part."""
-    total = math.prod(head.shape[:-1])
+    total = math.prod(head.hidden.shape[:-1])
     if mask is None:
         return Rows(total, None)
     if (head.uses_kernels and is_small(head)) or is_captured(mask.get_device()):
         return Rows(total, None, has_ignored=True)
     if total in (0, count):
         return Rows(total, None)
-    mask = mask.reshape(-1).bool()
     # All is enqueued before the sync, after which the GPU waits for the host.
-    index = torch.nonzero_static(mask, size=total).view(-1)
+    if head.uses_kernels:
+        index, summary = _kernels.module("selection").select(readable(mask), readable(labels))
+    else:
+        index, summary = _selected_in_torch(mask.reshape(-1).bool(), labels)
     if count is None:
-        extremes = () if labels is None else (labels.reshape(-1) * mask).aminmax()
-        count, *found = torch.stack((mask.sum(), *extremes)).tolist()
-        for label in found:
-            if not 0 <= label < head.shape[-1]:
+        count, *extremes = summary.tolist()
+        for label in extremes:
+            if not 0 <= label < head.weight.shape[0]:
                 raise IndexError(f"Target {label} is out of bounds.")
     return Rows(count, None if count == total else index[:count])
+
+
+def _selected_in_torch(mask: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
+    extremes = () if labels is None else (labels.reshape(-1) * mask).aminmax()
+    return torch.nonzero_static(mask, size=len(mask)).view(-1), torch.stack((mask.sum(), *extremes))

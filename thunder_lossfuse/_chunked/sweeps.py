@@ -69,8 +69,9 @@ class Sweeps:
         return self._by_rows(plan.chunks(self._head, self._rows, self._teacher).rows, None, (None, None, None))[0]
 
     def gradients(self, upstream: Tensor) -> tuple[Tensor, Gradients]:
-        """Returns each row's loss and the head's gradients, given each row's upstream gradient."""
+        """Returns each row's loss and the head's gradients, given each row's upstream gradient or one for all."""
         head, rows = self._head, self._rows
+        upstream = upstream.expand(rows.count).contiguous()
         if not rows.count:
             return self.losses(), head.gradients(lambda operand, dtype: operand.new_zeros(operand.shape, dtype=dtype))
         chunks = plan.chunks(head, rows, self._teacher)

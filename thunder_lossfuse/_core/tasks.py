@@ -59,7 +59,10 @@ class Head:
 
     def with_gradients(self, wanted: Sequence[bool]) -> "Head":
         pairs = zip(self.gradient_dtypes, wanted, strict=True)
-        return replace(self, gradient_dtypes=tuple([dtype if is_wanted else None for dtype, is_wanted in pairs]))
+        return self.with_dtypes(tuple([dtype if is_wanted else None for dtype, is_wanted in pairs]))
+
+    def with_dtypes(self, gradient_dtypes: tuple[torch.dtype | None, ...]) -> "Head":
+        return self if gradient_dtypes == self.gradient_dtypes else replace(self, gradient_dtypes=gradient_dtypes)
 
     @property
     def shape(self) -> Shape:
@@ -201,6 +204,11 @@ class Outputs(NamedTuple):
     stats: Tensor  # a few numbers a row for the backward kernel, or None if it needs none
     prepared: Tensor | None = None  # the gradient for the expected upstream gradient
     products: Tensor | None = None  # each row's Σ logits·multiplier
+
+
+def with_head(task: ChunkedTask, head: Head) -> ChunkedTask:
+    """Copies the task only if it must, since the GPU idles while the host plans."""
+    return task if head is task.logits else replace(task, logits=head)
 
 
 def class_loss_statistics(task: CrossEntropy) -> tuple[Statistic, ...]:

@@ -4,6 +4,7 @@ import importlib
 import math
 from functools import cache
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -30,20 +31,33 @@ def is_captured(device: int) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether its memory does not hold its values: a pending negation, or autograd's zeros, which have no memory."""
+    return tensor.is_neg() or not (tensor.data_ptr() or tensor.is_meta)
+
+
+def readable(values: Any) -> Any:
+    """Returns a tensor whose memory holds its values in order, or None for None."""
+    if values is None or (values.is_contiguous() and not is_lazy(values)):
+        return values
+    return torch.empty(values.shape, dtype=values.dtype, device=values.device).copy_(values)
+
+
 def for_task(task: Task) -> ModuleType:
     """Returns the module that has this task's `forward` and `backward`."""
-    return _module(_MODULES[type(task)])
+    return module(_MODULES[type(task)])
 
 
 @cache
-def _module(name: str) -> ModuleType:
+def module(name: str) -> ModuleType:
+    """Imports one of this package's modules, and with it Triton."""
     return importlib.import_module(f"{__name__}.{name}")
 
 
 @cache
 def why_no_triton() -> str | None:
     try:
-        _module("cross_entropy")
+        module("cross_entropy")
     except Exception as error:  # a broken or older Triton fails in many ways
         return f"Triton is not installed or does not import ({error}). Run: {install_triton()}"
     return None

@@ -4,7 +4,6 @@ Triton's own launcher specialises on the values of integers in tuples, so it wou
 """
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,11 +13,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime.jit import mangle_type
 
+from thunder_lossfuse._kernels import direct
 from thunder_lossfuse._kernels.layout import REGISTERS, Matrix, Tiling
-from thunder_lossfuse._platform.versions import series
 
 _compiled: dict[Any, CompiledKernel] = {}
-_NO_SCRATCH, _NO_HOOKS = (None, None), (None, None, None)  # arguments of Triton's launcher
 
 
 def as_job(kind: type, values: list[Any]) -> Any:
@@ -26,7 +24,7 @@ def as_job(kind: type, values: list[Any]) -> Any:
     return kind(*(Matrix(*value) if type(value) is tuple else value for value in values))
 
 
-# How a runner takes a tensor. Given more than the address, Triton would ask the driver about it at each launch.
+# How a runner takes a tensor.
 pointer: Callable[[torch.Tensor], Any] = (
     (lambda each: each) if triton.knobs.runtime.interpret else torch.Tensor.data_ptr
 )
@@ -36,33 +34,9 @@ def runner(kernel: Any, tiles: Tiling, kind: type, values: list[Any], device: to
     """Returns a function that launches the kernel on values like these, with each tensor given as its `pointer`."""
     if triton.knobs.runtime.interpret:
         return lambda values: kernel[(tiles.launched,)](tiles.grid, as_job(kind, values))
-    driver = triton.runtime.driver.active
-    binary = compiled(kernel, tiles, as_job(kind, values), driver.get_current_target(), device)
-    public = binary[tiles.launched, 1, 1]  # loads it, also after an attempt that ran out of memory
-    stream = partial(driver.get_current_stream, device.index)
-    direct = DIRECT_LAUNCHES.get(series(triton.__version__))
-    if direct is None or binary.run.global_scratch_size or binary.run.profile_scratch_size:
-        return lambda values: public(tiles.grid, tuple(values), stream=stream())
-    return direct(binary, tiles, stream)
-
-
-def _launch_on_3_6(binary: CompiledKernel, tiles: Tiling, stream: Callable[[], int]) -> Callable[..., None]:
-    run, launch = binary.run, binary.run.launch
-    modes = run.launch_cooperative_grid, run.launch_pdl
-    constant = binary.function, *modes, *_NO_SCRATCH, binary.packed_metadata, *_NO_HOOKS, tiles.grid
-    return lambda values: launch(tiles.launched, 1, 1, stream(), *constant, tuple(values))
-
-
-def _launch_on_3_9(binary: CompiledKernel, tiles: Tiling, stream: Callable[[], int]) -> Callable[..., None]:
-    run, launch = binary.run, binary.run.launch
-    modes, types = (run.launch_cooperative_grid, run.launch_pdl), (run.arg_annotations, run.kernel_signature)
-    constant = binary.function, *modes, binary.packed_metadata, *_NO_HOOKS, *_NO_SCRATCH, *types
-    return lambda values: launch(tiles.launched, 1, 1, stream(), *constant, (tiles.grid, tuple(values)))
-
-
-# Triton's private launcher skips bookkeeping that costs as much as the launch. Its arguments change between releases,
-# so a release is listed only once the tests have passed with it on a GPU.
-DIRECT_LAUNCHES = {"3.6": _launch_on_3_6, "3.9": _launch_on_3_9}
+    target = triton.runtime.driver.active.get_current_target()
+    start = direct.starter(compiled(kernel, tiles, as_job(kind, values), target, device), device.index)
+    return lambda values: start(tiles.launched, (tiles.grid, tuple(values)))
 
 
 def compiled(kernel: Any, tiles: Tiling, job: Any, target: GPUTarget, device: torch.device) -> CompiledKernel:

@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 
 from thunder_lossfuse._core.tasks import UNSCALED, Scaling, Task
-from thunder_lossfuse._kernels import binaries
+from thunder_lossfuse._kernels import binaries, is_lazy
 from thunder_lossfuse._kernels.layout import Passes, Placement, tiling
 
 _COARSEST_ALIGNMENT = 64  # bytes: a vector's 8 elements in fp64
@@ -88,11 +88,6 @@ def _signature(tensor: torch.Tensor) -> tuple[Any, ...]:
     address = tensor.data_ptr()
     alignment = address % _COARSEST_ALIGNMENT if address else None
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.get_device(), alignment, tensor.is_neg()
-
-
-def is_lazy(tensor: torch.Tensor) -> bool:
-    """Whether its memory does not hold its values: a pending negation, or autograd's zeros, which have no memory."""
-    return tensor.is_neg() or not (tensor.data_ptr() or tensor.is_meta)
 
 
 def _placement(operand: Operand, is_copied: bool) -> Placement:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from thunder_lossfuse._core import ownership
-from thunder_lossfuse._kernels import is_captured
+from thunder_lossfuse._kernels import direct, is_captured
 from thunder_lossfuse._kernels.layout import Grid
 
 _BLOCK = 8192
@@ -85,8 +85,11 @@ def rescale_kernel(
         start += tl.num_programs(0) * block
 
 
+_launch_rescale = direct.launcher(rescale_kernel, num_warps=8)
+
+
 def rescale(source: torch.Tensor, factor: torch.Tensor, target: torch.Tensor) -> None:
     """Multiplies a head's prepared gradient, and keeps its zeros. Both tensors are contiguous, and may be one."""
-    programs = min(triton.cdiv(source.numel(), _BLOCK), _MOST_PROGRAMS)
-    with torch.cuda.device(source.get_device()):
-        rescale_kernel[(programs,)](source, target, factor, source.numel(), source is target, _BLOCK, num_warps=8)
+    size = source.numel()
+    programs = min(-(-size // _BLOCK), _MOST_PROGRAMS)
+    _launch_rescale(programs, source.get_device(), source, target, factor, size, source is target, _BLOCK)

@@ -153,13 +153,16 @@ def _restore(ctx: Any) -> Any:
     return _mapped(ctx.state, _Place, ctx.saved_tensors.__getitem__)
 
 
-_RECORDS = frozenset((CrossEntropy, Softmax, Divergence, Readout, Head))
+_CONTAINERS = frozenset((tuple, CrossEntropy, Softmax, Divergence, Readout, Head))
+_SETTINGS = frozenset((type(None), bool, int, float, str, torch.dtype))  # `isinstance` is slow to deny a tensor
 
 
 def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """Changes everything of one kind in tuples and tasks. A pytree would take the host several times as long."""
-    if type(value) is tuple:
-        return tuple([_mapped(each, kind, change) for each in value])
-    if type(value) in _RECORDS:
-        return type(value)(*_mapped(tuple(vars(value).values()), kind, change))
-    return change(value) if isinstance(value, kind) else value
+    """Changes everything of one kind in a tuple or a task. A pytree would take the host several times as long."""
+    parts = list(value if type(value) is tuple else vars(value).values())
+    for place, each in enumerate(parts):
+        if type(each) in _CONTAINERS:
+            parts[place] = _mapped(each, kind, change)
+        elif type(each) not in _SETTINGS and isinstance(each, kind):
+            parts[place] = change(each)
+    return tuple(parts) if type(value) is tuple else type(value)(*parts)

@@ -22,7 +22,7 @@ class _InChunks(Loss):
 
     def task_for(self, wanted: Sequence[bool], args: Sequence[Any]) -> ChunkedTask:
         task = super().task_for(wanted, args)
-        return replace(task, logits=task.logits.with_gradients(wanted[:3]))
+        return tasks.with_head(task, task.logits.with_gradients(wanted[:3]))
 
     def forward(self, task: ChunkedTask, wanted: Sequence[bool], in_operator: bool = True) -> Tensors:
         found, link, *prepared = passes.forward(task, keeps_gradients=not in_operator)

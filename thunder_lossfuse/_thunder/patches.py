@@ -9,12 +9,14 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from types import CellType, FunctionType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import thunder
 import thunder.dynamo.splitter
 import thunder.dynamo.utils
+import thunder.executors.torch_autograd
+import torch
 from thunder.core import jit_ext
 from thunder.core.compile_data import get_compile_data
 from thunder.core.proxies import TensorProxy
@@ -105,6 +107,20 @@ def splitter_check(check: Callable[..., Any]) -> Iterator[None]:
         yield
     finally:
         thunder.dynamo.splitter.is_node_supported_by_thunder = thunder.dynamo.utils.is_node_supported_by_thunder = stock
+
+
+def spare_random_links() -> None:
+    """Thunder links its two autograd nodes by a meta tensor from `torch.randn`, twice a step.
+
+    torch runs that in Python, for a quarter of a short step's host time. `torch.empty` gives the same tensor.
+    """
+    with_quick_randn = ModuleType("torch")
+    vars(with_quick_randn).update(__getattr__=partial(getattr, torch), randn=_randn)
+    thunder.executors.torch_autograd.torch = with_quick_randn
+
+
+def _randn(*size: Any, **options: Any) -> torch.Tensor:
+    return torch.empty(*size, **options) if options.get("device") == "meta" else torch.randn(*size, **options)
 
 
 def trainer_wants_predictions() -> bool:

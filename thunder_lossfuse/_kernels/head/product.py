@@ -1,8 +1,7 @@
 """The logits' GEMM, whose epilogue takes the exponentials. It needs Hopper's tensor descriptors."""
 
 import math
-from functools import cache
-from typing import Any
+from functools import cache, partial
 
 import torch
 import triton
@@ -11,7 +10,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from thunder_lossfuse._core.tasks import Scaling
-from thunder_lossfuse._kernels import head
+from thunder_lossfuse._kernels import direct, head
 from thunder_lossfuse._kernels.head.shared import (
     COEFFICIENTS,
     FACTOR,
@@ -19,7 +18,6 @@ from thunder_lossfuse._kernels.head.shared import (
     REMAINDER,
     SHIFT,
     STATISTICS,
-    launch,
     scaled,
     scaling_of,
     slope,
@@ -51,10 +49,10 @@ def head_product(
     cap: tl.tensor,
     statistics: tl.tensor,
     is_retry: tl.int32,
-    overflowed: tl.tensor = None,
-    sums: tl.tensor = None,
-    coefficients: tl.tensor = None,
-    out: tl.tensor_descriptor = None,
+    overflowed: tl.tensor,
+    sums: tl.tensor,
+    coefficients: tl.tensor,
+    out: tl.tensor_descriptor,
 ) -> None:
     """With `coefficients` it writes the gradient, with `sums` the exponentials, and otherwise it raises shifts.
 
@@ -114,36 +112,36 @@ def head_product(
         tl.store(overflowed, 1, tl.max(largest_sum) > _SUSPECT_SUM)
 
 
+_launch = direct.launcher(head_product, num_warps=_WARPS, num_stages=_STAGES)
+
+
 class Product:
     """The logits of some hidden states and of the classes from `first_class` on. They are never stored."""
 
     def __init__(
         self, states: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, scaling: Scaling, first_class: int
     ) -> None:
+        (rows, width), classes, device = states.shape, weight.shape[0], states.get_device()
+        self._sums_shape = -(-classes // head.TILE_CLASSES), rows
+        programs = min(-(-rows // head.TILE_ROWS) * self._sums_shape[0], _multiprocessors(device))
         factors = _in_tiles(states, head.TILE_ROWS, _TILE_WIDTH), _in_tiles(weight, head.TILE_CLASSES, _TILE_WIDTH)
-        sizes = len(states), len(weight), first_class, states.shape[1]
-        self._arguments = *factors, bias, labels, *sizes, *scaling_of(scaling)
-        self._class_tiles = triton.cdiv(len(weight), head.TILE_CLASSES)
-        tiles = triton.cdiv(len(states), head.TILE_ROWS) * self._class_tiles
-        self._grid = min(tiles, _multiprocessors(states.get_device())), states.get_device()
+        sizes = rows, classes, first_class, width
+        self._launch = partial(_launch, programs, device, *factors, bias, labels, *sizes, *scaling_of(scaling))
 
     def exponentials(self, statistics: Tensor, overflowed: Tensor, out: Tensor | None) -> Tensor:
         """Writes e, and returns its sum in each tile and row.
 
         The last two launches find nothing to do, unless a logit lies far above its label's. So the host never waits.
         """
-        sums, target = statistics.new_empty(self._class_tiles, len(statistics)), None if out is None else _target(out)
-        self._launch(statistics, 0, overflowed, sums, out=target)
-        self._launch(statistics, 1, overflowed)
-        self._launch(statistics, 1, overflowed, sums, out=target)
+        sums, target = statistics.new_empty(self._sums_shape), None if out is None else _target(out)
+        self._launch(statistics, 0, overflowed, sums, None, target)
+        self._launch(statistics, 1, overflowed, None, None, None)
+        self._launch(statistics, 1, overflowed, sums, None, target)
         return sums
 
     def gradient(self, statistics: Tensor, coefficients: Tensor, out: Tensor) -> None:
         """Writes the logits' gradient, given the statistics of the whole rows."""
-        self._launch(statistics, 0, coefficients=coefficients, out=_target(out))
-
-    def _launch(self, *arguments: Any, **named: Any) -> None:
-        launch(head_product, *self._grid, *self._arguments, *arguments, **named, num_warps=_WARPS, num_stages=_STAGES)
+        self._launch(statistics, 0, None, None, coefficients, _target(out))
 
 
 def _target(matrix: Tensor) -> TensorDescriptor:

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from thunder_lossfuse._core.tasks import Scaling
-from thunder_lossfuse._kernels import head
+from thunder_lossfuse._kernels import direct, head
 from thunder_lossfuse._kernels.head.shared import (
     COEFFICIENTS,
     FACTOR,
@@ -20,7 +20,6 @@ from thunder_lossfuse._kernels.head.shared import (
     SHIFT,
     STATISTICS,
     TOTAL,
-    launch,
     scaled,
     scaling_of,
     slope,
@@ -40,10 +39,6 @@ class Targets:
     label_weights: Tensor | None
     valid: Tensor | None  # the rows that are not ignored
     active: Tensor | None  # those of them that have a gradient
-
-    def of(self, part: slice) -> "Targets":
-        labels, *others = vars(self).values()
-        return Targets(labels[part], *(None if each is None else each[part] for each in others))
 
 
 @triton.jit
@@ -113,7 +108,7 @@ def _is_lone(labels: tl.tensor, label: tl.tensor, rows: tl.int32) -> tl.tensor:
 
 
 @triton.jit(
-    do_not_specialize=["rows", "classes", "tiles", "chunk_stride"],
+    do_not_specialize=["rows", "classes", "tiles", "chunk_stride", "upstream_stride"],
     do_not_specialize_on_alignment=[
         *Targets.__annotations__,
         "statistics",
@@ -142,6 +137,7 @@ def head_settle(
     width: tl.int32,
     tiles: tl.int32,
     chunk_stride: tl.int64,
+    upstream_stride: tl.int32,
     scale: tl.tensor,
     cap: tl.tensor,
 ) -> None:
@@ -165,9 +161,8 @@ def head_settle(
 
     if upstream is not None:
         is_active = _among(active, row, exists)
-        factor = tl.where(
-            in_range & (total < INF), label_weight * tl.load(upstream + row, exists) / total, float("nan")
-        )
+        factor = label_weight * tl.load(upstream + row * upstream_stride, exists) / total
+        factor = tl.where(in_range & (total < INF), factor, float("nan"))
         # e - total would cancel at a confident label.
         at_label = -rest
         if scale is not None:
@@ -252,19 +247,22 @@ def head_finish(
             tl.store(total, tl.load(total, mask).to(tl.float32) + term, mask)
 
 
+_start, _settle, _finish = map(direct.launcher, (head_start, head_settle, head_finish))
+
+
 class RowWork:
     """Launches those kernels for some rows of a head. `states` is contiguous, and the rows of `weight` are."""
 
     def __init__(self, states: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets, scaling: Scaling) -> None:
         self._states, self._weight, self._bias, self._targets = states, weight, bias, targets
-        self._sizes, self._scaling = (len(states), *weight.shape), scaling_of(scaling)
-        self._grid = triton.cdiv(len(states), _ROWS.value), states.get_device()
+        self._sizes, self._scaling = (states.shape[0], *weight.shape), scaling_of(scaling)
+        self._grid = -(-states.shape[0] // _ROWS.value), states.get_device()
 
     def start(self, statistics: Tensor) -> Tensor:
         """Writes each row's logit and shift. Returns a cleared flag for an overflow."""
         overflowed, targets = statistics.new_empty((), dtype=torch.int32), self._targets
         tensors = self._states, self._weight, self._bias, targets.labels, targets.valid, statistics, overflowed
-        launch(head_start, *self._grid, *tensors, *self._sizes, self._weight.stride(0), *self._scaling)
+        _start(*self._grid, *tensors, *self._sizes, self._weight.stride(0), *self._scaling)
         return overflowed
 
     def settle(
@@ -281,11 +279,12 @@ class RowWork:
 
         With a `chunk` of e, it makes that and the scaled operands the factors of the weight's and the bias's gradients.
         """
-        coefficients = None if upstream is None else statistics.new_empty(len(statistics), head.COEFFICIENTS)
+        coefficients = None if upstream is None else statistics.new_empty(self._sizes[0], head.COEFFICIENTS)
         vectors = *vars(self._targets).values(), statistics, sums, losses, upstream, coefficients
         matrices = chunk, self._states, scaled_states, scaled_ones
-        sizes = *self._sizes, 0 if sums is None else len(sums), 0 if chunk is None else chunk.stride(0)
-        launch(head_settle, *self._grid, *vectors, *matrices, *sizes, *self._scaling)
+        strides = 0 if chunk is None else chunk.stride(0), 0 if upstream is None else upstream.ndim
+        sizes = *self._sizes, 0 if sums is None else sums.shape[0]
+        _settle(*self._grid, *vectors, *matrices, *sizes, *strides, *self._scaling)
         return coefficients
 
     def finish(
@@ -304,4 +303,4 @@ class RowWork:
         # A batch without ignored rows has no index, and must not need another binary.
         tensors = labels, active, labels if index is None else index, coefficients, self._states, self._weight, product
         sizes = *self._sizes, self._weight.stride(0), first_row, int(index is not None)
-        launch(head_finish, *self._grid, *tensors, *gradients, *sizes)
+        _finish(*self._grid, *tensors, *gradients, *sizes)

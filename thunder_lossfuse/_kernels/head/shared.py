@@ -1,8 +1,5 @@
 """What the head's kernels have in common. An argument that is None is compiled out."""
 
-from typing import Any
-
-import torch
 import triton
 import triton.language as tl
 
@@ -34,9 +31,3 @@ def scaled(logits: tl.tensor, scale: tl.tensor, cap: tl.tensor) -> tl.tensor:
 def slope(logits: tl.tensor, cap: tl.tensor) -> tl.tensor:
     """Of the tanh under capped logits. The scale and the cap go into each row's factor instead."""
     return (cap - logits) * (cap + logits) * (1 / (cap * cap))
-
-
-def launch(kernel: Any, programs: int, device: int, *arguments: Any, **options: Any) -> None:
-    with torch.cuda.device(device):
-        # Contracting x·scale - shift would subtract a rounded shift from an unrounded product.
-        kernel[(programs,)](*arguments, enable_fp_fusion=False, **options)

@@ -61,5 +61,6 @@ def _naming_the_line() -> Iterator[None]:
 def install() -> None:
     patches.after_tracing(_after_tracing)
     patches.after_tracing_custom_functions(_after_tracing_a_custom_function)
+    patches.spare_random_links()
     for name, write in _AUGMENTED_ASSIGNMENTS.items():
         patches.add_tensor_method(name, write, lambda: registry in active_executors())
