@@ -20,6 +20,7 @@ SIZES = itertools.product((512, 4096, 16384), (640, 1024, 2048, 4096), (32000, 5
 KINDS = {
     "mean": ({}, (True, True)),
     "capped": ({"softcap": 30.0}, (True, True)),
+    "smoothed": ({"label_smoothing": 0.1}, (True, True)),
     "each token": ({"reduction": "none"}, (True, True)),
     "frozen": ({"reduction": "none"}, (True, False)),
     "no gradient": ({"reduction": "none"}, (False, False)),

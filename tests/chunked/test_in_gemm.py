@@ -1,5 +1,6 @@
 """The softmax inside the logits' GEMM: its numbers, and which walk a loss takes."""
 
+import math
 from functools import partial
 
 import pytest
@@ -29,20 +30,17 @@ def taken(walks):
     return found
 
 
-def assert_as_eager(walks, *args, reduction, budget=None, expected=None):
-    ours, eager = (
-        partial(in_functional, reduction=reduction, memory_budget=budget),
-        partial(head_loss, reduction=reduction),
-    )
-    assert_matches_eager(ours, eager, *args, norm=2)
+def assert_as_eager(walks, *args, reduction, budget=None, expected=None, **options):
+    ours, eager = (partial(fn, reduction=reduction, **options) for fn in (in_functional, head_loss))
+    assert_matches_eager(partial(ours, memory_budget=budget), eager, *args, norm=2)
     assert taken(walks) == (WALKS[reduction] if expected is None else expected)
 
 
-def three_results(*args, reduction, upstream=None):
+def three_results(*args, upstream=None, **options):
     """Ours, eager's and the exact ones."""
     wide = [each if each is None else each.detach().double().requires_grad_() for each in args[:3]]
     runs = (in_functional, args), (head_loss, args), (head_loss, (*wide, *args[3:]))
-    return [step(partial(fn, reduction=reduction), *each, upstream=upstream) for fn, each in runs]
+    return [step(partial(fn, **options), *each, upstream=upstream) for fn, each in runs]
 
 
 @both_walks
@@ -223,12 +221,43 @@ def test_a_confident_token_keeps_its_small_gradient(in_gemm, reduction, shares_l
         assert ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.01
 
 
-@pytest.mark.parametrize("upstream", [1.0, 3.0])
-def test_the_error_where_eagers_is_least(in_gemm, upstream):
+@both_walks
+@pytest.mark.parametrize("values", ["peaked", "a label 100 below", "-inf from a bias", "a common direction"])
+def test_smoothing(in_gemm, monkeypatch, values, reduction):
+    monkeypatch.setattr(plan, "_DEFAULT_ROWS", dict.fromkeys(("cpu", "cuda"), 8))
+    args = inputs()
+    with torch.no_grad():
+        VALUES[values](*args)
+    args[3][::6] = -100
+    assert_as_eager(in_gemm, *args, reduction=reduction, label_smoothing=0.2)
+
+
+@both_walks
+def test_a_softmax_that_the_smoothed_target_cancels(in_gemm, reduction):
+    """As after training. The hidden states are alike, so an error in the target's term would add up over the rows."""
+    hidden, weight, bias, _ = inputs((128,))
+    hidden.detach().mul_(0.1).add_(1)
+    weight.detach().mul_(0.1)
+    bias.detach().copy_(-weight.detach().sum(1))[0] += math.log(0.9 / 0.1 * 300)
+    args, upstream = (
+        (hidden, weight, bias, torch.zeros(128, dtype=torch.int64)),
+        torch.ones(() if reduction == "mean" else 128),
+    )
+    results = three_results(*args, reduction=reduction, label_smoothing=0.1, upstream=upstream)
+    for ours, eager, exact in list(zip(*results, strict=True))[1:]:
+        assert_as_accurate(ours, eager, exact, 0.0, norm=2)
+    assert_as_accurate(*(each[2][1:] for each in results), 0.0, norm=2)
+    assert in_gemm == WALKS[reduction]
+
+
+@pytest.mark.parametrize(("upstream", "smoothing"), [(1.0, 0.0), (3.0, 0.0), (1.0, 0.2)])
+def test_the_error_where_eagers_is_least(in_gemm, upstream, smoothing):
     """At the start of training a label's term is exact in eager, and is all of its class's gradient."""
     hidden, weight, _, labels = inputs((16,), classes=4096)
     args = hidden, weight.detach().mul_(0.05).requires_grad_(), None, labels
-    ours, eager, exact = three_results(*args, reduction="sum", upstream=torch.tensor(upstream))
+    ours, eager, exact = three_results(
+        *args, reduction="sum", upstream=torch.tensor(upstream), label_smoothing=smoothing
+    )
     is_unlabelled = torch.ones(4096, dtype=torch.bool).index_fill(0, labels, False)
     for results in list(zip(ours, eager, exact, strict=True))[1:]:
         assert_as_accurate(*results, 0.0, norm=2)
@@ -280,11 +309,14 @@ def without_a_sync(monkeypatch):
 
 
 @both_walks
-@pytest.mark.parametrize("ignored", [0.3, 1.0])
-def test_ignored_rows_that_stay_in_the_gemms(in_gemm, without_a_sync, reduction, ignored):
+@pytest.mark.parametrize(("ignored", "smoothing"), [(0.3, 0.0), (1.0, 0.0), (0.3, 0.1)])
+def test_ignored_rows_that_stay_in_the_gemms(in_gemm, without_a_sync, reduction, ignored, smoothing):
     hidden, weight, bias, labels = inputs(ignored=ignored)
     hidden.detach()[labels < 0] *= 100
-    assert_as_eager(in_gemm, hidden, weight, bias, labels, torch.rand(300) + 0.5, reduction=reduction)
+    class_weights = None if smoothing else torch.rand(300) + 0.5
+    assert_as_eager(
+        in_gemm, hidden, weight, bias, labels, class_weights, reduction=reduction, label_smoothing=smoothing
+    )
     assert not step(partial(in_functional, reduction=reduction), hidden, weight, bias, labels)[1][labels < 0].any()
 
 
@@ -350,7 +382,11 @@ def _at_an_odd_address(tensor):
 UNSUITED = {
     "fp16": lambda h, w, y: functional.linear_cross_entropy(h.half(), w.half(), y),
     "fp32": lambda h, w, y: functional.linear_cross_entropy(h.float(), w.float(), y),
-    "smoothing": partial(functional.linear_cross_entropy, label_smoothing=0.1),
+    "much smoothing": partial(functional.linear_cross_entropy, label_smoothing=0.3),
+    "smoothing under a cap": partial(functional.linear_cross_entropy, label_smoothing=0.1, softcap=30.0),
+    "smoothing with class weights": lambda h, w, y: functional.linear_cross_entropy(
+        h, w, y, weight=torch.ones(300), label_smoothing=0.1
+    ),
     "a large cap": partial(functional.linear_cross_entropy, softcap=1e4),
     "an odd width": lambda h, w, y: functional.linear_cross_entropy(h[:, :15], w[:, :15], y),
     "a transposed weight": lambda h, w, y: functional.linear_cross_entropy(h, w.T.contiguous().T, y),

@@ -33,7 +33,8 @@ def test_the_heads_binaries():
     for each in products:
         assert "wgmma.mma_async.sync.aligned.m64n256k16" in each["ptx"] and "cp.async.bulk.tensor" in each["ptx"]
         assert each["stack"] == 0, "it spills registers"
-    assert all(WIDE_LOAD.search(each["ptx"]) for each in report["mean"] if each["name"] != "head_product")
+    with_matrices = [each for each in report["mean"] if each["name"] not in ("head_product", "select_rows")]
+    assert len(with_matrices) == 4 and all(WIDE_LOAD.search(each["ptx"]) for each in with_matrices)
 
 
 @pytest.mark.parametrize("capability", [80, 90])

@@ -65,7 +65,7 @@ def _suited_heads(name):
 
 # What the softmax inside the GEMM takes.
 SUITED = _suited_heads("head") | _suited_heads("student")
-SUITED |= {"dtype": (torch.bfloat16,), "smoothing": (0.0,), "teacher": (False,), "ignored": (0.0, 0.0, 0.3)}
+SUITED |= {"dtype": (torch.bfloat16,), "smoothing": (0.0, 0.1), "teacher": (False,), "ignored": (0.0, 0.0, 0.3)}
 SUITED |= {"program": ("log_softmax and gather", "take_along_dim", "a soft cap", "DPO")}
 
 
@@ -80,7 +80,8 @@ def test_a_random_head_with_the_softmax_in_its_gemm(in_gemm, kernel_device, seed
     if ours is None or draws.flag("in Thunder"):
         ours = helpers.compiled_with_lossfuse(program.plain, budget=budget)
     _compare_each_case(ours, program, draws)
-    assert in_gemm or budget, draws.log
+    is_dense = draws.log.get("smoothing") and (draws.log["class weights"] or draws.log["cap"])
+    assert in_gemm or budget or is_dense, draws.log
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

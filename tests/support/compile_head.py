@@ -45,6 +45,7 @@ CASES = {
     "each token": lambda: train(32, reduction="none"),
     "new row counts": with_new_row_counts,
     "frozen": lambda: train(32, trains=(True, False), reduction="none"),
+    "smoothed": lambda: train(32, bias=True, label_smoothing=0.1),
     "options": lambda: train(32, bias=True, softcap=30.0, weight=torch.ones(CLASSES)),
 }
 

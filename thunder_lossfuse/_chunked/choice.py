@@ -11,7 +11,7 @@ from thunder_lossfuse._chunked import plan
 from thunder_lossfuse._chunked.rows import Rows, is_small
 from thunder_lossfuse._chunked.sweeps import Sweeps
 from thunder_lossfuse._core.tasks import STUDENT, ChunkedTask, CrossEntropy, Head
-from thunder_lossfuse._kernels.head import LARGEST_CAP
+from thunder_lossfuse._kernels.head import LARGEST_CAP, MOST_SMOOTHING
 
 if TYPE_CHECKING:
     from thunder_lossfuse._chunked.in_gemm import SweepsInGemm
@@ -48,13 +48,14 @@ def _is_quicker(head: Head) -> bool:
 
 
 def _has_epilogue(task: ChunkedTask) -> bool:
-    """fp16 lacks the range for the exponentials, and a dense target is no multiple of them."""
+    """fp16 lacks the range for the exponentials, and under a cap a smoothed target is not linear in the operands."""
     if task.logits.hidden.dtype is not torch.bfloat16 or task.logits.rounding or task.dtype is torch.float64:
         return False
     if abs(task.scaling.cap or 0) > LARGEST_CAP:
         return False
     if isinstance(task, CrossEntropy):
-        return task.share is None
+        is_uniform = task.class_weights is None and task.scaling.cap is None and task.kept >= 1 - MOST_SMOOTHING
+        return task.share is None or is_uniform
     are_known = all(each.name in ("log_prob", "logit", "logsumexp") and each.p == STUDENT for each in task.statistics)
     trained = [(each.name, each.slope) for each in task.statistics if each.has_gradient]
     return are_known and len(task.labels) == 1 and trained in ([], [("log_prob", None)])

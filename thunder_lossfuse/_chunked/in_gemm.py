@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thunder_lossfuse._chunked import plan, products
+from thunder_lossfuse._chunked import plan, products, smoothing
 from thunder_lossfuse._chunked.rows import Rows, cut
 from thunder_lossfuse._chunked.sweeps import Gradients, empty_sums
 from thunder_lossfuse._core.tasks import FIRST_VALUE_COLUMN, ChunkedTask, CrossEntropy, Head, Readout
 from thunder_lossfuse._core.tensors import cast
 from thunder_lossfuse._kernels import readable
-from thunder_lossfuse._kernels.head import BIAS_COLUMNS, LOGIT, SHIFT, STATISTICS, TOTAL
+from thunder_lossfuse._kernels.head import BIAS_COLUMNS, LOGIT, SHIFT, STATISTICS, TOTAL, UNIFORM_ROWS, Smoothing
 from thunder_lossfuse._kernels.head.product import Product
 from thunder_lossfuse._kernels.head.rows import RowWork, Targets
 
@@ -27,11 +27,11 @@ class SweepsInGemm:
         self._head: Head = task.logits
         labels, label_weights = (task.labels[0], None) if isinstance(task, Readout) else (task.label, task.label_weight)
         self._bias, self._labels = readable(self._head.bias), self._vector(labels)
-        self._label_weights, self._valid = (
-            self._vector(label_weights),
-            self._vector(task.valid if rows.has_ignored else None),
-        )
-        self._active = self._valid
+        self._label_weights = self._vector(label_weights)
+        self._valid = self._active = self._vector(task.valid if rows.has_ignored else None)
+        self._smoothing = Smoothing()
+        if isinstance(task, CrossEntropy) and task.share is not None:
+            self._smoothing = smoothing.of_head(self._head, 1 - task.kept)
 
     def losses(self) -> Tensor:
         losses, self.statistics = self._new(self._rows.count), self._new(self._rows.count, STATISTICS)
@@ -61,24 +61,28 @@ class SweepsInGemm:
 
     def _by_rows(self, chunks: plan.Chunks, upstream: Tensor) -> tuple[Tensor, Gradients]:
         """Three GEMMs. A chunk holds exponentials, and each row's factor goes into the small operands."""
-        head, rows, classes = self._head, self._rows, self._head.shape[-1]
+        head, rows, (classes, width) = self._head, self._rows, self._head.weight.shape
+        more = UNIFORM_ROWS if self._smoothing.amount is not None and any(head.gradient_dtypes[1:]) else 0
         gradients: Gradients = ()
         losses, statistics = self._new(rows.count), self._new(rows.count, STATISTICS)
-        buffer = head.hidden.new_empty(plan.buffer_rows(head, rows, chunks.rows), plan.padded(classes))
+        buffer = head.hidden.new_empty(plan.buffer_rows(head, rows, chunks.rows) + more, plan.padded(classes))
         for part in plan.parts(rows.count, chunks.rows):
-            states, own = self._states(part), cut(statistics, part)
-            work, chunk = self._work(states, part), plan.part_of(buffer, part.stop - part.start, classes)
+            states, own, count = self._states(part), cut(statistics, part), part.stop - part.start
+            work, chunk = self._work(states, part), plan.part_of(buffer, count, classes)
             sums = self._product(states, part).exponentials(own, work.start(own), chunk)
             # Not earlier, as the GPU idles until that first GEMM.
             for_hidden, for_weight, for_bias = gradients = gradients or empty_sums(head, rows, chunks.sum_dtype)
-            scaled_states = None if for_weight is None else torch.empty_like(states)
-            scaled_ones = None if for_bias is None else states.new_empty(len(states), BIAS_COLUMNS)
+            scaled_states = None if for_weight is None else states.new_empty(count + more, width)
+            scaled_ones = None if for_bias is None else states.new_empty(count + more, BIAS_COLUMNS)
             for_head = () if for_weight is None and for_bias is None else (chunk, scaled_states, scaled_ones)
             coefficients = work.settle(own, sums, cut(losses, part), cut(upstream, part), *for_head)
+            with_more = plan.part_of(buffer, count + more, classes) if more else chunk
+            if more:
+                smoothing.add_rows(with_more, states, coefficients, scaled_states, scaled_ones)
             if scaled_states is not None:
-                products.weight_gradient(chunk, scaled_states, for_weight, adds=part.start > 0)
+                products.weight_gradient(with_more, scaled_states, for_weight, adds=part.start > 0)
             if scaled_ones is not None:
-                products.weight_gradient(chunk, scaled_ones, for_bias, adds=part.start > 0)
+                products.weight_gradient(with_more, scaled_ones, for_bias, adds=part.start > 0)
             del sums, scaled_states, for_head
             total = None if for_hidden is None else self._new(*states.shape)
             if total is not None:
@@ -89,7 +93,7 @@ class SweepsInGemm:
 
     def _by_classes(self, blocks: plan.Blocks, upstream: Tensor) -> Gradients:
         """Three GEMMs, given the statistics. A block holds the logits' gradient, for many rows and few classes."""
-        head, rows = self._head, self._rows
+        head, rows, is_smoothed = self._head, self._rows, self._smoothing.amount is not None
         assert self.statistics is not None
         for_hidden, for_weight, for_bias = empty_sums(head, rows, blocks.sum_dtype)
         buffer = head.hidden.new_empty(plan.buffer_rows(head, rows, blocks.rows), blocks.classes)
@@ -97,11 +101,10 @@ class SweepsInGemm:
             states, statistics = self._states(part), cut(self.statistics, part)
             work, total = self._work(states, part), None if for_hidden is None else self._new(*states.shape)
             coefficients = work.settle(statistics, None, None, cut(upstream, part))
-            assert coefficients is not None
             ones = None if for_bias is None else states.new_ones(len(states), BIAS_COLUMNS)
             for classes in plan.parts(head.shape[-1], blocks.classes):
                 block = buffer[: len(states), : classes.stop - classes.start]
-                self._product(states, part, classes).gradient(statistics, coefficients, block)
+                self._product(states, part, classes).gradient(statistics, coefficients, block, is_smoothed)
                 products.weight_gradient(block, states, for_weight[classes], adds=part.start > 0)
                 if ones is not None:
                     products.weight_gradient(block, ones, for_bias[classes], adds=part.start > 0)
@@ -147,7 +150,7 @@ class SweepsInGemm:
     def _work(self, states: Tensor, part: slice) -> RowWork:
         vectors = self._labels, self._label_weights, self._valid, self._active
         targets = Targets(*[cut(each, part) for each in vectors])
-        return RowWork(states, self._head.weight, self._bias, targets, self._task.scaling)
+        return RowWork(states, self._head.weight, self._bias, targets, self._task.scaling, self._smoothing)
 
     def _product(self, states: Tensor, part: slice, classes: slice | None = None) -> Product:
         classes = classes or slice(0, self._head.weight.shape[0])

@@ -18,6 +18,7 @@ from thunder_lossfuse._kernels.head.shared import (
     REMAINDER,
     SHIFT,
     STATISTICS,
+    UNIFORM,
     scaled,
     scaling_of,
     slope,
@@ -53,6 +54,7 @@ def head_product(
     sums: tl.tensor,
     coefficients: tl.tensor,
     out: tl.tensor_descriptor,
+    is_smoothed: tl.constexpr,
 ) -> None:
     """With `coefficients` it writes the gradient, with `sums` the exponentials, and otherwise it raises shifts.
 
@@ -106,6 +108,8 @@ def head_product(
             if coefficients is not None:
                 at_label = tl.load(coefficients + row * COEFFICIENTS + REMAINDER, exists)
                 values = tl.where(is_label, at_label[:, None], values)
+                if is_smoothed:
+                    values += tl.load(coefficients + row * COEFFICIENTS + UNIFORM, exists)[:, None]
             out.store([row_start, class_start], values.to(out.dtype))
 
     if sums is not None:
@@ -134,14 +138,14 @@ class Product:
         The last two launches find nothing to do, unless a logit lies far above its label's. So the host never waits.
         """
         sums, target = statistics.new_empty(self._sums_shape), None if out is None else _target(out)
-        self._launch(statistics, 0, overflowed, sums, None, target)
-        self._launch(statistics, 1, overflowed, None, None, None)
-        self._launch(statistics, 1, overflowed, sums, None, target)
+        self._launch(statistics, 0, overflowed, sums, None, target, False)
+        self._launch(statistics, 1, overflowed, None, None, None, False)
+        self._launch(statistics, 1, overflowed, sums, None, target, False)
         return sums
 
-    def gradient(self, statistics: Tensor, coefficients: Tensor, out: Tensor) -> None:
+    def gradient(self, statistics: Tensor, coefficients: Tensor, out: Tensor, is_smoothed: bool) -> None:
         """Writes the logits' gradient, given the statistics of the whole rows."""
-        self._launch(statistics, 0, None, None, coefficients, _target(out))
+        self._launch(statistics, 0, None, None, coefficients, _target(out), is_smoothed)
 
 
 def _target(matrix: Tensor) -> TensorDescriptor:

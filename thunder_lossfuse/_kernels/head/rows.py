@@ -1,6 +1,7 @@
 """The work on each row around the head's GEMMs: its shift before them, its loss between, its label's term after."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -15,11 +16,13 @@ from thunder_lossfuse._kernels.head.shared import (
     FIRST_SHIFT,
     LOGIT,
     LONE,
+    MEAN,
     REMAINDER,
     REST,
     SHIFT,
     STATISTICS,
     TOTAL,
+    UNIFORM,
     scaled,
     scaling_of,
     slope,
@@ -77,14 +80,22 @@ def head_start(
     weight_stride: tl.int64,
     scale: tl.tensor,
     cap: tl.tensor,
+    mean_weight: tl.tensor,
+    mean_bias: tl.tensor,
 ) -> None:
     row, exists, label, in_range = _own_rows(labels, rows, classes)
-    terms = tl.zeros((_ROWS, _COLUMNS), tl.float32)
+    terms, mean = tl.zeros((_ROWS, _COLUMNS), tl.float32), tl.zeros((_ROWS,), tl.float32)
     for start in range(0, width, _COLUMNS):
         column = start + tl.arange(0, _COLUMNS)
         mask = in_range[:, None] & (column < width)[None, :]
         own = tl.load(_in_rows(states, row, width, column), mask, 0.0).to(tl.float32)
         terms += own * tl.load(_in_rows(weight, label, weight_stride, column), mask, 0.0).to(tl.float32)
+        if mean_weight is not None:
+            mean += tl.sum(own * tl.load(mean_weight + column, column < width, 0.0)[None, :], 1)
+    if mean_bias is not None:
+        mean += tl.load(mean_bias)
+    if mean_weight is not None:
+        tl.store(statistics + row * STATISTICS + MEAN, scaled(mean, scale, None), exists)
     logit = tl.sum(terms, 1)
     if bias is not None:
         logit += tl.load(bias + label, in_range, 0.0).to(tl.float32)
@@ -140,6 +151,7 @@ def head_settle(
     upstream_stride: tl.int32,
     scale: tl.tensor,
     cap: tl.tensor,
+    smoothing: tl.tensor,
 ) -> None:
     row, exists, label, in_range = _own_rows(labels, rows, classes)
     own = statistics + row * STATISTICS
@@ -157,16 +169,21 @@ def head_settle(
         tl.store(own + REST, rest, exists)
         tl.store(own + TOTAL, total, exists)
         loss = label_weight * (tl.log(total) - shifted)
+        if smoothing is not None:
+            uniform_loss = tl.log(total) - (tl.load(own + MEAN, exists) - tl.load(own + SHIFT, exists))
+            loss = (1 - smoothing) * loss + smoothing * uniform_loss
         tl.store(losses + row, tl.where(_among(valid, row, exists), loss, 0.0), exists)
 
     if upstream is not None:
         is_active = _among(active, row, exists)
-        factor = label_weight * tl.load(upstream + row * upstream_stride, exists) / total
-        factor = tl.where(in_range & (total < INF), factor, float("nan"))
+        weighted = scaled(label_weight * tl.load(upstream + row * upstream_stride, exists), scale, None)
+        factor = tl.where(in_range & (total < INF), weighted / total, float("nan"))
         # e - total would cancel at a confident label.
         at_label = -rest
-        if scale is not None:
-            factor *= scale
+        if smoothing is not None:
+            at_label += smoothing * total
+            uniform = tl.where(is_active, weighted * (-smoothing / classes), 0.0)
+            tl.store(coefficients + row * COEFFICIENTS + UNIFORM, uniform, exists)
         if cap is not None:
             factor, at_label = factor * cap, at_label * slope(logit, cap)
         factor, at_label = tl.where(is_active, factor, 0.0), tl.where(is_active, at_label, 0.0)
@@ -219,6 +236,7 @@ def head_finish(
     weight_stride: tl.int64,
     first_row: tl.int64,
     has_index: tl.int32,
+    mean_weight: tl.tensor,
 ) -> None:
     row, exists, label, in_range = _own_rows(labels, rows, classes)
     is_active = _among(active, row, exists)
@@ -239,6 +257,9 @@ def head_finish(
             if coefficients is not None:
                 at_label = tl.load(_in_rows(weight, label, weight_stride, column), in_range[:, None] & inside, 0.0)
                 values = values * factor[:, None] + at_label.to(tl.float32) * remainder[:, None]
+                if mean_weight is not None:
+                    uniform = tl.load(coefficients + row * COEFFICIENTS + UNIFORM, exists) * classes
+                    values += uniform[:, None] * tl.load(mean_weight + column, column < width)[None, :]
             values = tl.where(is_active[:, None], values, 0.0)
             tl.store(_in_rows(for_hidden, place, width, column), values, exists[:, None] & inside)
         if for_weight is not None:
@@ -253,16 +274,25 @@ _start, _settle, _finish = map(direct.launcher, (head_start, head_settle, head_f
 class RowWork:
     """Launches those kernels for some rows of a head. `states` is contiguous, and the rows of `weight` are."""
 
-    def __init__(self, states: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets, scaling: Scaling) -> None:
+    def __init__(
+        self,
+        states: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Targets,
+        scaling: Scaling,
+        smoothing: head.Smoothing,
+    ) -> None:
         self._states, self._weight, self._bias, self._targets = states, weight, bias, targets
         self._sizes, self._scaling = (states.shape[0], *weight.shape), scaling_of(scaling)
+        self._smoothing = smoothing
         self._grid = -(-states.shape[0] // _ROWS.value), states.get_device()
 
     def start(self, statistics: Tensor) -> Tensor:
         """Writes each row's logit and shift. Returns a cleared flag for an overflow."""
         overflowed, targets = statistics.new_empty((), dtype=torch.int32), self._targets
         tensors = self._states, self._weight, self._bias, targets.labels, targets.valid, statistics, overflowed
-        _start(*self._grid, *tensors, *self._sizes, self._weight.stride(0), *self._scaling)
+        _start(*self._grid, *tensors, *self._sizes, self._weight.stride(0), *self._scaling, *self._smoothing[1:])
         return overflowed
 
     def settle(
@@ -274,7 +304,7 @@ class RowWork:
         chunk: Tensor | None = None,
         scaled_states: Tensor | None = None,
         scaled_ones: Tensor | None = None,
-    ) -> Tensor | None:
+    ) -> Any:
         """With `sums`, it completes the statistics and writes the losses. With `upstream`, it returns coefficients.
 
         With a `chunk` of e, it makes that and the scaled operands the factors of the weight's and the bias's gradients.
@@ -284,7 +314,7 @@ class RowWork:
         matrices = chunk, self._states, scaled_states, scaled_ones
         strides = 0 if chunk is None else chunk.stride(0), 0 if upstream is None else upstream.ndim
         sizes = *self._sizes, 0 if sums is None else sums.shape[0]
-        _settle(*self._grid, *vectors, *matrices, *sizes, *strides, *self._scaling)
+        _settle(*self._grid, *vectors, *matrices, *sizes, *strides, *self._scaling, self._smoothing.amount)
         return coefficients
 
     def finish(
@@ -303,4 +333,4 @@ class RowWork:
         # A batch without ignored rows has no index, and must not need another binary.
         tensors = labels, active, labels if index is None else index, coefficients, self._states, self._weight, product
         sizes = *self._sizes, self._weight.stride(0), first_row, int(index is not None)
-        _finish(*self._grid, *tensors, *gradients, *sizes)
+        _finish(*self._grid, *tensors, *gradients, *sizes, self._smoothing.mean_weight)

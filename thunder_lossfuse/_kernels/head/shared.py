@@ -7,10 +7,12 @@ from thunder_lossfuse._core.tasks import Scaling
 from thunder_lossfuse._kernels import head
 from thunder_lossfuse._kernels.logits import exp
 
-LOGIT, FIRST_SHIFT, SHIFT, REST, TOTAL, STATISTICS = map(
-    tl.constexpr, (head.LOGIT, head.FIRST_SHIFT, head.SHIFT, head.REST, head.TOTAL, head.STATISTICS)
+LOGIT, FIRST_SHIFT, SHIFT, REST, TOTAL, MEAN, STATISTICS = map(
+    tl.constexpr, (head.LOGIT, head.FIRST_SHIFT, head.SHIFT, head.REST, head.TOTAL, head.MEAN, head.STATISTICS)
 )
-FACTOR, REMAINDER, LONE, COEFFICIENTS = map(tl.constexpr, (head.FACTOR, head.REMAINDER, head.LONE, head.COEFFICIENTS))
+FACTOR, REMAINDER, LONE, UNIFORM, COEFFICIENTS = map(
+    tl.constexpr, (head.FACTOR, head.REMAINDER, head.LONE, head.UNIFORM, head.COEFFICIENTS)
+)
 
 
 def scaling_of(scaling: Scaling) -> tuple[float | None, float | None]:
