@@ -11,6 +11,8 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.workloads import Function, Tensors
 
+_TURN_SECONDS = 0.02  # so that short steps, whose times vary most, are taken more often
+
 
 def _as_tuple(results: torch.Tensor | Tensors) -> Tensors:
     return results if isinstance(results, tuple) else (results,)
@@ -119,7 +121,9 @@ def wall_in_turns(steps: Mapping[str, Callable[[], object]], turns: int = 7) -> 
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _, (name, step) in itertools.product(range(turns), steps.items()):
         step()  # after other work the host's caches are cold, which a training loop's are not
-        times[name] += [1000 * seconds(step) for _ in range(2)]
+        end = time.perf_counter() + _TURN_SECONDS
+        while time.perf_counter() < end:
+            times[name].append(1000 * seconds(step))
     return {name: statistics.median(each) for name, each in times.items()}
 
 

@@ -15,10 +15,11 @@ from thunder_lossfuse._chunked.sweeps import Sweeps
 
 pytestmark = pytest.mark.gpu
 
-SIZES = itertools.product((512, 4096, 16384), (640, 1024, 2048, 4096), (32000, 50257, 151936))
+SIZES = itertools.product((512, 2048, 16384), (640, 1024, 2048, 4096), (30522, 151936))
 # The options, and whether the hidden states and the weight train.
 KINDS = {
     "mean": ({}, (True, True)),
+    "a bias": ({}, (True, True)),
     "capped": ({"softcap": 30.0}, (True, True)),
     "smoothed": ({"label_smoothing": 0.1}, (True, True)),
     "each token": ({"reduction": "none"}, (True, True)),
@@ -26,6 +27,10 @@ KINDS = {
     "no gradient": ({"reduction": "none"}, (False, False)),
 }
 PATHS = {"cuBLAS": 0, "in the GEMM": 2**20}  # each with the widest head that forces it
+
+
+def _loss(hidden, weight, labels, bias=None, **options):
+    return functional.linear_cross_entropy(hidden, weight, labels, linear_bias=bias, **options)
 
 
 def _on_path(step, widest):
@@ -42,7 +47,9 @@ def test_both_paths(benchmark, sizes, kind):
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs a Hopper GPU")
     options, trains = KINDS[kind]
-    function, inputs = partial(functional.linear_cross_entropy, **options), Head(kind, *sizes, trains=trains).inputs()
+    function, inputs = partial(_loss, **options), Head(kind, *sizes, trains=trains).inputs()
+    if kind == "a bias":
+        inputs += (inputs[1].detach()[:, 0].clone().requires_grad_(),)
     upstream = torch.randn(sizes[0], device="cuda") if "reduction" in options else None
     step = measure.Step(function, inputs, [upstream])
     steps = {path: _on_path(step, widest) for path, widest in PATHS.items()}
@@ -51,7 +58,7 @@ def test_both_paths(benchmark, sizes, kind):
         assert max(measure.relative_errors(steps["in the GEMM"](), expected)) < 0.02
 
     benchmark.group = f"{kind}, {' × '.join(map(str, sizes))}"
-    times = benchmark.pedantic(measure.wall_in_turns, (steps,), {"turns": 3})
+    times = benchmark.pedantic(measure.wall_in_turns, (steps,), {"turns": 4})
     with patch.object(Sweeps, "__init__", autospec=True, side_effect=Sweeps.__init__) as on_cublas:
         step()
     chosen = "cuBLAS" if on_cublas.called else "in the GEMM"
