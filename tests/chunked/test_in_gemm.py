@@ -20,7 +20,7 @@ both_walks = pytest.mark.parametrize("reduction", ["mean", "none"])
 
 
 def inputs(rows=(24,), width=16, classes=300, ignored=0.0):
-    """Two tiles of classes, the last in part."""
+    """Three tiles of classes, the last in part."""
     return head_inputs(rows, width, classes, BF16, ignored)
 
 
@@ -49,7 +49,7 @@ def test_several_tiles_of_each_kind(in_gemm, reduction):
 
 
 def test_more_tiles_of_rows_than_go_together(in_gemm, monkeypatch):
-    hidden, weight, _, labels = inputs((17 * 128 + 5,), 8)
+    hidden, weight, _, labels = inputs((33 * 128 + 5,), 8)
     monkeypatch.setitem(plan._DEFAULT_ROWS, "cpu", 4096)
     assert_as_eager(in_gemm, hidden.detach(), weight.detach(), None, labels, reduction="none", expected=["sums"])
 
@@ -59,7 +59,7 @@ def test_more_tiles_of_rows_than_go_together(in_gemm, monkeypatch):
     [
         ("mean", 16, None, ["rows"]),  # three chunks
         ("mean", 8, None, ["rows"]),  # an fp32 sum
-        ("none", 4, None, ["sums", "classes"]),  # three parts of the rows, and two blocks of classes
+        ("none", 4, None, ["sums", "classes"]),  # three parts of the rows, and a block for each tile
         ("none", 2, None, ["sums", "classes"]),  # an fp32 sum
         ("mean", 512, 17_000, ["sums", "classes"]),
         extended("mean", 512, 4_000, []),  # not even a tile fits

@@ -27,11 +27,11 @@ def test_the_heads_binaries():
     for name, binaries in report.items():
         for binary in binaries:
             assert set(re.findall(r"\b(?:atom|red)\.\S*?\.(add|max|min)", binary["ptx"])) <= {"max", "min"}, name
-            assert binary["shared"] <= 227 * 1024, f"{name} needs more shared memory than an H100 has"
+            assert binary["shared"] <= 113 * 1024, f"two programs of {name} do not fit a multiprocessor of an H100"
     products = [each for name in ("mean", "each token") for each in report[name] if each["name"] == "head_product"]
     assert len(products) == 4
     for each in products:
-        assert "wgmma.mma_async.sync.aligned.m64n256k16" in each["ptx"] and "cp.async.bulk.tensor" in each["ptx"]
+        assert "wgmma.mma_async.sync.aligned.m64n128k16" in each["ptx"] and "cp.async.bulk.tensor" in each["ptx"]
         assert each["stack"] == 0, "it spills registers"
     with_matrices = [each for each in report["mean"] if each["name"] not in ("head_product", "select_rows")]
     assert len(with_matrices) == 4 and all(WIDE_LOAD.search(each["ptx"]) for each in with_matrices)

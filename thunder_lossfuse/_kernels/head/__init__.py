@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-TILE_ROWS, TILE_CLASSES = 128, 256
+TILE_ROWS, TILE_CLASSES = 128, 128
 BIAS_COLUMNS = 8  # of the matrix of ones whose GEMM sums the bias's gradient: the fewest with which cuBLAS is quick
 LARGEST_CAP = 128.0  # the kernels' tanh errs by about 2^-23 of the cap, however small the logit
 MOST_SMOOTHING = 0.2  # beyond it, the target cancels so much of a flat softmax that the rounding of e shows

@@ -25,12 +25,20 @@ from thunder_lossfuse._kernels.head.shared import (
 )
 from thunder_lossfuse._kernels.logits import INF, exp
 
-_TILE_WIDTH, _WARPS, _STAGES = 64, 8, 3
-_GROUP = tl.constexpr(16)  # tiles of rows that go through the classes together, so that their states stay in the cache
+_TILE_WIDTH, _WARPS, _STAGES = 64, 4, 3
+# Programs on a multiprocessor, so that one multiplies during the other's epilogue. Their shared memory only just fits,
+# with a tile stored in halves.
+_RESIDENTS = 2
+_GROUP = tl.constexpr(32)  # tiles of rows that go through the classes together, so that their states stay in the cache
 # Between a logit and its row's shift. e then stays below 2^60, which leaves bf16 and fp32 the range for its sum, and
 # for small gradients divided by that.
 _WIDEST_GAP = tl.constexpr(41.5)
 _SUSPECT_SUM = tl.constexpr(math.exp(_WIDEST_GAP.value) / 2)
+
+
+@triton.jit
+def _through_cap(values: tl.tensor, logits: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    return values if cap is None else values * slope(logits, cap)
 
 
 @triton.jit(
@@ -92,25 +100,26 @@ def head_product(
         if coefficients is not None:
             factor = tl.load(coefficients + row * COEFFICIENTS + FACTOR, exists)
             values = exp(logits - tl.where(factor == 0, INF, shift)[:, None]) * factor[:, None]
+            at_label = tl.load(coefficients + row * COEFFICIENTS + REMAINDER, exists)
+            values = tl.where(is_label, at_label[:, None], _through_cap(values, logits, cap))
+            if is_smoothed:
+                values += tl.load(coefficients + row * COEFFICIENTS + UNIFORM, exists)[:, None]
         else:
             others = tl.where(is_class[None, :] & ~is_label, logits, -INF)
             if sums is not None:
-                values = exp(others - shift[:, None])
-                total = tl.sum(values, 1)
+                exponentials = exp(others - shift[:, None])
+                # Before the sum, or the logits and their exponentials would both wait in registers.
+                values = _through_cap(exponentials, logits, cap).to(states.dtype)
+                total = tl.sum(exponentials, 1)
                 tl.store(sums + class_tile.to(tl.int64) * rows + row, total, exists)
                 largest_sum = tl.where(total > largest_sum, total, largest_sum)
             else:  # the largest of all tiles wins in any order, so the bits are the same on each run
                 largest = tl.max(others, 1)
                 tl.atomic_max(statistics + row * STATISTICS + SHIFT, largest, largest - shift > _WIDEST_GAP, "relaxed")
         if out is not None:
-            if cap is not None:
-                values *= slope(logits, cap)
-            if coefficients is not None:
-                at_label = tl.load(coefficients + row * COEFFICIENTS + REMAINDER, exists)
-                values = tl.where(is_label, at_label[:, None], values)
-                if is_smoothed:
-                    values += tl.load(coefficients + row * COEFFICIENTS + UNIFORM, exists)[:, None]
-            out.store([row_start, class_start], values.to(out.dtype))
+            left, right = values.to(out.dtype).reshape(tile_rows, 2, tile_classes // 2).permute(0, 2, 1).split()
+            out.store([row_start, class_start], left)
+            out.store([row_start, class_start + tile_classes // 2], right)
 
     if sums is not None:
         tl.store(overflowed, 1, tl.max(largest_sum) > _SUSPECT_SUM)
@@ -127,7 +136,7 @@ class Product:
     ) -> None:
         (rows, width), classes, device = states.shape, weight.shape[0], states.get_device()
         self._sums_shape = -(-classes // head.TILE_CLASSES), rows
-        programs = min(-(-rows // head.TILE_ROWS) * self._sums_shape[0], _multiprocessors(device))
+        programs = min(-(-rows // head.TILE_ROWS) * self._sums_shape[0], _RESIDENTS * _multiprocessors(device))
         factors = _in_tiles(states, head.TILE_ROWS, _TILE_WIDTH), _in_tiles(weight, head.TILE_CLASSES, _TILE_WIDTH)
         sizes = rows, classes, first_class, width
         self._launch = partial(_launch, programs, device, *factors, bias, labels, *sizes, *scaling_of(scaling))
@@ -149,7 +158,7 @@ class Product:
 
 
 def _target(matrix: Tensor) -> TensorDescriptor:
-    return _in_tiles(matrix, head.TILE_ROWS, head.TILE_CLASSES)
+    return _in_tiles(matrix, head.TILE_ROWS, head.TILE_CLASSES // 2)
 
 
 def _in_tiles(matrix: Tensor, *tile: int) -> TensorDescriptor:
@@ -159,4 +168,4 @@ def _in_tiles(matrix: Tensor, *tile: int) -> TensorDescriptor:
 @cache
 def _multiprocessors(device: int) -> int:
     """Under the interpreter, few enough for a program to take several tiles."""
-    return 2 if device < 0 else torch.cuda.get_device_properties(device).multi_processor_count
+    return 1 if device < 0 else torch.cuda.get_device_properties(device).multi_processor_count

@@ -1,11 +1,12 @@
 """What the head's kernels have in common. An argument that is None is compiled out."""
 
+import math
+
 import triton
 import triton.language as tl
 
 from thunder_lossfuse._core.tasks import Scaling
 from thunder_lossfuse._kernels import head
-from thunder_lossfuse._kernels.logits import exp
 
 LOGIT, FIRST_SHIFT, SHIFT, REST, TOTAL, MEAN, STATISTICS = map(
     tl.constexpr, (head.LOGIT, head.FIRST_SHIFT, head.SHIFT, head.REST, head.TOTAL, head.MEAN, head.STATISTICS)
@@ -13,6 +14,7 @@ LOGIT, FIRST_SHIFT, SHIFT, REST, TOTAL, MEAN, STATISTICS = map(
 FACTOR, REMAINDER, LONE, UNIFORM, COEFFICIENTS = map(
     tl.constexpr, (head.FACTOR, head.REMAINDER, head.LONE, head.UNIFORM, head.COEFFICIENTS)
 )
+_TWICE_LOG2_E = tl.constexpr(2 / math.log(2))
 
 
 def scaling_of(scaling: Scaling) -> tuple[float | None, float | None]:
@@ -22,10 +24,12 @@ def scaling_of(scaling: Scaling) -> tuple[float | None, float | None]:
 
 @triton.jit
 def scaled(logits: tl.tensor, scale: tl.tensor, cap: tl.tensor) -> tl.tensor:
-    if scale is not None:
-        logits *= scale
     if cap is not None:
-        logits = cap - 2 * cap / (exp(2 * logits) + 1)  # on Triton 3.6, libdevice's tanh branches for each logit
+        # On Triton 3.6, libdevice's tanh branches for each logit. A division takes thrice the instructions of the root.
+        divisor = tl.exp2(logits * (_TWICE_LOG2_E if scale is None else scale * _TWICE_LOG2_E)) + 1
+        logits = tl.fma(tl.rsqrt(divisor * divisor), -2 * cap, cap)
+    elif scale is not None:
+        logits *= scale
     return logits
 
 
