@@ -10,6 +10,7 @@ from tests.support import readers
 from tests.support.heads import FUSED, flat_loss, gemm_count, head_inputs, head_loss, in_functional, peak_bytes, step
 from tests.support.helpers import DTYPES, assert_matches_eager, by_default, check, compiled_with_lossfuse, operators
 from thunder_lossfuse import defer_logits, functional
+from thunder_lossfuse._core.tasks import compute_dtype
 
 pytestmark = pytest.mark.usefixtures("as_a_large_head")
 
@@ -39,7 +40,8 @@ def test_every_option_in_two_gemms(chunk_device, dtype, budget):
         logits = logits if dtype is torch.float64 else logits.float()
         return flat_loss(logits, labels, class_weights, reduction="none", label_smoothing=0.1)
 
-    args = *frozen_inputs((2, 12), dtype=dtype), (torch.rand(43) + 0.5).to(torch.promote_types(dtype, torch.float32))
+    args = *frozen_inputs((2, 48), classes=128, dtype=dtype), (torch.rand(128) + 0.5).to(compute_dtype(dtype))
+    budget = budget and budget * dtype.itemsize // 2  # so that it holds the prepared gradient
     compiled = check(fn, *args, uses=FUSED, budget=budget, norm=2)
     assert gemm_count(partial(step, compiled, *args), (args[3] >= 0).sum(), args[1]) == 2
 
@@ -55,7 +57,7 @@ def test_two_values_with_gradients_of_their_own_still_wait_for_them(default_devi
         logits = F.linear(hidden, weight, bias)
         return readers.log_probs(logits, labels) * logits.logsumexp(-1)
 
-    args = frozen_inputs(ignored=0.0)
+    args = frozen_inputs(classes=128, ignored=0.0)
     assert gemm_count(partial(step, check(fn, *args, uses="linear_readout"), *args), 24, args[1]) == 3
 
 
@@ -63,7 +65,7 @@ def test_two_values_with_gradients_of_their_own_still_wait_for_them(default_devi
 def test_functional_under_autocast(eager_device, compiles):
     autocast = torch.autocast(eager_device, torch.bfloat16)
     ours = torch.compile(in_functional_per_token, backend="aot_eager") if compiles else in_functional_per_token
-    args = frozen_inputs((64,))
+    args = frozen_inputs((64,), classes=128)
     assert_matches_eager(autocast(ours), autocast(per_token), *args, norm=2)
     assert gemm_count(partial(step, autocast(ours), *args), (args[3] >= 0).sum(), args[1]) == 2
 
