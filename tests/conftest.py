@@ -132,7 +132,8 @@ def gpu(request, monkeypatch):
 
 @pytest.fixture
 def as_a_large_head(monkeypatch):
-    """Small inputs drop their ignored rows, and keep to three GEMMs, on the kernels too."""
+    """Small inputs drop their ignored rows, and keep to three GEMMs in cuBLAS, on the kernels too."""
+    monkeypatch.setattr(choice, "WIDEST_IN_GEMM", {})
     monkeypatch.setattr(rows, "_LEAST_WORK_FOR_A_SYNC", 0)
     monkeypatch.setitem(plan._FEWEST_ROWS, "cuda", 1)
 
@@ -144,6 +145,7 @@ def in_gemm(kernel_device, as_a_large_head, monkeypatch):
     if capability is not None and capability[0] != 9:
         pytest.skip("needs a Hopper GPU")
     monkeypatch.setitem(choice.WIDEST_IN_GEMM, capability, 2**20)
+    monkeypatch.setattr(choice, "FEWEST_SMOOTHED_LOGITS", 0)
     for module in ("functional", "_ops.eligibility"):  # on the CPU too
         monkeypatch.setattr(f"thunder_lossfuse.{module}.uses_kernels", lambda tensor: True)
     return heads.record_walks(monkeypatch)

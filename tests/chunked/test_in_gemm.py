@@ -13,6 +13,8 @@ from tests.support.helpers import assert_as_accurate, assert_matches_eager, chec
 from thunder_lossfuse import functional
 from thunder_lossfuse._chunked import choice, plan
 from thunder_lossfuse._chunked import rows as _rows
+from thunder_lossfuse._chunked.rows import Rows
+from thunder_lossfuse._core.tasks import Head
 
 BF16 = torch.bfloat16
 WALKS = {"mean": ["rows"], "sum": ["rows"], "none": ["sums", "classes"]}
@@ -265,6 +267,24 @@ def test_the_error_where_eagers_is_least(in_gemm, upstream, smoothing):
     assert in_gemm == ["rows"]
 
 
+def _sure_of_the_wrong_one_of_two_close_classes():
+    """The logits are exact, and the weight's two rows differ only in their first column."""
+    hidden, weight = torch.randint(-1, 2, (64, 16)).to(BF16), torch.ones(2, 16, dtype=BF16)
+    hidden[:, 0], weight[0, 0] = 8 + torch.arange(64) / 8, 0
+    return hidden.requires_grad_(), weight, None, torch.zeros(64, dtype=torch.int64)
+
+
+def test_a_token_that_is_sure_of_a_wrong_class_errs_by_one_rounding_of_that_classs_row(in_gemm):
+    ours, _, exact = three_results(*_sure_of_the_wrong_one_of_two_close_classes(), reduction="sum")
+    assert (ours[1] - exact[1]).abs().max() <= 2**-8 and in_gemm == ["rows"]
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="e is rounded to bf16, and its sum is not")
+def test_a_token_that_is_sure_of_a_wrong_class_has_eagers_accuracy(in_gemm):
+    results = three_results(*_sure_of_the_wrong_one_of_two_close_classes(), reduction="sum")
+    assert_as_accurate(*(each[1] for each in results), 0.0, norm=2)
+
+
 def test_a_tokens_loss_has_the_same_bits_in_any_batch_and_with_any_gradients(in_gemm):
     hidden, weight, bias, labels = inputs((40,))
     losses = partial(in_functional, reduction="none")
@@ -400,6 +420,20 @@ UNSUITED = {
 def test_what_it_does_not_suit_stays_with_cublas(in_gemm, name):
     hidden, weight, _, labels = inputs((8,))
     assert UNSUITED[name](hidden, weight, labels).isfinite() and not in_gemm
+
+
+def test_smoothing_stays_with_cublas_until_the_batch_has_enough_logits(in_gemm, monkeypatch):
+    monkeypatch.setattr(choice, "FEWEST_SMOOTHED_LOGITS", 16 * 300)
+    for rows, smoothing, expected in ((15, 0.1, []), (16, 0.1, ["rows"]), (15, 0.0, ["rows"])):
+        assert_as_eager(in_gemm, *inputs((rows,)), reduction="mean", label_smoothing=smoothing, expected=expected)
+
+
+@pytest.mark.parametrize(("tokens", "blocks"), [(512, 1), (2048, 3), (5000, 7), (16384, 19), (32768, 19)])
+def test_a_short_batch_takes_few_blocks_and_no_more_memory(monkeypatch, tokens, blocks):
+    monkeypatch.setitem(plan._DEFAULT_ROWS, "meta", plan._DEFAULT_ROWS["cuda"])
+    hidden, weight = (torch.empty(size, 896, dtype=BF16, device="meta") for size in (tokens, 151936))
+    found = plan.blocks_in_gemm(Head(hidden, weight, None, (BF16, BF16, None), None, None, True), Rows(tokens, None))
+    assert math.ceil(151936 / found.classes) == blocks and found.rows * found.classes * 2 <= 256 * 2**20
 
 
 def test_a_wider_head_or_a_gpu_that_is_not_listed_stays_with_cublas(in_gemm, monkeypatch):

@@ -6,13 +6,20 @@ from functools import partial
 import pytest
 import torch
 
-from tests.support.heads import head_inputs, head_loss, in_functional, step, synchronisations
+from tests.support.heads import head_inputs, head_loss, in_functional, record_walks, step, synchronisations
 from tests.support.helpers import assert_matches_eager
 
 pytestmark = pytest.mark.parametrize(
     "kernel_device", [pytest.param(("cuda", "triton"), id="cuda", marks=pytest.mark.gpu)], indirect=True
 )
 both_walks = pytest.mark.parametrize("reduction", ["sum", "none"])
+
+
+@pytest.mark.parametrize(("tokens", "width", "on_hopper"), [(512, 2048, ["rows"]), (512, 4096, []), (8, 2048, [])])
+def test_a_hopper_gpu_takes_it_for_a_narrow_head_with_enough_work(kernel_device, monkeypatch, tokens, width, on_hopper):
+    walks, args = record_walks(monkeypatch), head_inputs((tokens,), width, 32000, torch.bfloat16)
+    assert_matches_eager(in_functional, head_loss, *args, norm=2)
+    assert walks == (on_hopper if torch.cuda.get_device_capability() == (9, 0) else [])
 
 
 @both_walks

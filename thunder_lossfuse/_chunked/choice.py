@@ -1,6 +1,7 @@
 """Whether the softmax runs inside the logits' GEMM, or in a pass after cuBLAS."""
 
 import importlib
+import math
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -17,14 +18,15 @@ if TYPE_CHECKING:
     from thunder_lossfuse._chunked.in_gemm import SweepsInGemm
 
 # By compute capability: the widest hidden states at which the softmax inside the GEMM is the quicker. A GPU is listed
-# only once the tests and the soak have passed on it, and the `paths` benchmark has found that width.
-WIDEST_IN_GEMM: dict[tuple[int, int] | None, int] = {}
+# only once the tests and the soak have run on it, and the `paths` benchmark has found that width.
+WIDEST_IN_GEMM: dict[tuple[int, int] | None, int] = {(9, 0): 2048}
+FEWEST_SMOOTHED_LOGITS = 2**27  # with fewer, smoothing's further launches take longer than the pass that is spared
 _DESCRIPTOR_BYTES = 16  # a tensor descriptor's address and row stride are multiples of this
 
 
 def sweeps_for(task: ChunkedTask, rows: Rows, statistics: Tensor | None = None) -> "Sweeps | SweepsInGemm":
     """`statistics` are any that an earlier walk has left, for all rows."""
-    if not (_is_quicker(task.logits) and _has_epilogue(task) and _fits(task.logits, rows)):
+    if not (_is_quicker(task) and _has_epilogue(task) and _fits(task.logits, rows)):
         return Sweeps(task, rows)
     own = None if statistics is None else rows.among(statistics.reshape(-1, statistics.shape[-1]))
     return _in_gemm()(task, rows, own)
@@ -41,8 +43,11 @@ def capability(device: torch.device) -> tuple[int, int] | None:
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else None
 
 
-def _is_quicker(head: Head) -> bool:
+def _is_quicker(task: ChunkedTask) -> bool:
     """Neither the rows that count nor the gradients decide, so a reference model gets its policy's bits."""
+    head: Head = task.logits
+    if isinstance(task, CrossEntropy) and task.share is not None and math.prod(head.shape) < FEWEST_SMOOTHED_LOGITS:
+        return False
     is_narrow = head.uses_kernels and head.weight.shape[1] <= WIDEST_IN_GEMM.get(capability(head.device), -1)
     return is_narrow and not is_small(head)
 

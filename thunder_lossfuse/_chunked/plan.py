@@ -131,7 +131,9 @@ def blocks_in_gemm(head: Head, rows: Rows) -> Blocks | None:
     if head.budget is None:
         size = _evenly(rows.count, _ROWS_OF_BLOCKS * default)
         is_narrow = rows.count <= _MOST_NARROW_CHUNKS * size
-        return Blocks(size, _whole_tiles(classes, _CLASSES_OF_BLOCKS * default), dtype if is_narrow else torch.float32)
+        # Fewer rows take more classes, or the host would need longer to launch a block than the GPU to compute it.
+        most_classes = _CLASSES_OF_BLOCKS * default * (_ROWS_OF_BLOCKS * default // buffer_rows(head, rows, size))
+        return Blocks(size, _whole_tiles(classes, most_classes), dtype if is_narrow else torch.float32)
     itemsize = head.hidden.itemsize
     state_bytes = width * (itemsize * rows.are_copied(head.hidden) + 4 * (head.gradient_dtypes[0] is not None))
     size = _evenly(rows.count, head.budget // (2 * max(state_bytes, TILE_CLASSES * itemsize)))
