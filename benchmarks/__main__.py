@@ -16,9 +16,9 @@ SUITES = {
     "from_logits": 5,
     "rewrites": 1,
     "functional": 1,
-    "from_hidden": 6,
-    "post_training": 3,
-    "paths": 4,
+    "from_hidden": 5,
+    "post_training": 2,
+    "paths": 2,
     "models": 5,
     "fine_tuning": 7,
 }

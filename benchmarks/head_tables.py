@@ -1,11 +1,13 @@
 """The tables of the suites that start from hidden states, and of whole models."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from benchmarks import stored
 from benchmarks.heads import HEADS, Head
 from benchmarks.stored import Results, table, three_digits
+from thunder_lossfuse._chunked.choice import WIDEST_IN_GEMM
 
 OURS, LEAN = "lossfuse", "lossfuse, at Liger's peak"
 PEERS = ("eager", "torch.compile", "Thunder", "Liger", "Liger, large chunks", "cut-cross-entropy", "TRL")
@@ -66,6 +68,21 @@ def _scratch(results: Results) -> str:
     return table(rows, ["workload", "default, N", "default, 10 N", "a budget of", "N", "10 N"])
 
 
+def _paths(results: Results) -> str:
+    """A group is named as in "mean, 512 × 640 × 30522"."""
+    ratios: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for group in dict.fromkeys(group for group, _ in results):
+        kind, sizes = group.split(", ")
+        tokens, width, _ = map(int, sizes.split(" × "))
+        column = f"N = {tokens}" if width <= WIDEST_IN_GEMM[9, 0] else f"H = {width}"
+        ratios[kind][column].append(results[group, "in the GEMM"]["wall_ms"] / results[group, "cuBLAS"]["wall_ms"])
+    columns = sorted(ratios["mean"], key=lambda column: column.startswith("H"))
+    rows = [
+        [kind, *(f"{min(own[each]):.2f} to {max(own[each]):.2f}" for each in columns)] for kind, own in ratios.items()
+    ]
+    return table(rows, ["loss", *columns])
+
+
 def _models(results: Results) -> str:
     rows = [
         [
@@ -103,6 +120,7 @@ def tables() -> dict[str, str]:
         "head_gpu": _by_workload(heads, _ALL, lambda result: three_digits(result["gpu_ms"])),
         "head_scratch": _scratch(heads),
         "head_errors": _by_workload(heads, ("eager", *PEERS[3:], OURS, LEAN), _errors),
+        "paths": _paths(stored.results("paths")),
         "models": _models(models),
         "lengths": _lengths(models),
     }

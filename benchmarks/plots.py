@@ -42,10 +42,11 @@ def _plain_numbers(axis: Axis, steps: Sequence[float]) -> None:
 def time_and_memory() -> Figure:
     results = stored.results("from_hidden")
     heads = [head for head in measured_heads(results) if not head.autocast]
-    rows = len(heads) // 3 + 1
+    rows = -(-len(heads) // 3)
     figure = Figure(figsize=(11, 3.2 * rows), layout="constrained")
-    figure.suptitle(f"A linear layer and its cross-entropy, forward and backward in bf16, on an {stored.gpus()}")
-    *panels, for_legend = figure.subplots(rows, 3).flat
+    gpu = stored.gpu("from_hidden")
+    figure.suptitle(f"A linear layer and its cross-entropy, forward and backward in bf16, on an {gpu}")
+    panels = list(figure.subplots(rows, 3).flat)
     for unused in panels[len(heads) :]:
         unused.set_axis_off()
     for head, panel in zip(heads, panels, strict=False):
@@ -59,11 +60,12 @@ def time_and_memory() -> Figure:
             panel.plot(*points[contender], linestyle="none", alpha=0.9, **_style(contender))
         title = f"{head.name}: V = {head.classes}" + (f", {head.ignored:.0%} ignored" if head.ignored else "")
         panel.set(title=title, xscale="log", yscale="log", xlabel="peak memory, MiB", ylabel="wall time, ms")
-        _plain_numbers(panel.xaxis, (1, 3))
+        least, most = panel.get_xlim()
+        _plain_numbers(panel.xaxis, (1, 3) if most > 10 * least else (1, 2, 5))
         _plain_numbers(panel.yaxis, (1, 2, 3, 5))
         panel.grid(alpha=0.3)
-    for_legend.legend(*panels[0].get_legend_handles_labels(), loc="center", title="Lower and further left is better")
-    for_legend.set_axis_off()
+    legend = panels[0].get_legend_handles_labels()
+    figure.legend(*legend, loc="outside lower center", ncols=5, title="Lower and further left is better")
     return figure
 
 
@@ -80,7 +82,8 @@ def back_ends() -> Figure:
         panel.plot(speedups, heights, linestyle="none", **_style(contender))
     for row in range(0, len(names), 2):
         panel.axhspan(row - 0.5, row + 0.5, color="black", alpha=0.05, linewidth=0)
-    panel.set(title=f"Losses from logits on an {stored.gpus()}", xscale="log", ylim=(len(names) - 0.5, -0.5))
+    gpu = stored.gpu("from_logits")
+    panel.set(title=f"Losses from logits on an {gpu}", xscale="log", ylim=(len(names) - 0.5, -0.5))
     panel.set(xlabel="speed-up over torch.compile in GPU time; right is faster")
     panel.set_yticks(range(len(names)), names)
     _plain_numbers(panel.xaxis, (1, 2, 3, 5))
@@ -101,7 +104,8 @@ def bandwidth() -> Figure:
         pairs = zip(ours, theirs, strict=True)
         rates = [own["least_bytes"] / each["gpu_ms"] / 1e6 if each["correct"] else None for own, each in pairs]
         panel.plot(classes, rates, **_style(contender))
-    panel.set(title=f"Cross-entropy, forward and backward in bf16, on an {stored.gpus()}", xscale="log", ylim=0)
+    gpu = stored.gpu("from_logits")
+    panel.set(title=f"Cross-entropy, forward and backward in bf16, on an {gpu}", xscale="log", ylim=0)
     panel.set(xlabel="classes, V", ylabel="GB/s, for one read of the logits and one write")
     panel.set_xticks(classes, map(str, classes), rotation=60)
     panel.minorticks_off()

@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -24,18 +25,22 @@ def results(suite: str) -> Results:
     return found
 
 
-def _machines() -> list[dict[str, Any]]:
-    return [json.loads(path.read_text())["machine_info"] for path in FOLDER.glob("*.json")]
+def _machines() -> dict[str, dict[str, Any]]:
+    return {path.stem: json.loads(path.read_text())["machine_info"] for path in sorted(FOLDER.glob("*.json"))}
 
 
-def gpus() -> str:
-    return ", ".join(sorted({each["gpu"] for each in _machines()}))
+def gpu(suite: str) -> str:
+    return _machines()[suite]["gpu"]
 
 
 def machine() -> str:
-    """Every GPU and version that a suite has used."""
-    versions = {f"{name} {version}" for each in _machines() for name, version in each["packages"].items()}
-    return textwrap.fill(f"{gpus()}; {', '.join(sorted(versions))}.", 120, break_on_hyphens=False)
+    """Each GPU with its suites, and every version that a suite has used."""
+    machines, suites = _machines(), defaultdict(list)
+    for suite, each in machines.items():
+        suites[each["gpu"]].append(f"`{suite}`")
+    versions = {f"{name} {version}" for each in machines.values() for name, version in each["packages"].items()}
+    gpus = table([[name, ", ".join(own)] for name, own in sorted(suites.items())], ["GPU", "suites"])
+    return f"{gpus}\n\n{textwrap.fill(', '.join(sorted(versions)) + '.', 120, break_on_hyphens=False)}"
 
 
 def table(rows: Sequence[Sequence[str]], headers: Sequence[str]) -> str:

@@ -60,7 +60,8 @@ def test_head(benchmark, head):
 
     add("eager", heads.loss)
     add("torch.compile", torch.compile(heads.loss, dynamic=False))
-    add("Thunder", thunder.jit(heads.loss))
+    if head.autocast is not torch.bfloat16:  # there its backward pass hands nvFuser an fp16 weight, and raises
+        add("Thunder", thunder.jit(heads.loss))
     for name, function in ({} if head.autocast else heads.libraries()).items():
         add(name, function)
     add("lossfuse", _ours())

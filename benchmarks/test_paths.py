@@ -1,4 +1,4 @@
-"""The softmax inside the GEMM against a pass after cuBLAS, over N, H and V. It finds `WIDEST_IN_GEMM`."""
+"""The softmax inside the GEMM against a pass after cuBLAS, over N, H and V. It finds the limits in `choice`."""
 
 import itertools
 from functools import partial
@@ -15,7 +15,7 @@ from thunder_lossfuse._chunked.sweeps import Sweeps
 
 pytestmark = pytest.mark.gpu
 
-SIZES = itertools.product((512, 2048, 16384), (640, 1024, 2048, 4096), (30522, 151936))
+SIZES = list(itertools.product((512, 2048, 16384), (640, 1024, 2048, 4096), (30522, 151936)))
 # The options, and whether the hidden states and the weight train.
 KINDS = {
     "mean": ({}, (True, True)),
@@ -35,9 +35,10 @@ def _loss(hidden, weight, labels, bias=None, **options):
 
 def _on_path(step, widest):
     def forced():
-        with patch.dict(choice.WIDEST_IN_GEMM, {torch.cuda.get_device_capability(): widest}):
+        with patch.multiple(choice, WIDEST_IN_GEMM=widths, FEWEST_SMOOTHED_LOGITS=0):
             return step()
 
+    widths = {torch.cuda.get_device_capability(): widest}
     return forced
 
 
