@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from benchmarks import stored
-from benchmarks.heads import HEADS, Head
+from benchmarks.heads import HEADS
 from benchmarks.stored import Results, table, three_digits
 from thunder_lossfuse._chunked.choice import WIDEST_IN_GEMM
 
@@ -15,10 +15,6 @@ PEERS += ("linear_cross_entropy",)
 _ALL = ("GEMMs", *PEERS, OURS, "lossfuse, functional", "Thunder, empty", LEAN, "lossfuse, functional, an eighth")
 
 Cell = Callable[[dict[str, Any]], str]
-
-
-def measured_heads(results: Results) -> list[Head]:
-    return [head for head in HEADS if (head.name, OURS) in results]
 
 
 def quickest_compiled(results: Results, workload: str) -> dict[str, Any]:
@@ -109,10 +105,7 @@ def _lengths(results: Results) -> str:
 
 def tables() -> dict[str, str]:
     heads, models = stored.results("from_hidden"), stored.results("models")
-    sizes = [
-        [each.name, *map(str, (each.tokens, each.width, each.classes)), f"{each.ignored:.0%}"]
-        for each in measured_heads(heads)
-    ]
+    sizes = [[each.name, *map(str, (each.tokens, each.width, each.classes)), f"{each.ignored:.0%}"] for each in HEADS]
     return {
         "heads": table(sizes, ["workload", "N", "H", "V", "ignored"]),
         "head_headline": _headline(heads | stored.results("post_training")),

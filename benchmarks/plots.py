@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from benchmarks import stored
-from benchmarks.head_tables import OURS, PEERS, measured_heads
+from benchmarks.head_tables import OURS, PEERS
+from benchmarks.heads import HEADS
 from benchmarks.tables import FORCED, STOCK, SWEPT, TRITON
 from benchmarks.workloads import SWEEP, WORKLOADS
 
@@ -41,7 +42,7 @@ def _plain_numbers(axis: Axis, steps: Sequence[float]) -> None:
 
 def time_and_memory() -> Figure:
     results = stored.results("from_hidden")
-    heads = [head for head in measured_heads(results) if not head.autocast]
+    heads = [head for head in HEADS if not head.autocast]
     rows = -(-len(heads) // 3)
     figure = Figure(figsize=(11, 3.2 * rows), layout="constrained")
     gpu = stored.gpu("from_hidden")
@@ -52,8 +53,7 @@ def time_and_memory() -> Figure:
     for head, panel in zip(heads, panels, strict=False):
         own = {name: each for (group, name), each in results.items() if group == head.name}
         points = {name: (each["peak_mib"], each["wall_ms"]) for name, each in own.items() if "peak_mib" in each}
-        if "GEMMs" in own:
-            panel.axhline(own["GEMMs"]["wall_ms"], color="gray", linestyle="--", label="the bare GEMMs")
+        panel.axhline(own["GEMMs"]["wall_ms"], color="gray", linestyle="--", label="the bare GEMMs")
         budgets = sorted(point for name, point in points.items() if name.startswith(OURS) and "functional" not in name)
         panel.plot(*zip(*budgets, strict=True), "k.-", label="lossfuse, with smaller budgets")
         for contender in filter(points.__contains__, (OURS, *PEERS)):

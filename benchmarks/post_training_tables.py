@@ -3,7 +3,7 @@
 from typing import Any
 
 from benchmarks import stored
-from benchmarks.head_tables import OURS, quickest_compiled
+from benchmarks.head_tables import quickest_compiled
 from benchmarks.post_training import OBJECTIVES
 from benchmarks.stored import table, three_digits
 
@@ -26,7 +26,6 @@ def tables() -> dict[str, str]:
     workloads = [
         [each.head.name, *map(str, (each.head.tokens, each.head.width, each.head.classes)), each.description]
         for each in OBJECTIVES
-        if (each.head.name, OURS) in results
     ]
     rows = [[*key, *_cells(result, quickest_compiled(results, key[0]))] for key, result in results.items()]
     return {

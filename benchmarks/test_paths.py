@@ -34,11 +34,12 @@ def _loss(hidden, weight, labels, bias=None, **options):
 
 
 def _on_path(step, widest):
+    widths = {torch.cuda.get_device_capability(): widest}
+
     def forced():
         with patch.multiple(choice, WIDEST_IN_GEMM=widths, FEWEST_SMOOTHED_LOGITS=0):
             return step()
 
-    widths = {torch.cuda.get_device_capability(): widest}
     return forced
 
 

@@ -274,7 +274,7 @@ def _sure_of_the_wrong_one_of_two_close_classes():
     return hidden.requires_grad_(), weight, None, torch.zeros(64, dtype=torch.int64)
 
 
-def test_a_token_that_is_sure_of_a_wrong_class_errs_by_one_rounding_of_that_classs_row(in_gemm):
+def test_a_token_that_is_sure_of_a_wrong_class_errs_by_one_rounding_of_its_weight_row(in_gemm):
     ours, _, exact = three_results(*_sure_of_the_wrong_one_of_two_close_classes(), reduction="sum")
     assert (ours[1] - exact[1]).abs().max() <= 2**-8 and in_gemm == ["rows"]
 

@@ -75,7 +75,8 @@ def compile_all():
     select = selection.select  # no kernel runs, so torch finds the rows
     selection.select = lambda mask, labels: select(mask, labels) and rows._selected_in_torch(mask, labels)
     choice.WIDEST_IN_GEMM[None], rows._LEAST_WORK_FOR_A_SYNC, plan._DEFAULT_ROWS["cpu"] = WIDTH, 0, 64
-    choice.FEWEST_SMOOTHED_LOGITS, report = 0, {}
+    choice.FEWEST_SMOOTHED_LOGITS = 0
+    report = {}
     for name, case in CASES.items():
         before = len(built)
         case()
