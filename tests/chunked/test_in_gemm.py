@@ -267,22 +267,17 @@ def test_the_error_where_eagers_is_least(in_gemm, upstream, smoothing):
     assert in_gemm == ["rows"]
 
 
-def _sure_of_the_wrong_one_of_two_close_classes():
-    """The logits are exact, and the weight's two rows differ only in their first column."""
-    hidden, weight = torch.randint(-1, 2, (64, 16)).to(BF16), torch.ones(2, 16, dtype=BF16)
-    hidden[:, 0], weight[0, 0] = 8 + torch.arange(64) / 8, 0
-    return hidden.requires_grad_(), weight, None, torch.zeros(64, dtype=torch.int64)
-
-
-def test_a_token_that_is_sure_of_a_wrong_class_errs_by_one_rounding_of_its_weight_row(in_gemm):
-    ours, _, exact = three_results(*_sure_of_the_wrong_one_of_two_close_classes(), reduction="sum")
-    assert (ours[1] - exact[1]).abs().max() <= 2**-8 and in_gemm == ["rows"]
-
-
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="e is rounded to bf16, and its sum is not")
-def test_a_token_that_is_sure_of_a_wrong_class_has_eagers_accuracy(in_gemm):
-    results = three_results(*_sure_of_the_wrong_one_of_two_close_classes(), reduction="sum")
+@pytest.mark.parametrize(("reduction", "is_frozen"), [("sum", False), ("none", False), ("none", True)])
+@pytest.mark.parametrize(("classes", "wrong"), [(2, 1), (300, 299), extended(17000, 16900)])
+def test_a_token_that_is_sure_of_a_wrong_class_has_eagers_accuracy(in_gemm, classes, wrong, reduction, is_frozen):
+    """The logits are exact, and the two classes' rows of the weight differ only in their first column."""
+    hidden, weight = torch.randint(-1, 2, (32, 16)).to(BF16), torch.ones(classes, 16, dtype=BF16)
+    hidden[:, 0], weight[:, 0] = 8 + torch.arange(32) / 4, -2
+    weight[0, 0], weight[wrong, 0] = 0, 1
+    args = hidden.requires_grad_(), weight.requires_grad_(not is_frozen), None, torch.zeros(32, dtype=torch.int64)
+    results = three_results(*args, reduction=reduction, upstream=torch.ones(() if reduction == "sum" else 32))
     assert_as_accurate(*(each[1] for each in results), 0.0, norm=2)
+    assert in_gemm == (["rows"] if is_frozen else WALKS[reduction])
 
 
 def test_a_tokens_loss_has_the_same_bits_in_any_batch_and_with_any_gradients(in_gemm):

@@ -74,7 +74,7 @@ class SweepsInGemm:
             for_hidden, for_weight, for_bias = gradients = gradients or empty_sums(head, rows, chunks.sum_dtype)
             scaled_states = None if for_weight is None else states.new_empty(count + more, width)
             scaled_ones = None if for_bias is None else states.new_empty(count + more, BIAS_COLUMNS)
-            for_head = () if for_weight is None and for_bias is None else (chunk, scaled_states, scaled_ones)
+            for_head = chunk, scaled_states, scaled_ones
             coefficients = work.settle(own, sums, cut(losses, part), cut(upstream, part), *for_head)
             with_more = plan.part_of(buffer, count + more, classes) if more else chunk
             if more:

@@ -31,7 +31,7 @@ from thunder_lossfuse._kernels.logits import INF, exp
 
 _ROWS, _COLUMNS, _SUMS = tl.constexpr(16), tl.constexpr(256), tl.constexpr(128)  # of a program's tiles
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
-_BIAS_COLUMNS = tl.constexpr(head.BIAS_COLUMNS)
+_BIAS_COLUMNS, _TILE_CLASSES = tl.constexpr(head.BIAS_COLUMNS), tl.constexpr(head.TILE_CLASSES)
 
 
 @dataclass(frozen=True)
@@ -118,6 +118,20 @@ def _is_lone(labels: tl.tensor, label: tl.tensor, rows: tl.int32) -> tl.tensor:
     return tl.sum(matches, 1) == 1
 
 
+@triton.jit
+def _summed(sums: tl.tensor, row: tl.tensor, rows: tl.int32, tiles: tl.int32) -> tl.tuple:
+    """Returns each row's sum over the tiles, its largest term, and the tile of that."""
+    parts, largest = tl.zeros((_SUMS, _ROWS), tl.float32), tl.zeros((_SUMS, _ROWS), tl.float32)
+    places = tl.zeros((_SUMS, _ROWS), tl.int32)
+    for start in range(0, tiles, _SUMS):
+        tile = start + tl.arange(0, _SUMS)
+        terms = tl.load(_in_rows(sums, tile.to(tl.int64), rows, row), (tile < tiles)[:, None] & (row < rows), 0.0)
+        parts += terms
+        places, largest = tl.where(terms > largest, tile[:, None], places), tl.where(terms > largest, terms, largest)
+    top = tl.max(largest, 0)
+    return tl.sum(parts, 0), top, tl.max(tl.where(largest == top[None, :], places, 0), 0)
+
+
 @triton.jit(
     do_not_specialize=["rows", "classes", "tiles", "chunk_stride", "upstream_stride"],
     do_not_specialize_on_alignment=[
@@ -160,11 +174,8 @@ def head_settle(
     if sums is None:
         rest, total = tl.load(own + REST, exists), tl.load(own + TOTAL, exists)
     else:
-        parts = tl.zeros((_SUMS, _ROWS), tl.float32)
-        for start in range(0, tiles, _SUMS):
-            tile = (start + tl.arange(0, _SUMS)).to(tl.int64)
-            parts += tl.load(_in_rows(sums, tile, rows, row), (tile < tiles)[:, None] & exists[None, :], 0.0)
-        rest, shifted = tl.sum(parts, 0), logit - tl.load(own + SHIFT, exists)
+        rest, top_sum, top_tile = _summed(sums, row, rows, tiles)
+        shifted = logit - tl.load(own + SHIFT, exists)
         total = rest + tl.where(in_range, exp(shifted), 0.0)
         tl.store(own + REST, rest, exists)
         tl.store(own + TOTAL, total, exists)
@@ -173,6 +184,14 @@ def head_settle(
             uniform_loss = tl.log(total) - (tl.load(own + MEAN, exists) - tl.load(own + SHIFT, exists))
             loss = (1 - smoothing) * loss + smoothing * uniform_loss
         tl.store(losses + row, tl.where(_among(valid, row, exists), loss, 0.0), exists)
+
+    if chunk is not None and cap is None:
+        # Eager rounds a probability near 1 without error. So the likeliest classes' e count as they were rounded.
+        top_class = top_tile[:, None] * _TILE_CLASSES + tl.arange(0, _TILE_CLASSES)[None, :]
+        is_other = exists[:, None] & (top_class < classes) & (top_class != label[:, None])
+        top_values = tl.load(chunk + (row * chunk_stride)[:, None] + top_class, is_other, 0.0).to(tl.float32)
+        rounding = tl.sum(top_values, 1) - top_sum
+        rest, total = rest + rounding, total + rounding
 
     if upstream is not None:
         is_active = _among(active, row, exists)
@@ -189,7 +208,7 @@ def head_settle(
         factor, at_label = tl.where(is_active, factor, 0.0), tl.where(is_active, at_label, 0.0)
         exact = factor * at_label
         remainder, lone = exact, tl.zeros_like(exact)
-        if chunk is not None:
+        if scaled_states is not None or scaled_ones is not None:
             # Rounding the scaled states would double the error of a class that only its label's term makes up, so that
             # is added afterwards. Labels that share a class go through the GEMM, which sums them in a fixed order.
             is_lone = _is_lone(labels, label, rows)
@@ -307,7 +326,7 @@ class RowWork:
     ) -> Any:
         """With `sums`, it completes the statistics and writes the losses. With `upstream`, it returns coefficients.
 
-        With a `chunk` of e, it makes that and the scaled operands the factors of the weight's and the bias's gradients.
+        It makes a `chunk` of e and the scaled operands the factors of the weight's and the bias's gradients.
         """
         coefficients = None if upstream is None else statistics.new_empty(self._sizes[0], head.COEFFICIENTS)
         vectors = *vars(self._targets).values(), statistics, sums, losses, upstream, coefficients
