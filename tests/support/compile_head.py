@@ -73,7 +73,7 @@ def compile_all():
     )
     direct.starter, functional.uses_kernels = compile_only, lambda tensor: True
     select = selection.select  # no kernel runs, so torch finds the rows
-    selection.select = lambda mask, labels: select(mask, labels) and rows._selected_in_torch(mask, labels)
+    selection.select = lambda *args: select(*args) and rows._selected_in_torch(*args)
     choice.WIDEST_IN_GEMM[None], rows._LEAST_WORK_FOR_A_SYNC, plan._DEFAULT_ROWS["cpu"] = WIDTH, 0, 64
     choice.FEWEST_SMOOTHED_LOGITS = 0
     report = {}

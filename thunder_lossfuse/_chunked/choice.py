@@ -12,6 +12,7 @@ from thunder_lossfuse._chunked import plan
 from thunder_lossfuse._chunked.rows import Rows, is_small
 from thunder_lossfuse._chunked.sweeps import Sweeps
 from thunder_lossfuse._core.tasks import STUDENT, ChunkedTask, CrossEntropy, Head
+from thunder_lossfuse._kernels import is_lazy
 from thunder_lossfuse._kernels.head import LARGEST_CAP, MOST_SMOOTHING
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ def _has_epilogue(task: ChunkedTask) -> bool:
 
 def _fits(head: Head, rows: Rows) -> bool:
     hidden, weight = head.hidden, head.weight
-    if not rows.count or not weight.numel() or hidden.is_neg() or weight.is_neg():
+    if not rows.count or not weight.numel() or is_lazy(hidden) or is_lazy(weight):
         return False
     width, (row_stride, column_stride) = weight.shape[1], weight.stride()
     starts = weight.data_ptr() | (0 if rows.are_copied(hidden) else hidden.data_ptr())

@@ -26,7 +26,8 @@ class SweepsInGemm:
         self._task, self._rows, self.statistics = task, rows, statistics
         self._head: Head = task.logits
         labels, label_weights = (task.labels[0], None) if isinstance(task, Readout) else (task.label, task.label_weight)
-        self._bias, self._labels = readable(self._head.bias), self._vector(labels)
+        self._bias = readable(self._head.bias)
+        self._labels = self._vector(labels) if rows.labels is None else rows.labels
         self._label_weights = self._vector(label_weights)
         self._valid = self._active = self._vector(task.valid if rows.has_ignored else None)
         self._smoothing = Smoothing()
@@ -36,16 +37,15 @@ class SweepsInGemm:
     def losses(self) -> Tensor:
         losses, self.statistics = self._new(self._rows.count), self._new(self._rows.count, STATISTICS)
         for part in plan.parts(self._rows.count, plan.rows_without_logits(self._head, self._rows)):
-            states, statistics = self._states(part), cut(self.statistics, part)
-            work = self._work(states, part)
-            sums = self._product(states, part).exponentials(statistics, work.start(statistics), None)
+            statistics = cut(self.statistics, part)
+            states, work, sums = self._exponentials(part, statistics, None)
             work.settle(statistics, sums, cut(losses, part), None)
             del states, work, sums
         return self._as_asked(losses, self.statistics)
 
-    def gradients(self, upstream: Tensor) -> tuple[Any, Gradients]:
+    def gradients(self, given: Tensor | float) -> tuple[Any, Gradients]:
         """Returns no losses if it was given the statistics."""
-        head, rows, upstream = self._head, self._rows, self._for_cross_entropy(readable(upstream))
+        head, rows, upstream = self._head, self._rows, self._for_cross_entropy(given)
         chunks, (_, weight_dtype, bias_dtype) = plan.chunks(head, rows, None, in_gemm=True), head.gradient_dtypes
         wants_blocks = weight_dtype is not None and (self.statistics is not None or chunks.sum_dtype is None)
         blocks = plan.blocks_in_gemm(head, rows) if wants_blocks else None
@@ -59,7 +59,7 @@ class SweepsInGemm:
         for_bias = bias_dtype and for_bias.sum(1).to(bias_dtype)
         return losses, (for_hidden, weight_dtype and cast(for_weight, weight_dtype), for_bias)
 
-    def _by_rows(self, chunks: plan.Chunks, upstream: Tensor) -> tuple[Tensor, Gradients]:
+    def _by_rows(self, chunks: plan.Chunks, upstream: Tensor | float) -> tuple[Tensor, Gradients]:
         """Three GEMMs. A chunk holds exponentials, and each row's factor goes into the small operands."""
         head, rows, (classes, width) = self._head, self._rows, self._head.weight.shape
         more = UNIFORM_ROWS if self._smoothing.amount is not None and any(head.gradient_dtypes[1:]) else 0
@@ -67,9 +67,9 @@ class SweepsInGemm:
         losses, statistics = self._new(rows.count), self._new(rows.count, STATISTICS)
         buffer = head.hidden.new_empty(plan.buffer_rows(head, rows, chunks.rows) + more, plan.padded(classes))
         for part in plan.parts(rows.count, chunks.rows):
-            states, own, count = self._states(part), cut(statistics, part), part.stop - part.start
-            work, chunk = self._work(states, part), plan.part_of(buffer, count, classes)
-            sums = self._product(states, part).exponentials(own, work.start(own), chunk)
+            own, count = cut(statistics, part), part.stop - part.start
+            chunk = plan.part_of(buffer, count, classes)
+            states, work, sums = self._exponentials(part, own, chunk)
             # Not earlier, as the GPU idles until that first GEMM.
             for_hidden, for_weight, for_bias = gradients = gradients or empty_sums(head, rows, chunks.sum_dtype)
             scaled_states = None if for_weight is None else states.new_empty(count + more, width)
@@ -91,7 +91,7 @@ class SweepsInGemm:
             del states, work, total
         return self._as_asked(losses, statistics), gradients
 
-    def _by_classes(self, blocks: plan.Blocks, upstream: Tensor) -> Gradients:
+    def _by_classes(self, blocks: plan.Blocks, upstream: Tensor | float) -> Gradients:
         """Three GEMMs, given the statistics. A block holds the logits' gradient, for many rows and few classes."""
         head, rows, is_smoothed = self._head, self._rows, self._smoothing.amount is not None
         assert self.statistics is not None
@@ -115,11 +115,20 @@ class SweepsInGemm:
             del states, work, total
         return for_hidden, for_weight, None if for_bias is None else for_bias[:, :1]
 
-    def _for_cross_entropy(self, upstream: Tensor) -> Tensor:
+    def _exponentials(self, part: slice, statistics: Tensor, out: Tensor | None) -> tuple[Tensor, RowWork, Tensor]:
+        """Runs the first GEMM of some rows. Returns their hidden states, their other kernels, and their sums."""
+        hidden, index = self._head.hidden, self._rows.index
+        gathers = index is not None and hidden.is_contiguous()
+        states = hidden.new_empty(part.stop - part.start, hidden.shape[-1]) if gathers else self._states(part)
+        work = self._work(states, part)
+        overflowed = work.start(statistics, hidden, index, part.start) if gathers else work.start(statistics, states)
+        return states, work, self._product(states, part).exponentials(statistics, overflowed, out)
+
+    def _for_cross_entropy(self, upstream: Tensor | float) -> Tensor | float:
         """A log-probability is a negative cross-entropy. A row whose weight is 0 has a gradient of exactly 0."""
         task = self._task
         if isinstance(task, CrossEntropy):
-            return upstream
+            return upstream if isinstance(upstream, float) else readable(upstream)
         (weights,) = (self._rows.of(task.weights[each.weight]) for each in task.statistics if each.weight is not None)
         if self._rows.has_ignored:
             self._active = weights != 0 if self._valid is None else (weights != 0) & self._valid
@@ -148,14 +157,18 @@ class SweepsInGemm:
         return None if values is None else readable(self._rows.of(values))
 
     def _work(self, states: Tensor, part: slice) -> RowWork:
-        vectors = self._labels, self._label_weights, self._valid, self._active
-        targets = Targets(*[cut(each, part) for each in vectors])
+        others = [cut(each, part) for each in (self._label_weights, self._valid, self._active)]
+        targets = Targets(self._labels_from(part), *others)
         return RowWork(states, self._head.weight, self._bias, targets, self._task.scaling, self._smoothing)
 
     def _product(self, states: Tensor, part: slice, classes: slice | None = None) -> Product:
         classes = classes or slice(0, self._head.weight.shape[0])
         weight, bias = cut(self._head.weight, classes), cut(self._bias, classes)
-        return Product(states, weight, bias, cut(self._labels, part), self._task.scaling, classes.start)
+        return Product(states, weight, bias, self._labels_from(part), self._task.scaling, classes.start)
+
+    def _labels_from(self, part: slice) -> Tensor:
+        """A kernel needs only their start."""
+        return self._labels[part.start :] if part.start else self._labels
 
     def _new(self, *shape: int) -> Tensor:
         return self._head.hidden.new_empty(shape, dtype=torch.float32)

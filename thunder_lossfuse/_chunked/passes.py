@@ -19,12 +19,12 @@ from thunder_lossfuse._chunked import plan
 from thunder_lossfuse._chunked.choice import sweeps_for
 from thunder_lossfuse._chunked.plan import naming_the_budget
 from thunder_lossfuse._chunked.products import pieces
-from thunder_lossfuse._chunked.rows import Rows, gradient_rows, unweighted_rows, valid_rows
+from thunder_lossfuse._chunked.rows import Rows, counted, gradient_rows, unweighted_rows, valid_mask, valid_rows
 from thunder_lossfuse._chunked.sweeps import Gradients
 from thunder_lossfuse._core import ownership
 from thunder_lossfuse._core.tasks import ChunkedTask, CrossEntropy, Head, Readout, Shape, compute_dtype, with_head
 from thunder_lossfuse._core.tensors import cast
-from thunder_lossfuse._kernels import is_captured
+from thunder_lossfuse._kernels import is_captured, readable
 from thunder_lossfuse._kernels.head import STATISTICS
 
 _FP16_PEAK = 2.0**14  # of a prepared gradient of fp16 logits: small probabilities survive, and nothing overflows
@@ -83,12 +83,13 @@ def forward(task: ChunkedTask, keeps_gradients: bool = True) -> tuple[Any, ...]:
     has room for each row's statistics. Without `keeps_gradients` the gradients are the caller's to multiply.
     """
     head: Head = task.logits
-    preparing = for_preparing(task)
-    if preparing and isinstance(task, Readout) and task.sums:
+    if isinstance(task, Readout) and task.sums and for_preparing(task):
         rows = gradient_rows(task)
         unweighted = unweighted_rows(task, rows)  # before the first sweep is enqueued, or its sync would wait for that
     else:
         rows, unweighted = valid_rows(task), None
+    task = counted(task, rows)
+    preparing = for_preparing(task)
     receipt = ownership.Receipt(valid_count=None if rows.has_ignored else rows.count)
     receipt.turn = head.weight.data_ptr() if head.gradient_dtypes[1] and keeps_gradients else None
     link = None
@@ -108,8 +109,11 @@ def forward(task: ChunkedTask, keeps_gradients: bool = True) -> tuple[Any, ...]:
         if unweighted:
             stats += unweighted.spread(_without_gradient(task, unweighted), head.shape[:-1])
         return task.results(stats), link, *prepared
-    result = losses.sum() if task.sums else rows.spread(losses, head.shape[:-1])
-    return cast(_divided(result, task), task.dtype), link, *prepared
+    if task.averages and not rows.has_ignored:
+        result = losses.mean()
+    else:
+        result = _divided(losses.sum() if task.sums else rows.spread(losses, head.shape[:-1]), task)
+    return cast(result, task.dtype), link, *prepared
 
 
 @naming_the_budget
@@ -134,9 +138,11 @@ def backward(task: ChunkedTask, upstream: Tensor | None, link: Tensor, prepared:
     receipt = ownership.receipt_of(link)
     if preparing and prepared:
         if not receipt.is_prepared:
-            prepared = _prepare(preparing, valid_rows(task, receipt.valid_count))[2]
+            rows = valid_rows(task, receipt.valid_count)
+            prepared = _prepare(counted(preparing, rows), rows)[2]
         return _row_by_row(task, task.weights[0] if isinstance(task, Readout) else upstream, prepared[0]), None, None
     rows = gradient_rows(task, None if isinstance(task, Readout) else receipt.valid_count)
+    task = counted(task, rows)
     upstream = _divided(upstream, task)
     sweeps = sweeps_for(task, rows, link if receipt.has_statistics else None)
     return sweeps.gradients(rows.of(upstream) if upstream.ndim else upstream)[1]
@@ -149,8 +155,9 @@ def _times_one_factor(
     if receipt.is_prepared:
         owned = not receipt.is_read_only and not is_captured(upstream.get_device()) and receipt.take()
     else:
-        (_, gradient_scale, prepared), owned = _prepare(preparing, gradient_rows(task, receipt.valid_count)), True
-    factor = upstream * gradient_scale
+        rows = gradient_rows(task, receipt.valid_count)
+        (_, gradient_scale, prepared), owned = _prepare(counted(preparing, rows), rows), True
+    factor = upstream * gradient_scale if task.logits.hidden.dtype is torch.float16 else readable(upstream)
     pairs = zip(prepared, task.logits.gradient_dtypes, strict=True)
     return tuple(dtype and rescaled(each, factor, dtype, owned, task.logits.uses_kernels) for each, dtype in pairs)
 
@@ -158,8 +165,8 @@ def _times_one_factor(
 def _row_by_row(task: ChunkedTask, upstream: Tensor, prepared: Tensor) -> Tensor:
     """Multiplies each row of the hidden states' prepared gradient by its upstream gradient, and rounds once."""
     upstream = upstream.reshape(-1, 1)
-    if task.valid is not None:
-        upstream = upstream.masked_fill(task.valid.reshape(-1, 1) == 0, 0)
+    if (valid := valid_mask(task)) is not None:
+        upstream = upstream.where(cast(valid, torch.bool).reshape(-1, 1), 0)
     gradient = prepared.new_empty(prepared.shape, dtype=task.logits.gradient_dtypes[0])
     source, target = (each.reshape(len(upstream), prepared.shape[-1]) for each in (prepared, gradient))
     for part in pieces(*target.shape) if target.is_cpu and target.numel() else [slice(None)]:
@@ -179,7 +186,7 @@ def _placeholder(operand: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _prepare(task: ChunkedTask, rows: Rows) -> tuple[Tensor, Tensor, Gradients]:
-    """Returns each row's loss, and the gradients with the scale that they still lack."""
+    """Returns each row's loss, and the gradients with the scale that they still lack, which is 1 but for fp16."""
     new = partial(task.logits.hidden.new_full, (), dtype=compute_dtype(task.dtype))
     if isinstance(task, CrossEntropy) and task.logits.hidden.dtype is torch.float16 and rows.count:
         own_scale = _fp16_scale(task, new)
@@ -191,7 +198,7 @@ def _prepare(task: ChunkedTask, rows: Rows) -> tuple[Tensor, Tensor, Gradients]:
     if isinstance(task, Readout) and not task.sums:
         task = replace(task, weights=(new(1).expand(task.logits.shape[:-1]),))
     divisor = None if isinstance(task, Readout) else task.divisor
-    upstream = divisor.reciprocal() if isinstance(divisor, Tensor) else _divided(new(1), task)
+    upstream = divisor.reciprocal() if isinstance(divisor, Tensor) else 1 / (divisor or 1)
     losses, gradients = sweeps_for(task, rows).gradients(upstream)
     return losses, new(1), gradients
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from thunder_lossfuse import _kernels
-from thunder_lossfuse._core.tasks import ChunkedTask, CrossEntropy, Head, Readout, Shape
+from thunder_lossfuse._core.tasks import ChunkedTask, CrossEntropy, Head, Readout, Shape, compute_dtype
 from thunder_lossfuse._kernels import is_captured, readable
 
 _LEAST_WORK_FOR_A_SYNC = 2**32  # N·V·H; three such GEMMs take an H100 about 40 µs
@@ -21,7 +21,7 @@ _ALL = slice(None)
 
 def cut(values: Any, part: slice) -> Any:
     """Slices the rows, unless it has none or the part is all. A view takes the host almost as long as a launch."""
-    is_all = values is None or not values.ndim or (not part.start and part.stop >= values.shape[0])
+    is_all = not getattr(values, "ndim", 0) or (not part.start and part.stop >= values.shape[0])
     return values if is_all else values[part]
 
 
@@ -35,7 +35,9 @@ def with_vectors(task: _Task, change: Callable[[Tensor], Tensor]) -> _Task:
 @dataclass(frozen=True)
 class Rows:
     count: int
-    index: Tensor | None  # among all rows; None if all take part
+    # None if all take part. Both tensors may go on past the count.
+    index: Tensor | None  # among all rows
+    labels: Tensor | None = None  # of a cross-entropy, if the selection has gathered them
     has_ignored: bool = False  # so that the kernels must mask them
 
     def of(self, values: Tensor) -> Tensor:
@@ -44,12 +46,13 @@ class Rows:
 
     def among(self, values: Tensor) -> Tensor:
         """As `of`, from a tensor whose first dimension has all rows."""
-        return values.contiguous() if self.index is None else values.index_select(0, self.index)
+        return values.contiguous() if self.index is None else values.index_select(0, self.index[: self.count])
 
     def spread(self, values: Tensor, shape: Shape) -> Tensor:
         """Undoes `of`, with zeros for the other rows. A row may have several values."""
         if self.index is not None:
-            values = values.new_zeros(math.prod(shape), *values.shape[1:]).index_copy_(0, self.index, values)
+            zeros = values.new_zeros(math.prod(shape), *values.shape[1:])
+            values = zeros.index_copy_(0, self.index[: self.count], values)
         return values.view((*shape, *values.shape[1:]))
 
     def are_copied(self, hidden: Tensor) -> bool:
@@ -71,11 +74,27 @@ class Rows:
 
 def valid_rows(task: ChunkedTask, count: int | None = None) -> Rows:
     """Finds the rows that are not ignored. Without a `count` this syncs the host, and checks the labels."""
-    return _chosen(task.logits, task.valid, count, task.label if isinstance(task, CrossEntropy) else None)
+    if isinstance(task, Readout):
+        return _chosen(task.logits, task.valid, count)
+    return _chosen(task.logits, task.valid, count, task.label, task.ignore_index)
 
 
 def gradient_rows(task: ChunkedTask, count: int | None = None) -> Rows:
     return _chosen(task.logits, _is_weighted(task), count) if isinstance(task, Readout) else valid_rows(task, count)
+
+
+def valid_mask(task: ChunkedTask) -> Any:
+    return task.valid if isinstance(task, Readout) or task.ignore_index is None else task.label != task.ignore_index
+
+
+def counted(task: _Task, rows: Rows) -> _Task:
+    """Gives a cross-entropy the divisor and the mask that these valid rows need."""
+    if isinstance(task, Readout) or task.ignore_index is None:
+        return task
+    if not rows.has_ignored:
+        return replace(task, divisor=rows.count) if task.averages else task
+    valid = valid_mask(task)
+    return replace(task, valid=valid, divisor=valid.sum(dtype=compute_dtype(task.dtype)) if task.averages else None)
 
 
 def unweighted_rows(task: Readout, weighted: Rows) -> Rows | None:
@@ -97,28 +116,29 @@ def is_small(head: Head) -> bool:
     return head.hidden.numel() * head.weight.shape[0] < _LEAST_WORK_FOR_A_SYNC
 
 
-def _chosen(head: Head, mask: Tensor | None, count: int | None = None, labels: Tensor | None = None) -> Rows:
+def _chosen(
+    head: Head, mask: Tensor | None, count: int | None = None, labels: Any = None, ignore_index: int | None = None
+) -> Rows:
     """A CUDA graph allows no sync, and a small GEMM is not worth one, so there all rows take part."""
     total = math.prod(head.hidden.shape[:-1])
-    if mask is None:
+    if mask is None and ignore_index is None:
         return Rows(total, None)
-    if (head.uses_kernels and is_small(head)) or is_captured(mask.get_device()):
+    if (head.uses_kernels and is_small(head)) or is_captured(head.hidden.get_device()):
         return Rows(total, None, has_ignored=True)
     if total in (0, count):
         return Rows(total, None)
     # All is enqueued before the sync, after which the GPU waits for the host.
-    if head.uses_kernels:
-        index, summary = _kernels.module("selection").select(readable(mask), readable(labels))
-    else:
-        index, summary = _selected_in_torch(mask.reshape(-1).bool(), labels)
+    select = _kernels.module("selection").select if head.uses_kernels else _selected_in_torch
+    index, own_labels, summary = select(readable(mask), readable(labels), ignore_index)
     if count is None:
         count, *extremes = summary.tolist()
         for label in extremes:
             if not 0 <= label < head.weight.shape[0]:
                 raise IndexError(f"Target {label} is out of bounds.")
-    return Rows(count, None if count == total else index[:count])
+    return Rows(count, None) if count == total else Rows(count, index, own_labels)
 
 
-def _selected_in_torch(mask: Tensor, labels: Tensor | None) -> tuple[Tensor, Tensor]:
+def _selected_in_torch(mask: Any, labels: Any, ignore_index: int | None) -> tuple[Tensor, None, Tensor]:
+    mask = (labels != ignore_index if mask is None else mask).reshape(-1).bool()
     extremes = () if labels is None else (labels.reshape(-1) * mask).aminmax()
-    return torch.nonzero_static(mask, size=len(mask)).view(-1), torch.stack((mask.sum(), *extremes))
+    return torch.nonzero_static(mask, size=len(mask)).view(-1), None, torch.stack((mask.sum(), *extremes))

@@ -1,6 +1,7 @@
 """The walks over the logits: by chunks of rows, and, under a small budget, again by blocks of classes."""
 
 from dataclasses import replace
+from functools import cached_property
 from types import ModuleType
 from typing import Any
 
@@ -57,9 +58,15 @@ class Sweeps:
         self._bias_apart = plan.adds_bias_apart(self._parameters[0], head.budget)
         self._steps: ModuleType = _kernels.for_task(task) if head.uses_kernels else in_torch
         self._teacher = task.teacher if isinstance(task, Readout) else None
+        self._given = task
+
+    @cached_property
+    def _task(self) -> ChunkedTask:
+        """For the rows that take part. It is first needed after a GEMM, until which the GPU idles."""
+        task, valid = self._given, self._given.valid if self._rows.has_ignored else None
         if isinstance(task, CrossEntropy):
             task = replace(task, dims=(1,), dtype=compute_dtype(task.dtype), divisor=None)
-        self._task = with_vectors(task if rows.has_ignored else replace(task, valid=None), rows.of)
+        return with_vectors(replace(task, valid=valid), self._rows.of)
 
     def losses(self) -> Tensor:
         """Returns each row's loss. The chunks are those of `gradients`, so the bits are too."""
@@ -68,10 +75,13 @@ class Sweeps:
             return self._new((0, *columns), self._task.dtype)
         return self._by_rows(plan.chunks(self._head, self._rows, self._teacher).rows, None, (None, None, None))[0]
 
-    def gradients(self, upstream: Tensor) -> tuple[Tensor, Gradients]:
+    def gradients(self, upstream: Tensor | float) -> tuple[Tensor, Gradients]:
         """Returns each row's loss and the head's gradients, given each row's upstream gradient or one for all."""
         head, rows = self._head, self._rows
-        upstream = upstream.expand(rows.count).contiguous()
+        if isinstance(upstream, Tensor):
+            upstream = upstream.expand(rows.count).contiguous()
+        else:
+            upstream = head.hidden.new_full((rows.count,), upstream, dtype=compute_dtype(self._given.dtype))
         if not rows.count:
             return self.losses(), head.gradients(lambda operand, dtype: operand.new_zeros(operand.shape, dtype=dtype))
         chunks = plan.chunks(head, rows, self._teacher)

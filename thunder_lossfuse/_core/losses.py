@@ -43,6 +43,14 @@ def label_task(logits: Tensor, labels: Tensor, weight: Tensor | None, options: C
     )
 
 
+def head_task(head: Head, labels: Tensor, weight: Tensor | None, options: ClassOptions) -> CrossEntropy:
+    """As `label_task`, for the chunks. Without class weights it launches nothing."""
+    if weight is not None:
+        return label_task(head, labels, weight, options)
+    averages = options.reduction == "mean"
+    return class_task(head, options, None, label=labels, ignore_index=options.ignore_index, averages=averages)
+
+
 def soft_task(logits: Tensor, target: Tensor, weight: Tensor | None, options: ClassOptions) -> CrossEntropy:
     count = 0 if is_empty(logits.shape) else math.prod(row_shape(logits.shape, options.dims))
     divisor = count if options.reduction == "mean" else None

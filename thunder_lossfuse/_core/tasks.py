@@ -94,6 +94,9 @@ class CrossEntropy:
     class_weights: Tensor | None = None
     multiplier: Tensor | None = None  # asks for a second result, each row's Σ logits·multiplier
     in_memory: bool = True  # false if nvFuser computes the logits as it goes, so that it cannot gather from them
+    # For the chunks, which find and count the valid rows in one launch. These stand for `valid`, and for `divisor`.
+    ignore_index: int | None = None
+    averages: bool = False
 
 
 @dataclass

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from thunder_lossfuse._chunked import passes
 from thunder_lossfuse._chunked.sweeps import Gradients
-from thunder_lossfuse._core.losses import label_task
+from thunder_lossfuse._core.losses import head_task
 from thunder_lossfuse._core.options import ClassOptions
 from thunder_lossfuse._core.tensors import cast
 from thunder_lossfuse._deferred.given import Given, Teacher
@@ -150,7 +150,7 @@ class ClassLoss:
         self._logits, self._head, self._is_first = logits, head, not head.reads
         options = replace(options, dim=logits.dims[0], scaling=logits.scaling)
         self._rounding = next(iter(logits.roundings), None)
-        self._task = label_task(logits.root.tensor, logits.to_root_rows(labels, options.ignore_index), weight, options)
+        self._task = head_task(logits.root.tensor, logits.to_root_rows(labels, options.ignore_index), weight, options)
 
     def result(self, name: str, trains: bool) -> Tensor:
         head = self._head

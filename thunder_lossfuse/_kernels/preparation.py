@@ -69,7 +69,7 @@ def write_unless_prepared(write: tl.constexpr, grid: Grid, job: tl.tuple, prepar
             program -= tl.num_programs(0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["factor"])
 def rescale_kernel(
     source: tl.tensor, target: tl.tensor, factor: tl.tensor, size: tl.int64, in_place: tl.constexpr, block: tl.constexpr
 ) -> None:

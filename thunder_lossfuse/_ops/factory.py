@@ -36,7 +36,7 @@ class Loss(ABC):
         wanted = [each is not None and each.requires_grad and torch.is_grad_enabled() for each in tensors]
         if torch_internals.operations_are_observed() or any(map(torch_internals.is_traced, tensors)):
             return self._operator(wanted, *args)[0]
-        return _Eager.apply(self, wanted, *args)
+        return _Eager.apply((self, wanted, args[self._tensor_count :]), *tensors)
 
     def task_for(self, wanted: Sequence[bool], args: Sequence[Any]) -> Any:
         """`wanted` says which of the tensors need a gradient."""
@@ -109,7 +109,9 @@ class _Eager(torch.autograd.Function):
     """Spares the dispatcher's time, and hands out a prepared gradient itself, as no operator can return its input."""
 
     @staticmethod
-    def forward(ctx: Any, loss: Loss, wanted: list[bool], *args: Any) -> Any:
+    def forward(ctx: Any, call: tuple[Loss, list[bool], tuple[Any, ...]], *tensors: Any) -> Any:
+        loss, wanted, settings = call
+        args = *tensors, *settings
         task = loss.task_for(wanted, args)
         result, *for_backward = loss.forward(task, wanted, in_operator=False)
         if (saved := loss.saved_args(args, result)) is not args:
@@ -125,7 +127,7 @@ class _Eager(torch.autograd.Function):
             gradients = loss.gradients_in_torch(args, wanted, upstreams[0])
         else:
             gradients = loss.backward(task, wanted, upstreams[0], *from_forward)
-        return None, None, *gradients, *[None] * (len(args) - len(gradients))
+        return None, *gradients, *[None] * (len(wanted) - len(gradients))
 
 
 def needs_torch(upstream: Tensor) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from thunder_lossfuse._chunked import passes
 from thunder_lossfuse._core import tasks
-from thunder_lossfuse._core.losses import head_of, label_task, readout_task, student_and_teacher
+from thunder_lossfuse._core.losses import head_of, head_task, readout_task, student_and_teacher
 from thunder_lossfuse._core.options import ClassOptions, ReadoutOptions
 from thunder_lossfuse._core.tasks import ChunkedTask, CrossEntropy, Readout, Scaling, Statistic, compute_dtype
 from thunder_lossfuse._ops.definitions import classes_second, functions, head_logits, like_logits
@@ -91,7 +91,7 @@ def cross_entropy_in_torch(*arguments: Any) -> Tensor:
 def _cross_entropy_task(*arguments: Any) -> CrossEntropy:
     args = Arguments(*arguments)
     logits = head_of(args[:3], args.operand_dtype, args.budget, args.uses_kernels)
-    return label_task(logits, args.target, args.weight, args.options())
+    return head_task(logits, args.target, args.weight, args.options())
 
 
 cross_entropy = _InChunks("linear_cross_entropy", _PARAMETERS, _cross_entropy_task, cross_entropy_in_torch)

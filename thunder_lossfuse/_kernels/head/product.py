@@ -29,7 +29,7 @@ _TILE_WIDTH, _WARPS, _STAGES = 64, 4, 3
 # Programs on a multiprocessor, so that one multiplies during the other's epilogue. Their shared memory only just fits,
 # with a tile stored in halves.
 _RESIDENTS = 2
-_GROUP = tl.constexpr(32)  # tiles of rows that go through the classes together, so that their states stay in the cache
+_GROUP = tl.constexpr(16)  # tiles of rows that go through the classes together, so that their states stay in the cache
 # Between a logit and its row's shift. e then stays below 2^60, which leaves bf16 and fp32 the range for its sum, and
 # for small gradients divided by that.
 _WIDEST_GAP = tl.constexpr(41.5)

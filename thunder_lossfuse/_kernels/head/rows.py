@@ -63,10 +63,12 @@ def _in_rows(matrix: tl.tensor, row: tl.tensor, stride: tl.int64, column: tl.ten
 
 
 @triton.jit(
-    do_not_specialize=["rows", "classes"],
-    do_not_specialize_on_alignment=["bias", "labels", "valid", "statistics", "overflowed"],
+    do_not_specialize=["rows", "classes", "first_row", "has_index"],
+    do_not_specialize_on_alignment=["index", "bias", "labels", "valid", "statistics", "overflowed"],
 )
 def head_start(
+    hidden: tl.tensor,
+    index: tl.tensor,
     states: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -78,20 +80,26 @@ def head_start(
     classes: tl.int32,
     width: tl.int32,
     weight_stride: tl.int64,
+    first_row: tl.int64,
+    has_index: tl.int32,
     scale: tl.tensor,
     cap: tl.tensor,
     mean_weight: tl.tensor,
     mean_bias: tl.tensor,
 ) -> None:
     row, exists, label, in_range = _own_rows(labels, rows, classes)
+    is_gathered = row < rows * has_index
+    place = tl.load(index + first_row + row, is_gathered, row)
     terms, mean = tl.zeros((_ROWS, _COLUMNS), tl.float32), tl.zeros((_ROWS,), tl.float32)
     for start in range(0, width, _COLUMNS):
         column = start + tl.arange(0, _COLUMNS)
-        mask = in_range[:, None] & (column < width)[None, :]
-        own = tl.load(_in_rows(states, row, width, column), mask, 0.0).to(tl.float32)
-        terms += own * tl.load(_in_rows(weight, label, weight_stride, column), mask, 0.0).to(tl.float32)
+        inside = (column < width)[None, :]
+        own = tl.load(_in_rows(hidden, place, width, column), exists[:, None] & inside, 0.0)
+        at_label = tl.load(_in_rows(weight, label, weight_stride, column), in_range[:, None] & inside, 0.0)
+        tl.store(_in_rows(states, row, width, column), own, is_gathered[:, None] & inside)
+        terms += own.to(tl.float32) * at_label.to(tl.float32)
         if mean_weight is not None:
-            mean += tl.sum(own * tl.load(mean_weight + column, column < width, 0.0)[None, :], 1)
+            mean += tl.sum(own.to(tl.float32) * tl.load(mean_weight + column, column < width, 0.0)[None, :], 1)
     if mean_bias is not None:
         mean += tl.load(mean_bias)
     if mean_weight is not None:
@@ -163,6 +171,7 @@ def head_settle(
     tiles: tl.int32,
     chunk_stride: tl.int64,
     upstream_stride: tl.int32,
+    multiplier: tl.float32,
     scale: tl.tensor,
     cap: tl.tensor,
     smoothing: tl.tensor,
@@ -193,9 +202,12 @@ def head_settle(
         rounding = tl.sum(top_values, 1) - top_sum
         rest, total = rest + rounding, total + rounding
 
-    if upstream is not None:
+    if coefficients is not None:
         is_active = _among(active, row, exists)
-        weighted = scaled(label_weight * tl.load(upstream + row * upstream_stride, exists), scale, None)
+        own_upstream = (
+            tl.full((_ROWS,), 1, tl.float32) if upstream is None else tl.load(upstream + row * upstream_stride, exists)
+        )
+        weighted = scaled(label_weight * (own_upstream * multiplier), scale, None)
         factor = tl.where(in_range & (total < INF), weighted / total, float("nan"))
         # e - total would cancel at a confident label.
         at_label = -rest
@@ -307,11 +319,16 @@ class RowWork:
         self._smoothing = smoothing
         self._grid = -(-states.shape[0] // _ROWS.value), states.get_device()
 
-    def start(self, statistics: Tensor) -> Tensor:
-        """Writes each row's logit and shift. Returns a cleared flag for an overflow."""
+    def start(self, statistics: Tensor, hidden: Tensor, index: Tensor | None = None, first_row: int = 0) -> Tensor:
+        """Writes each row's logit and shift. Returns a cleared flag for an overflow.
+
+        With an `index`, it first fills the states with those rows of `hidden` that the index has from `first_row` on.
+        """
         overflowed, targets = statistics.new_empty((), dtype=torch.int32), self._targets
-        tensors = self._states, self._weight, self._bias, targets.labels, targets.valid, statistics, overflowed
-        _start(*self._grid, *tensors, *self._sizes, self._weight.stride(0), *self._scaling, *self._smoothing[1:])
+        operands = hidden, self._or_unread(index), self._states, self._weight, self._bias
+        sizes = *self._sizes, self._weight.stride(0), first_row, int(index is not None)
+        vectors = targets.labels, targets.valid, statistics, overflowed
+        _start(*self._grid, *operands, *vectors, *sizes, *self._scaling, *self._smoothing[1:])
         return overflowed
 
     def settle(
@@ -319,7 +336,7 @@ class RowWork:
         statistics: Tensor,
         sums: Tensor | None,
         losses: Tensor | None,
-        upstream: Tensor | None,
+        upstream: Tensor | float | None,
         chunk: Tensor | None = None,
         scaled_states: Tensor | None = None,
         scaled_ones: Tensor | None = None,
@@ -329,11 +346,12 @@ class RowWork:
         It makes a `chunk` of e and the scaled operands the factors of the weight's and the bias's gradients.
         """
         coefficients = None if upstream is None else statistics.new_empty(self._sizes[0], head.COEFFICIENTS)
-        vectors = *vars(self._targets).values(), statistics, sums, losses, upstream, coefficients
+        on_device, multiplier = (None, upstream) if isinstance(upstream, float) else (upstream, 1.0)
+        vectors = *vars(self._targets).values(), statistics, sums, losses, on_device, coefficients
         matrices = chunk, self._states, scaled_states, scaled_ones
-        strides = 0 if chunk is None else chunk.stride(0), 0 if upstream is None else upstream.ndim
+        strides = 0 if chunk is None else chunk.stride(0), 0 if on_device is None else on_device.ndim
         sizes = *self._sizes, 0 if sums is None else sums.shape[0]
-        _settle(*self._grid, *vectors, *matrices, *sizes, *strides, *self._scaling, self._smoothing.amount)
+        _settle(*self._grid, *vectors, *matrices, *sizes, *strides, multiplier, *self._scaling, self._smoothing.amount)
         return coefficients
 
     def finish(
@@ -349,7 +367,10 @@ class RowWork:
         The rows go to the places that `index` has from `first_row` on. Without coefficients, the product is complete.
         """
         labels, active = self._targets.labels, self._targets.active
-        # A batch without ignored rows has no index, and must not need another binary.
-        tensors = labels, active, labels if index is None else index, coefficients, self._states, self._weight, product
+        tensors = labels, active, self._or_unread(index), coefficients, self._states, self._weight, product
         sizes = *self._sizes, self._weight.stride(0), first_row, int(index is not None)
         _finish(*self._grid, *tensors, *gradients, *sizes, self._smoothing.mean_weight)
+
+    def _or_unread(self, index: Tensor | None) -> Tensor:
+        """A batch without ignored rows has no index, and must not need another binary."""
+        return self._targets.labels if index is None else index

@@ -8,7 +8,7 @@ from thunder.core import dtypes
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 
-from thunder_lossfuse._core.losses import class_task, divergence_task, head_of, label_task, soft_task
+from thunder_lossfuse._core.losses import class_task, divergence_task, head_of, head_task, label_task, soft_task
 from thunder_lossfuse._core.options import ClassOptions, DivergenceOptions, HeadOptions, SoftmaxOptions
 from thunder_lossfuse._core.tasks import CrossEntropy, Form, Softmax, Tensor, compute_dtype
 from thunder_lossfuse._core.tensors import cast, checked, not_recomputed
@@ -20,10 +20,14 @@ from thunder_lossfuse._thunder.traces.primitives import Backward, per_row, sum_t
 from thunder_lossfuse._thunder.traces.registry import opaque, registry
 
 
+def _labels(logits: Tensor, target: TensorProxy, options: ClassOptions) -> TensorProxy:
+    return checked(cast(target, torch.int64), logits.shape[options.dim], options.ignore_index)
+
+
 def traced_label_task(
     logits: Tensor, target: TensorProxy, weight: TensorProxy | None, options: ClassOptions, for_kernels: bool = False
 ) -> CrossEntropy:
-    labels = checked(cast(target, torch.int64), logits.shape[options.dim], options.ignore_index)
+    labels = _labels(logits, target, options)
     # Where nvFuser has other work on the labels, that region does the rest too.
     if not for_kernels or weight is not None or (nvfuser_runs_on(logits.device) and not options.labels_stand_alone):
         return label_task(logits, not_recomputed(labels), weight, options)
@@ -115,7 +119,7 @@ def linear_cross_entropy(
 ) -> tuple[TensorProxy, Backward]:
     settings = options.operand_dtype, options.memory_budget, choice.chunks_take_kernels(hidden.device), options.rounding
     head = head_of((hidden, linear_weight, bias), *settings)
-    result, backward = chunks.trace(traced_label_task(head, target, weight, options, for_kernels=True))
+    result, backward = chunks.trace(head_task(head, not_recomputed(_labels(head, target, options)), weight, options))
     return result, lambda upstream: (*backward(upstream), None, weight_gradient(weight, upstream))
 
 
