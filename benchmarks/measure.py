@@ -1,6 +1,7 @@
 """One step of a workload: its correctness, GPU time, host time and peak memory."""
 
 import itertools
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.workloads import Function, Tensors
 
+_TURNS = 9
 _TURN_SECONDS = 0.02  # so that short steps, whose times vary most, are taken more often
 
 
@@ -116,14 +118,15 @@ def seconds(step: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def wall_in_turns(steps: Mapping[str, Callable[[], object]], turns: int = 7) -> dict[str, float]:
-    """Median wall times in ms. The steps take turns, because the clock of a GPU that runs GEMMs follows its heat."""
+def wall_in_turns(steps: Mapping[str, Callable[[], object]], turn_seconds: float = _TURN_SECONDS) -> dict[str, float]:
+    """Median wall times in ms. A GPU's clock follows its recent load, so the steps take turns in a changing order."""
     times: dict[str, list[float]] = {name: [] for name in steps}
-    for _, (name, step) in itertools.product(range(turns), steps.items()):
-        step()  # after other work the host's caches are cold, which a training loop's are not
-        end = time.perf_counter() + _TURN_SECONDS
-        while time.perf_counter() < end:
-            times[name].append(1000 * seconds(step))
+    for turn in range(_TURNS):
+        for name in random.Random(turn).sample(list(steps), len(steps)):
+            steps[name]()  # after other work the host's caches are cold, which a training loop's are not
+            end = time.perf_counter() + turn_seconds
+            while time.perf_counter() < end:
+                times[name].append(1000 * seconds(steps[name]))
     return {name: statistics.median(each) for name, each in times.items()}
 
 

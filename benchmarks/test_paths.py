@@ -60,7 +60,7 @@ def test_both_paths(benchmark, sizes, kind):
         assert max(measure.relative_errors(steps["in the GEMM"](), expected)) < 0.02
 
     benchmark.group = f"{kind}, {' × '.join(map(str, sizes))}"
-    times = benchmark.pedantic(measure.wall_in_turns, (steps,), {"turns": 4})
+    times = benchmark.pedantic(measure.wall_in_turns, (steps,), {"turn_seconds": 0.008})
     with patch.object(Sweeps, "__init__", autospec=True, side_effect=Sweeps.__init__) as on_cublas:
         step()
     chosen = "cuBLAS" if on_cublas.called else "in the GEMM"

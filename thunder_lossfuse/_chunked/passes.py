@@ -131,11 +131,15 @@ def _without_gradient(task: Readout, rows: Rows) -> Tensor:
 @naming_the_budget
 def backward(task: ChunkedTask, upstream: Tensor | None, link: Tensor, prepared: Gradients) -> Gradients:
     """A readout that does not sum has its upstream gradients as its weights, and no `upstream`."""
-    preparing = for_preparing(task)
     upstream = link.new_ones(()) if upstream is None else cast(upstream, compute_dtype(task.dtype))
-    if preparing and task.sums:
-        return _times_one_factor(task, preparing, upstream, link, prepared)
     receipt = ownership.receipt_of(link)
+    if task.sums and receipt.is_prepared:
+        owned = not receipt.is_read_only and not is_captured(upstream.get_device()) and receipt.take()
+        return _times_one_factor(task.logits, upstream, link, prepared, owned)
+    preparing = for_preparing(task)
+    if preparing and task.sums:
+        rows = gradient_rows(task, receipt.valid_count)
+        return _times_one_factor(task.logits, upstream, *_prepare(counted(preparing, rows), rows)[1:], owned=True)
     if preparing and prepared:
         if not receipt.is_prepared:
             rows = valid_rows(task, receipt.valid_count)
@@ -148,18 +152,10 @@ def backward(task: ChunkedTask, upstream: Tensor | None, link: Tensor, prepared:
     return sweeps.gradients(rows.of(upstream) if upstream.ndim else upstream)[1]
 
 
-def _times_one_factor(
-    task: ChunkedTask, preparing: ChunkedTask, upstream: Tensor, gradient_scale: Tensor, prepared: Gradients
-) -> Gradients:
-    receipt = ownership.receipt_of(gradient_scale)
-    if receipt.is_prepared:
-        owned = not receipt.is_read_only and not is_captured(upstream.get_device()) and receipt.take()
-    else:
-        rows = gradient_rows(task, receipt.valid_count)
-        (_, gradient_scale, prepared), owned = _prepare(counted(preparing, rows), rows), True
-    factor = upstream * gradient_scale if task.logits.hidden.dtype is torch.float16 else readable(upstream)
-    pairs = zip(prepared, task.logits.gradient_dtypes, strict=True)
-    return tuple(dtype and rescaled(each, factor, dtype, owned, task.logits.uses_kernels) for each, dtype in pairs)
+def _times_one_factor(head: Head, upstream: Tensor, scale: Tensor, prepared: Gradients, owned: bool) -> Gradients:
+    factor = upstream * scale if head.hidden.dtype is torch.float16 else readable(upstream)
+    pairs = zip(prepared, head.gradient_dtypes, strict=True)
+    return tuple(dtype and rescaled(each, factor, dtype, owned, head.uses_kernels) for each, dtype in pairs)
 
 
 def _row_by_row(task: ChunkedTask, upstream: Tensor, prepared: Tensor) -> Tensor:

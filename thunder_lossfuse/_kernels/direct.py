@@ -18,6 +18,13 @@ _NO_SCRATCH, _NO_HOOKS = (None, None), (None, None, None)  # arguments of Triton
 _HINTED = 16  # Triton compiles apart for addresses and integers that are multiples of this
 
 
+class Tiles(TensorDescriptor):
+    """A matrix whose maker has checked its alignment. Triton's own checks take as long as a launch."""
+
+    def __post_init__(self) -> None:
+        pass
+
+
 def starter(binary: CompiledKernel, device: int) -> Start:
     """Its tensors should be given as addresses, or Triton asks the driver about each."""
     binary[1, 1, 1]  # loads it, also after an attempt that ran out of memory
@@ -79,7 +86,7 @@ def _values_and_kinds(arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         kind: Any = type(each)
         if kind is int:
             kind = each % _HINTED == 0, each == 1, each >= 2**31
-        elif kind is TensorDescriptor:
+        elif kind is Tiles:
             kind = each.base.dtype, *each.block_shape
         elif each is not None and isinstance(each, Tensor):
             values[place] = address = each.data_ptr()

@@ -7,7 +7,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from thunder_lossfuse._core.tasks import Scaling
 from thunder_lossfuse._kernels import direct, head
@@ -54,6 +53,7 @@ def head_product(
     classes: tl.int32,
     first_class: tl.int32,
     width: tl.constexpr,
+    is_ragged: tl.constexpr,
     scale: tl.tensor,
     cap: tl.tensor,
     statistics: tl.tensor,
@@ -105,7 +105,7 @@ def head_product(
             if is_smoothed:
                 values += tl.load(coefficients + row * COEFFICIENTS + UNIFORM, exists)[:, None]
         else:
-            others = tl.where(is_class[None, :] & ~is_label, logits, -INF)
+            others = tl.where(is_label | ~is_class[None, :] if is_ragged else is_label, -INF, logits)
             if sums is not None:
                 exponentials = exp(others - shift[:, None])
                 # Before the sum, or the logits and their exponentials would both wait in registers.
@@ -138,7 +138,7 @@ class Product:
         self._sums_shape = -(-classes // head.TILE_CLASSES), rows
         programs = min(-(-rows // head.TILE_ROWS) * self._sums_shape[0], _RESIDENTS * _multiprocessors(device))
         factors = _in_tiles(states, head.TILE_ROWS, _TILE_WIDTH), _in_tiles(weight, head.TILE_CLASSES, _TILE_WIDTH)
-        sizes = rows, classes, first_class, width
+        sizes = rows, classes, first_class, width, classes % head.TILE_CLASSES != 0
         self._launch = partial(_launch, programs, device, *factors, bias, labels, *sizes, *scaling_of(scaling))
 
     def exponentials(self, statistics: Tensor, overflowed: Tensor, out: Tensor | None) -> Tensor:
@@ -157,12 +157,12 @@ class Product:
         self._launch(statistics, 0, None, None, coefficients, _target(out), is_smoothed)
 
 
-def _target(matrix: Tensor) -> TensorDescriptor:
+def _target(matrix: Tensor) -> direct.Tiles:
     return _in_tiles(matrix, head.TILE_ROWS, head.TILE_CLASSES // 2)
 
 
-def _in_tiles(matrix: Tensor, *tile: int) -> TensorDescriptor:
-    return TensorDescriptor(matrix, list(matrix.shape), [matrix.stride(0), 1], list(tile))
+def _in_tiles(matrix: Tensor, *tile: int) -> direct.Tiles:
+    return direct.Tiles(matrix, list(matrix.shape), [matrix.stride(0), 1], list(tile))
 
 
 @cache
