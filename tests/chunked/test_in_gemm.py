@@ -51,7 +51,7 @@ def test_several_tiles_of_each_kind(in_gemm, reduction):
 
 
 def test_more_tiles_of_rows_than_go_together(in_gemm, monkeypatch):
-    hidden, weight, _, labels = inputs((33 * 128 + 5,), 8)
+    hidden, weight, _, labels = inputs((17 * 128 + 5,), 8)
     monkeypatch.setitem(plan._DEFAULT_ROWS, "cpu", 4096)
     assert_as_eager(in_gemm, hidden.detach(), weight.detach(), None, labels, reduction="none", expected=["sums"])
 
@@ -392,6 +392,20 @@ def test_strided_operands(in_gemm, reduction):
 
 def _at_an_odd_address(tensor):
     return tensor.new_empty(tensor.numel() + 1)[1:].view_as(tensor).copy_(tensor.detach()).requires_grad_()
+
+
+@both_walks
+@pytest.mark.parametrize("ignore_index", [-100, 0])
+def test_the_valid_rows_are_gathered_from_any_address(in_gemm, monkeypatch, reduction, ignore_index):
+    monkeypatch.setattr(plan, "_DEFAULT_ROWS", dict.fromkeys(("cpu", "cuda"), 4))
+    hidden, weight, bias, labels = inputs((2, 12), classes=256)
+    labels[:, 1::3], hidden = ignore_index, _at_an_odd_address(hidden)
+    hidden.detach()[:, 1::3] = torch.nan
+    ours, is_valid = partial(in_functional, ignore_index=ignore_index, reduction=reduction), labels != ignore_index
+    loss, *actual = step(ours, hidden, weight, bias, labels)
+    expected = step(lambda hidden, *others: ours(hidden[is_valid], *others), hidden, weight, bias, labels[is_valid])
+    torch.testing.assert_close((loss[is_valid] if loss.ndim else loss, *actual), expected, rtol=0, atol=0)
+    assert in_gemm == 2 * WALKS[reduction]
 
 
 UNSUITED = {

@@ -5,9 +5,11 @@ from functools import partial
 
 import pytest
 import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
 
 from tests.support.heads import head_inputs, head_loss, in_functional, record_walks, step, synchronisations
-from tests.support.helpers import assert_matches_eager
+from tests.support.helpers import assert_matches_eager, compiled_with_lossfuse
 
 pytestmark = pytest.mark.parametrize(
     "kernel_device", [pytest.param(("cuda", "triton"), id="cuda", marks=pytest.mark.gpu)], indirect=True
@@ -69,6 +71,21 @@ def test_one_host_sync_even_at_an_overflow(in_gemm, reduction):
         synchronisations(partial(step, partial(in_functional, reduction=reduction), hidden, weight, bias, labels)) == 1
     )
     assert in_gemm
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_only_our_own_kernels_run_before_the_first_gemm(in_gemm, compiles):
+    """The GPU idles until then, and each of torch's operations takes the host longer than one of these."""
+    hidden, weight, _, labels = head_inputs(classes=300, dtype=torch.bfloat16)
+    run = partial(step, compiled_with_lossfuse(head_loss) if compiles else in_functional, hidden, weight, None, labels)
+    run()
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        run()
+        torch.cuda.synchronize()
+    names = [
+        each.name for each in profiler.events() if each.device_type == DeviceType.CUDA and "Memcpy" not in each.name
+    ]
+    assert names[:3] == ["select_rows", "head_start", "head_product"] and in_gemm == ["rows"] * 2
 
 
 @both_walks

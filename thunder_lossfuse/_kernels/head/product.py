@@ -53,7 +53,6 @@ def head_product(
     classes: tl.int32,
     first_class: tl.int32,
     width: tl.constexpr,
-    is_ragged: tl.constexpr,
     scale: tl.tensor,
     cap: tl.tensor,
     statistics: tl.tensor,
@@ -62,6 +61,7 @@ def head_product(
     sums: tl.tensor,
     coefficients: tl.tensor,
     out: tl.tensor_descriptor,
+    is_ragged: tl.constexpr,
     is_smoothed: tl.constexpr,
 ) -> None:
     """With `coefficients` it writes the gradient, with `sums` the exponentials, and otherwise it raises shifts.
@@ -138,7 +138,8 @@ class Product:
         self._sums_shape = -(-classes // head.TILE_CLASSES), rows
         programs = min(-(-rows // head.TILE_ROWS) * self._sums_shape[0], _RESIDENTS * _multiprocessors(device))
         factors = _in_tiles(states, head.TILE_ROWS, _TILE_WIDTH), _in_tiles(weight, head.TILE_CLASSES, _TILE_WIDTH)
-        sizes = rows, classes, first_class, width, classes % head.TILE_CLASSES != 0
+        sizes = rows, classes, first_class, width
+        self._is_ragged = classes % head.TILE_CLASSES != 0
         self._launch = partial(_launch, programs, device, *factors, bias, labels, *sizes, *scaling_of(scaling))
 
     def exponentials(self, statistics: Tensor, overflowed: Tensor, out: Tensor | None) -> Tensor:
@@ -147,14 +148,14 @@ class Product:
         The last two launches find nothing to do, unless a logit lies far above its label's. So the host never waits.
         """
         sums, target = statistics.new_empty(self._sums_shape), None if out is None else _target(out)
-        self._launch(statistics, 0, overflowed, sums, None, target, False)
-        self._launch(statistics, 1, overflowed, None, None, None, False)
-        self._launch(statistics, 1, overflowed, sums, None, target, False)
+        self._launch(statistics, 0, overflowed, sums, None, target, self._is_ragged, False)
+        self._launch(statistics, 1, overflowed, None, None, None, self._is_ragged, False)
+        self._launch(statistics, 1, overflowed, sums, None, target, self._is_ragged, False)
         return sums
 
     def gradient(self, statistics: Tensor, coefficients: Tensor, out: Tensor, is_smoothed: bool) -> None:
         """Writes the logits' gradient, given the statistics of the whole rows."""
-        self._launch(statistics, 0, None, None, coefficients, _target(out), is_smoothed)
+        self._launch(statistics, 0, None, None, coefficients, _target(out), False, is_smoothed)
 
 
 def _target(matrix: Tensor) -> direct.Tiles:
