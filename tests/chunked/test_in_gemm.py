@@ -280,6 +280,15 @@ def test_a_token_that_is_sure_of_a_wrong_class_has_eagers_accuracy(in_gemm, clas
     assert in_gemm == (["rows"] if is_frozen else WALKS[reduction])
 
 
+def test_a_tie_of_two_wrong_classes_errs_by_the_rounding_of_one(in_gemm):
+    hidden, weight = torch.zeros(32, 16, dtype=BF16), torch.ones(300, 16, dtype=BF16)
+    hidden[:, 0], weight[:, 0] = 12 + torch.arange(32) / 8, -2
+    weight[0, 0], weight[[5, 299], 0] = 0, 1
+    labels = torch.zeros(32, dtype=torch.int64)
+    ours, _, exact = three_results(hidden.requires_grad_(), weight, None, labels, reduction="sum")
+    assert (ours[1] - exact[1]).abs().max() <= 2**-9 and in_gemm == ["rows"]
+
+
 def test_a_tokens_loss_has_the_same_bits_in_any_batch_and_with_any_gradients(in_gemm):
     hidden, weight, bias, labels = inputs((40,))
     losses = partial(in_functional, reduction="none")

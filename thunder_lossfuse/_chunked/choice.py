@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from thunder_lossfuse._chunked.in_gemm import SweepsInGemm
 
 # By compute capability: the widest hidden states at which the softmax inside the GEMM is the quicker. A GPU is listed
-# only once the tests and the soak have run on it, and the `paths` benchmark has found that width.
+# only once the tests and the soak have passed on it, and the `paths` benchmark has found that width.
 WIDEST_IN_GEMM: dict[tuple[int, int] | None, int] = {(9, 0): 2048}
 FEWEST_SMOOTHED_LOGITS = 2**27  # with fewer, smoothing's further launches take longer than the pass that is spared
 _DESCRIPTOR_BYTES = 16  # a tensor descriptor's address and row stride are multiples of this
