@@ -6,6 +6,7 @@ from thunder_lossfuse import functional
 from thunder_lossfuse._deferred.models import defer_logits, restore_logits
 from thunder_lossfuse._explain import explain
 from thunder_lossfuse._thunder.loading import load_thunder
+from thunder_lossfuse._trl.seams import patch_trl
 
 __all__ = [
     "LossFuseExecutor",
@@ -15,6 +16,7 @@ __all__ = [
     "functional",
     "loss_only",
     "lossfuse_ex",
+    "patch_trl",
     "restore_logits",
 ]
 

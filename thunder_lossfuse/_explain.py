@@ -1,4 +1,4 @@
-"""`explain`, for both front ends."""
+"""`explain`, for all front ends."""
 
 import sys
 from collections.abc import Callable
@@ -6,10 +6,11 @@ from typing import Any
 
 from thunder_lossfuse._deferred.hooks import deferrals
 from thunder_lossfuse._deferred.models import explain_deferred
+from thunder_lossfuse._trl.seams import explain_trainer
 
 _NOT_CALLED = (
     "The head of this model has not been called. Run a step before explain. Code that reads the head's weight itself, "
-    "as TRL's trainers do, never calls it"
+    "as TRL's trainers do, never calls it: for those, use patch_trl"
 )
 
 
@@ -18,14 +19,15 @@ def explain(fn: Callable[..., Any]) -> str:
 
     Args:
         fn: what `thunder.jit`, `thunder.compile`, `thunderfx` or `loss_only` returned, or the `ThunderCompiler` given
-            to `torch.compile`; or a model under `defer_logits`, for its last step. It must have been called.
+            to `torch.compile`; or a model under `defer_logits`, for its last step. It must have been called. Or a
+            trainer of TRL's, for all calls since `patch_trl`.
 
     Raises:
         TypeError: if it is none of these.
         RuntimeError: if it has not been called.
     """
     compiled = sys.modules.get("thunder_lossfuse._thunder.report")  # missing if Thunder does not load
-    if found := explain_deferred(fn) or (compiled and compiled.explain_compiled(fn)):
+    if found := explain_deferred(fn) or explain_trainer(fn) or (compiled and compiled.explain_compiled(fn)):
         return found
     if deferrals(fn):
         raise RuntimeError(_NOT_CALLED)

@@ -7,16 +7,25 @@ raises. So does any on the CPU, unless it starts from hidden states or from a sh
 import warnings
 from collections.abc import Callable
 from functools import wraps
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from thunder_lossfuse import _kernels
+from thunder_lossfuse._core import tensors
 from thunder_lossfuse._core.tasks import compute_dtype
 from thunder_lossfuse._core.tensors import torch_dtype
-from thunder_lossfuse._ops import arguments, eligibility, from_hidden, from_logits, sharded
+from thunder_lossfuse._ops import (
+    arguments,
+    distillation,
+    eligibility,
+    from_hidden,
+    from_logits,
+    sharded,
+    token_statistics,
+)
 from thunder_lossfuse._ops.definitions import classes_second
 from thunder_lossfuse._ops.eligibility import FLOATS, REDUCTIONS, cast_dtype, uses_kernels
 
@@ -24,17 +33,20 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 __all__ = [
+    "TokenStatistics",
     "cross_entropy",
     "kl_div",
     "linear_cross_entropy",
+    "linear_js_div",
     "linear_kl_div",
     "linear_log_probs",
+    "linear_statistics",
     "log_probs",
     "log_softmax",
     "softmax",
 ]
 
-_Function = TypeVar("_Function", bound=Callable[..., Tensor])
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _in_graph(function: _Function) -> _Function:
@@ -53,6 +65,9 @@ def _in_graph_unless_sharded(function: _Function) -> _Function:
         return in_graph(*args, **kwargs)
 
     return cast(_Function, call)
+
+
+_statistics = _in_graph(token_statistics.linear_statistics)
 
 
 @_in_graph_unless_sharded
@@ -95,6 +110,7 @@ def linear_cross_entropy(
     target: Tensor,
     *,
     linear_bias: Tensor | None = None,
+    adapter: tuple[Tensor, Tensor] | None = None,
     weight: Tensor | None = None,
     ignore_index: int = -100,
     reduction: str = "mean",
@@ -110,6 +126,7 @@ def linear_cross_entropy(
         input: hidden states of shape (..., H).
         linear_weight: of shape (V, H). It may be a DTensor that is sharded over V.
         target: int64 labels of shape (...).
+        adapter: adds `F.linear(*adapter)` to the logits, as LoRA does. Its shapes are (..., R) and (V, R).
         weight: class weights, of shape (V,).
         scale: multiplies the logits.
         softcap: then makes them `softcap * tanh(logits / softcap)`.
@@ -120,34 +137,34 @@ def linear_cross_entropy(
     ignore_index, label_smoothing, scale, softcap, memory_budget = numbers
     arguments.check_settings(scale, softcap, memory_budget)
     operands = [each for each in (input, linear_weight, linear_bias) if each is not None]
-    tensors = [*operands, target, *(() if weight is None else (weight,))]
-    arguments.check_tensors("linear_cross_entropy", *tensors)
-    dtype = arguments.operand_dtype(operands)
+    given = [*operands, target, *(() if weight is None else (weight,))]
+    arguments.check_tensors("linear_cross_entropy", *given)
+    dtype, low_rank = arguments.operand_dtype(operands), arguments.adapter_operands(adapter, input, linear_weight)
     settings = ignore_index, reduction, label_smoothing, scale, softcap, dtype, memory_budget, uses_kernels(input)
-    args = from_hidden.Arguments(input, linear_weight, linear_bias, target, weight, *settings)
+    args = from_hidden.Arguments(input, linear_weight, linear_bias, low_rank[0], low_rank[1], target, weight, *settings)
     if process_group is not None or sharded.splits_head(linear_weight):
         return sharded.linear_cross_entropy(args, process_group)
-    if eligibility.runs_in_chunks(*tensors) and eligibility.suit_chunks(args):
+    if eligibility.runs_in_chunks(*given, *(low_rank if adapter else ())) and eligibility.suit_chunks(args):
         return from_hidden.cross_entropy(*args)
     return from_hidden.cross_entropy_in_torch(*args)
 
 
 @_in_graph
-def log_probs(input: Tensor, target: Tensor, *, temperature: float = 1.0, ignore_index: int = -100) -> Tensor:
+def log_probs(input: Tensor, target: Tensor, *, temperature: float | Tensor = 1.0, ignore_index: int = -100) -> Tensor:
     """`log_softmax(input / temperature, -1)` at each label, and 0 at `ignore_index`. The result is at least fp32.
 
     Args:
         input: logits of shape (..., V).
         target: int64 labels of shape (...).
+        temperature: a number; or a tensor, which is a scalar or has the shape (...) or (..., 1), with 1 for any size.
     """
     arguments.check_tensors("log_probs", input, target)
-    temperature, ignore_index = arguments.constants(temperature, ignore_index)
-    arguments.check_temperature(temperature)
-    arguments.check_labels(target)
-    logits = classes_second(input)
-    dtype = torch_dtype(input)
+    (ignore_index,), dtype = arguments.constants(ignore_index), torch_dtype(input)
     dtype = compute_dtype(dtype) if dtype.is_floating_point else dtype
-    args = logits, target, None, ignore_index, "none", 0.0, dtype, 1 / temperature
+    scale, row_scale = arguments.inverse_of(temperature, input, dtype)
+    arguments.check_labels(target)
+    logits = classes_second(input if row_scale is None else tensors.cast(input, dtype) * row_scale.unsqueeze(-1))
+    args = logits, target, None, ignore_index, "none", 0.0, dtype, scale
     if type(ignore_index) is int and eligibility.cross_entropy_dtype(logits, target, None, ignore_index):
         return 0.0 - from_logits.cross_entropy(*args)
     return 0.0 - from_logits.cross_entropy_in_torch(*args)
@@ -159,27 +176,79 @@ def linear_log_probs(
     target: Tensor,
     *,
     linear_bias: Tensor | None = None,
-    temperature: float = 1.0,
+    adapter: tuple[Tensor, Tensor] | None = None,
+    temperature: float | Tensor = 1.0,
     ignore_index: int = -100,
     softcap: float | None = None,
     memory_budget: int | None = None,
     process_group: "ProcessGroup | None" = None,
 ) -> Tensor:
     """`log_probs` of a linear layer, in chunks. The arguments are `linear_cross_entropy`'s; the cap comes first."""
+    shared: dict[str, Any] = {
+        "linear_bias": linear_bias,
+        "adapter": adapter,
+        "ignore_index": ignore_index,
+        "memory_budget": memory_budget,
+    }
+    if isinstance(temperature, Tensor):
+        if process_group is not None:
+            raise NotImplementedError("With a process_group, temperature must be a number")
+        return _statistics(input, linear_weight, target, temperature=temperature, softcap=softcap, **shared)[0]
     arguments.check_temperature(temperature)
     arguments.check_settings(1.0, softcap, memory_budget)
     return 0.0 - linear_cross_entropy(
         input,
         linear_weight,
         target,
-        linear_bias=linear_bias,
-        ignore_index=ignore_index,
         reduction="none",
         scale=1 / temperature,
         softcap=None if softcap is None else softcap / temperature,
-        memory_budget=memory_budget,
         process_group=process_group,
+        **shared,
     )
+
+
+class TokenStatistics(NamedTuple):
+    """What `linear_statistics` returns. Those that it was not asked for are None."""
+
+    log_probs: Tensor | None = None  # in the shape of the labels
+    entropy: Tensor | None = None
+    logsumexp: Tensor | None = None
+    mean_logit: Tensor | None = None
+    top_log_probs: Tensor | None = None  # of shape (..., top_k), from the likeliest class down
+    top_classes: Tensor | None = None
+
+
+def linear_statistics(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor | None = None,
+    *,
+    entropy: bool = False,
+    logsumexp: bool = False,
+    mean_logit: bool = False,
+    top_k: int = 0,
+    linear_bias: Tensor | None = None,
+    adapter: tuple[Tensor, Tensor] | None = None,
+    temperature: float | Tensor = 1.0,
+    ignore_index: int = -100,
+    softcap: float | None = None,
+    memory_budget: int | None = None,
+) -> TokenStatistics:
+    """Statistics of each token's logits, after the cap and the temperature, from one pass in chunks.
+
+    They are at least fp32, and all but the classes have a gradient. The other arguments are `linear_log_probs`'s.
+
+    Args:
+        target: int64 labels of shape (...), or (..., K) for K of each token. One that is `ignore_index` gives 0. A
+            token that has no other is skipped, and all its statistics are 0.
+        top_k: asks for so many of the likeliest classes, and their log-probabilities.
+    """
+    asked = [target is not None, entropy, logsumexp, mean_logit, top_k, top_k]
+    options: dict[str, Any] = {"temperature": temperature, "ignore_index": ignore_index, "softcap": softcap}
+    head: dict[str, Any] = {"linear_bias": linear_bias, "adapter": adapter, "memory_budget": memory_budget}
+    found = list(_statistics(input, linear_weight, target, entropy, logsumexp, mean_logit, top_k, **options, **head))
+    return TokenStatistics(*[found.pop(0) if is_asked else None for is_asked in asked])
 
 
 @_in_graph
@@ -190,9 +259,10 @@ def linear_kl_div(
     teacher_weight: Tensor,
     *,
     linear_bias: Tensor | None = None,
+    adapter: tuple[Tensor, Tensor] | None = None,
     teacher_bias: Tensor | None = None,
     mask: Tensor | None = None,
-    temperature: float = 1.0,
+    temperature: float | Tensor = 1.0,
     reverse: bool = False,
     reduction: str = "mean",
     memory_budget: int | None = None,
@@ -202,25 +272,49 @@ def linear_kl_div(
     Args:
         input: the student's hidden states, of shape (..., H). The teacher's may have another H and dtype.
         linear_weight: of shape (V, H).
-        mask: bool or integer, of shape (...). The tokens where it is 0 are skipped.
-        temperature: divides both models' logits. The result is not multiplied by its square.
+        adapter: the student's, as for `linear_cross_entropy`.
+        mask: of shape (...). The tokens where it is 0 are skipped. One of floats also weighs the others.
+        temperature: divides both models' logits, as in `log_probs`. The result is not multiplied by its square.
         reverse: gives KL(student ‖ teacher).
         reduction: "mean" over the tokens that are not masked, "sum" or "none". The result is at least fp32.
         memory_budget: bytes of scratch memory. Less is slower; None takes what full speed needs.
     """
-    student = [input, linear_weight, *(() if linear_bias is None else (linear_bias,))]
-    teacher = [teacher_input, teacher_weight, *(() if teacher_bias is None else (teacher_bias,))]
-    tensors = [*student, *teacher, *(() if mask is None else (mask,))]
-    arguments.check_tensors("linear_kl_div", *tensors)
-    temperature, reverse, memory_budget = arguments.constants(temperature, reverse, memory_budget)
-    arguments.check_temperature(temperature)
-    arguments.check_budget(memory_budget)
-    arguments.check_distillation(student, teacher, mask, reduction)
-    frozen = [None if each is None else each.detach() for each in (teacher_input, teacher_weight, teacher_bias)]
-    dtypes = arguments.operand_dtype(student), arguments.operand_dtype(teacher)
-    settings = float(temperature), bool(reverse), reduction, *dtypes, memory_budget, uses_kernels(input)
-    compute = from_hidden.kl_div if eligibility.runs_in_chunks(*tensors) else from_hidden.kl_div_in_torch
-    return compute(input, linear_weight, linear_bias, *frozen, mask, *settings)
+    student, teacher = (input, linear_weight, linear_bias), (teacher_input, teacher_weight, teacher_bias)
+    beta = float(bool(*arguments.constants(reverse)))
+    return distillation.divergence(
+        "linear_kl_div", student, adapter, teacher, mask, temperature, beta, reduction, memory_budget
+    )
+
+
+@_in_graph
+def linear_js_div(
+    input: Tensor,
+    linear_weight: Tensor,
+    teacher_input: Tensor,
+    teacher_weight: Tensor,
+    *,
+    beta: float = 0.5,
+    linear_bias: Tensor | None = None,
+    adapter: tuple[Tensor, Tensor] | None = None,
+    teacher_bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    temperature: float | Tensor = 1.0,
+    reduction: str = "mean",
+    memory_budget: int | None = None,
+) -> Tensor:
+    """Each token's β·KL(teacher ‖ m) + (1 - β)·KL(student ‖ m) for m = β·teacher + (1 - β)·student, in chunks.
+
+    The other arguments are `linear_kl_div`'s.
+
+    Args:
+        beta: from 0 to 1. As in TRL and Liger, 0 gives KL(teacher ‖ student), and 1 the reverse.
+    """
+    (beta,) = arguments.constants(beta)
+    if type(beta) not in (int, float) or not 0 <= beta <= 1:
+        raise ValueError(f"beta must be a number from 0 to 1, not {beta!r}")
+    student, teacher = (input, linear_weight, linear_bias), (teacher_input, teacher_weight, teacher_bias)
+    settings = temperature, float(beta), reduction, memory_budget
+    return distillation.divergence("linear_js_div", student, adapter, teacher, mask, *settings)
 
 
 @_in_graph

@@ -141,6 +141,71 @@ def test_a_readouts_other_values(in_gemm):
     assert in_gemm == ["sums"]
 
 
+def exact_inputs(*args, **kwargs):
+    """bf16 holds their logits, many of which tie for the largest."""
+    *operands, labels = inputs(*args, **kwargs)
+    return *(each.detach().mul(2).round().clamp(-1, 1).requires_grad_() for each in operands), labels
+
+
+@pytest.mark.parametrize(("offset", "spread", "cap"), [(0, 1, None), (-150, 1, None), (0, 16, None), (0, 1, 10.0)])
+def test_the_statistics_that_trainers_log(in_gemm, offset, spread, cap):
+    """At the larger spread, rows overflow."""
+
+    def fn(hidden, weight, bias, labels):
+        z = F.linear(hidden, weight, bias).float()
+        z = (z if cap is None else cap * torch.tanh(z / cap)) / 0.7
+        logged = z.detach()
+        loss = readers.masked_mean(readers.at(z.log_softmax(-1), labels), labels)
+        return loss, readers.entropy(logged), logged.mean(-1), logged.argmax(-1)
+
+    hidden, weight, bias, labels = exact_inputs((40,), ignored=0.2)
+    head = (each.detach().requires_grad_() for each in (weight * spread, bias * spread + offset))
+    check(fn, hidden, *head, labels, uses="linear_readout", norm=2, scale=max(abs(offset), 40))
+    assert sorted(in_gemm) == ["rows", "sums"]
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(0.0, ["sums", "classes"]), (0.1, ["sums"])])
+def test_an_entropy_whose_upstream_gradient_may_be_zero(in_gemm, factor, expected):
+    def ours(hidden, weight, bias, labels):
+        found = functional.linear_statistics(hidden, weight, labels, linear_bias=bias, entropy=True)
+        return found.log_probs + factor * found.entropy
+
+    def plain(hidden, weight, bias, labels):
+        z = F.linear(hidden, weight, bias).float()
+        return readers.at(z.log_softmax(-1), labels) + factor * readers.entropy(z)
+
+    assert_matches_eager(ours, plain, *inputs((64,)), norm=2)
+    assert in_gemm == expected
+
+
+@pytest.mark.parametrize(
+    ("reduction", "trained", "rank", "expected"),
+    [
+        ("mean", "hbaB", 8, ["rows"]),
+        ("none", "haB", 72, ["sums", "rows"]),
+        ("sum", "B", 8, ["rows"]),
+        extended("mean", "a", 8, ["rows"]),
+        ("mean", "haB", 4, []),
+    ],
+)
+def test_an_adapter(in_gemm, monkeypatch, reduction, trained, rank, expected):
+    def ours(hidden, weight, bias, states, matrix, labels):
+        return in_functional(hidden, weight, bias, labels, adapter=(states, matrix), reduction=reduction)
+
+    def plain(hidden, weight, bias, states, matrix, labels):
+        return flat_loss(
+            (F.linear(hidden, weight, bias) + F.linear(states, matrix)).float(), labels, reduction=reduction
+        )
+
+    monkeypatch.setitem(plan._DEFAULT_ROWS, torch.empty(0).device.type, 64)
+    *head, labels = inputs((150,), 72, ignored=0.1)
+    operands = zip("hwbaB", (*head, *inputs((150,), rank)[:2]), strict=True)
+    assert_matches_eager(
+        ours, plain, *(each.requires_grad_(name in trained) for name, each in operands), labels, norm=2
+    )
+    assert in_gemm == expected
+
+
 @pytest.mark.parametrize(("program", "expected"), [(flat_loss, ["rows"]), (readers.log_probs, ["sums", "rows"])])
 def test_deferred_logits(in_gemm, program, expected):
     deferred.check(deferred.on_head(program, torch.Tensor.float), *inputs((2, 12), ignored=0.3))

@@ -169,7 +169,7 @@ def test_peft(settings, first):
     eager = adapted(copy.deepcopy(model := qwen()))
     model = adapted(defer_logits(model)) if first == "defer_logits" else defer_logits(adapted(model))
     assert_steps_alike(model, eager)
-    assert "such as an adapter's output" in explain(model) if "target_modules" in settings else is_fused(model)
+    assert is_fused(model) and ("adapter" in explain(model)) == ("target_modules" in settings)
     with model.disable_adapter(), eager.disable_adapter():
         batch = tokens()
         torch.testing.assert_close(model(batch, labels=batch).loss, eager(batch, labels=batch).loss)
@@ -217,7 +217,7 @@ def test_barts_bias_of_zeros_under_autocast(eager_device):
         assert is_fused(models[0])
         for each in models:
             each.final_logits_bias.add_(torch.arange(CLASSES))
-        with pytest.warns(UserWarning, match="a bias of another dtype"):
+        with pytest.warns(UserWarning, match="a bias or an adapter of another dtype"):
             assert_steps_alike(*models, atol=2e-3, rtol=0.05)
 
 

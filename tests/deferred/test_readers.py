@@ -57,7 +57,7 @@ OTHER_READERS = {
     "z less an unsqueezed logsumexp": lambda z, y: at(z - z.logsumexp(-1).unsqueeze(-1), y),
     "a softmax's dtype": lambda z, y: at(F.log_softmax(z, -1, dtype=torch.float64), y),
     "a trained factor for each row": lambda z, y: (z.log_softmax(-1) * z.logsumexp(-1, keepdim=True)).sum(-1),
-    "a loop over rows": lambda z, y: torch.stack([at(z[row].log_softmax(-1), y[row]) for row in range(4)]),
+    "rows by their index": lambda z, y: torch.stack([at(z[row].log_softmax(-1), y[row]) for row in range(4)]),
     "three temperatures": lambda z, y: sum((z / each).logsumexp(-1) for each in (1, 2, 3)),
     "fourteen labels": lambda z, y: sum(at(z.log_softmax(-1), (y + each) % 43) for each in range(14)),
 }
@@ -75,7 +75,7 @@ GIVEN = {
     "one-hot targets": lambda z, y, t: (F.one_hot(y[:, 1:].clamp(min=0), 43).to(t) * -z[:, 1:].log_softmax(-1)).sum(-1),
     "a cross-entropy under the student": lambda z, y, t: (z.softmax(-1) * (t.log_softmax(-1) + 0.5)).sum(-1),
 }
-PROGRAMS = CLASS_LOSSES | WITH_LABELS | OTHER_READERS
+PROGRAMS = CLASS_LOSSES | WITH_LABELS | readers.ONLY_FROM_HIDDEN | OTHER_READERS
 
 
 def with_teacher(program, teacher):
@@ -101,7 +101,7 @@ def test_distillation(name, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("name", [*WITH_A_TEACHER, *GIVEN])
+@pytest.mark.parametrize("name", [each for each in WITH_A_TEACHER | GIVEN if each not in readers.MIXTURES])
 def test_a_teacher_that_is_not_deferred(name, dtype):
     def program(head, labels, *operands):
         return (WITH_A_TEACHER | GIVEN)[name](wide(head(*operands[:3])), labels, wide(F.linear(*operands[3:])))

@@ -64,8 +64,8 @@ def test_torch_compile_with_dynamic_shapes(default_device, backend, dtype, reduc
 def test_the_operator_keeps_torchs_rules(default_device, reduction):
     h, w, b, y, class_weights = inputs()
     settings = -100, reduction, 0.1, 1.0, None, torch.float32, None, default_device == "cuda"
-    args = from_hidden.Arguments(h, w, b.detach(), y, class_weights, *settings)
-    report = torch.library.opcheck(torch.ops.lossfuse.linear_cross_entropy, ([True, True, False, False, False], *args))
+    args = from_hidden.Arguments(h, w, b.detach(), None, None, y, class_weights, *settings)
+    report = torch.library.opcheck(torch.ops.lossfuse.linear_cross_entropy, ([True, True] + [False] * 5, *args))
     assert set(report.values()) == {"SUCCESS"}
 
 
@@ -167,7 +167,7 @@ def _with_numbers(name, number):
     [
         *((name, "linear_cross_entropy") for name in ("linear_cross_entropy", "linear_log_probs")),
         *((name, "cross_entropy") for name in ("cross_entropy", "log_probs")),
-        ("linear_kl_div", "linear_kl_div"),
+        ("linear_kl_div", "linear_divergence"),
         ("log_softmax", "softmax"),
     ],
 )

@@ -13,7 +13,7 @@ from tests.support.heads import FUSED, step
 from tests.support.helpers import assert_matches_eager, chunked_calls, operators
 from tests.support.readers import at, inputs, logit_inputs, token_kl, wide
 from thunder_lossfuse import functional
-from thunder_lossfuse._ops import from_hidden
+from thunder_lossfuse._ops import distillation
 
 THUNDER = {"jit": thunder.jit, "thunderfx": thunderfx}
 
@@ -125,10 +125,10 @@ def test_nothing_but_masked_tokens(default_device):
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_the_operator_keeps_torchs_rules(default_device, reduction):
     y, *heads = inputs()
-    settings = 2.0, False, reduction, torch.float32, torch.float32, None, default_device == "cuda"
-    args = from_hidden.Distillation(*heads, y >= 0, *settings)
-    wanted = [True] * 3 + [False] * 4
-    assert set(torch.library.opcheck(torch.ops.lossfuse.linear_kl_div, (wanted, *args)).values()) == {"SUCCESS"}
+    settings = 0.5, 0.3, reduction, False, torch.float32, torch.float32, None, default_device == "cuda"
+    args = distillation.Arguments(*heads[:3], *[None] * 4, *heads[3:], y >= 0, *settings)
+    wanted = [True] * 3 + [False] * 8
+    assert set(torch.library.opcheck(torch.ops.lossfuse.linear_divergence, (wanted, *args)).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize(
@@ -139,10 +139,9 @@ def test_the_operator_keeps_torchs_rules(default_device, reduction):
         ({"linear_bias": torch.ones(1)}, ValueError, "the student's hidden states and head have the shapes"),
         ({"teacher_weight": torch.ones(43, 24).half()}, RuntimeError, "one floating-point dtype"),
         ({"teacher_input": None}, TypeError, "takes tensors"),
-        ({"mask": torch.ones(4, 5)}, ValueError, "mask must be bool or integer"),
         ({"mask": torch.ones(5, dtype=torch.bool)}, ValueError, "of shape"),
         ({"temperature": 0}, ValueError, "temperature must be a positive number"),
-        ({"temperature": torch.ones(())}, ValueError, "temperature must be a positive number"),
+        ({"temperature": "1"}, ValueError, "temperature must be a positive number"),
         ({"reduction": "batchmean"}, ValueError, "reduction must be"),
         ({"memory_budget": 0.5}, ValueError, "memory_budget must be"),
     ],

@@ -98,7 +98,7 @@ assert functional.linear_kl_div(h, w, h, w).abs() < 1e-6
 head = torch.nn.Linear(3, 5)
 F.cross_entropy(thunder_lossfuse.defer_logits(head, head=head)(h), y)
 assert "linear" in thunder_lossfuse.explain(head)
-for name in set(thunder_lossfuse.__all__) - {"functional", "defer_logits", "restore_logits", "explain"}:
+for name in set(thunder_lossfuse.__all__) - {"functional", "defer_logits", "restore_logits", "explain", "patch_trl"}:
     with pytest.raises(ImportError, match=f"(?s){name} needs Thunder.*torch has removed.*functional works without"):
         exec(f"from thunder_lossfuse import {name}")
 assert not hasattr(thunder_lossfuse, "no_such_name")

@@ -166,4 +166,5 @@ def test_no_other_module_uses_a_private_name():
         for node in nodes:
             if isinstance(node, ast.ImportFrom) and not node.module.startswith("thunder_lossfuse"):
                 names += [*node.module.split("."), *(alias.name for alias in node.names)]
-        assert [name for name in names if name.startswith("_") and not name.endswith("__")] == [], path
+        private = {name for name in names if name.startswith("_") and not name.endswith("__")}
+        assert private <= {"_replace", "_fields"}, path  # a named tuple's, which are public

@@ -11,6 +11,7 @@ from thunder_lossfuse._core.formulas import scaled
 from thunder_lossfuse._recognition.layers import operands_of
 from thunder_lossfuse._recognition.logits import Logits, logits_of
 from thunder_lossfuse._recognition.records import Known
+from thunder_lossfuse._recognition.rows import backwards
 from thunder_lossfuse._recognition.signatures import FUNCTIONS
 from thunder_lossfuse._recognition.table import recognize
 
@@ -28,7 +29,11 @@ class Walk(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         if func not in FUNCTIONS:
-            return self.learn(func.__name__, result, args, kwargs or {}) if isinstance(result, torch.Tensor) else result
+            parts = result if func.__name__ in ("unbind", "split") else [result]
+            for place, each in enumerate(parts):
+                if isinstance(each, torch.Tensor):
+                    self.learn(func.__name__, each, args, kwargs or {}, place)
+            return result
 
         def apply(name, *given):
             own = result.squeeze(-1) if name == "logsumexp" and result.ndim == given[0].ndim else result
@@ -37,10 +42,10 @@ class Walk(TorchFunctionMode):
         made = FUNCTIONS[func].parse(args, kwargs or {}).fused(apply, result.dtype)
         return made if id(made) in self.found else self.learn("unsqueeze", made, (self.last, -1), {})
 
-    def learn(self, name, result, args, kwargs):
+    def learn(self, name, result, args, kwargs, place=0):
         if any(result is each for each in args):
             return result
-        found = recognize(name, result, *tree_map_only(torch.Tensor, self.known, (args, kwargs)))
+        found = recognize(name, result, *tree_map_only(torch.Tensor, self.known, (args, kwargs)), place)
         known = self.found[id(result)] = found if isinstance(found, Known) else found.of(result)
         self.last = result
         if known.reader:
@@ -50,7 +55,10 @@ class Walk(TorchFunctionMode):
 
 def restated(logits):
     """From the root, without any of the tensors that a readout skips."""
-    root = scaled(logits.root.tensor, logits.scaling)
+    root = scaled(logits.root.tensor[..., slice(*logits.classes or (None,))], logits.scaling)
+    if logits.row_scale:
+        factors = logits.row_scale.values(root, root.dtype)
+        root = root * backwards(logits.maps_around_row_scale[0], factors)[..., None]
     return torch.stack([logits.to_operand_rows(column) for column in root.unbind(-1)], -1)
 
 
@@ -60,6 +68,9 @@ def evaluated(reader):
     def of(value):
         z, log_q = restated(value.p), value.q and restated(value.q).log_softmax(-1)
         log_p, label = z.log_softmax(-1), None if request.label is None else request.label[..., None]
+        if value.parts:
+            log_a, log_b = (each.log_weights(z, z.dtype)[..., None] for each in value.parts)
+            log_q = torch.logaddexp(log_p + log_a, log_q + log_b)
         return {
             "logsumexp": lambda: z.logsumexp(-1),
             "argmax": lambda: z.argmax(-1),
@@ -106,7 +117,7 @@ def test_pending_steps_lead_back_to_the_layer(steps):
     hidden, weight, bias = torch.randn(3, 4, 5), torch.randn(5, 7), torch.randn(1, 7)
     known = after(lambda h, w, b: steps(h @ w + b), hidden, weight.requires_grad_(), bias)
     logits = logits_of(known)
-    torch.testing.assert_close(F.linear(*operands_of(logits.root.linear)), logits.root.tensor)
+    torch.testing.assert_close(F.linear(*operands_of(logits.root.linear)[:3]), logits.root.tensor)
     torch.testing.assert_close(restated(logits), known.tensor, check_dtype=False, rtol=1e-5, atol=1e-5)
 
 
@@ -114,8 +125,8 @@ def test_pending_steps_lead_back_to_the_layer(steps):
     ("program", "reason"),
     [
         (lambda z: z.relu() / 2, "relu stands between"),
-        (lambda z: z + z.flip(0), "such as an adapter's output"),
-        (lambda z: z[..., :3], "a slice cuts the classes"),
+        (lambda z: z + z.flip(0), "is added to the logits"),
+        (lambda z: z[..., :4][..., 1:], "cuts the classes twice"),
         (lambda z: z[::2], "has a step"),
         (lambda z: z.view(4, 2, 3), "mixes the classes"),
         (lambda z: z * 1e30, "no ordinary constant"),

@@ -1,6 +1,7 @@
 """Random programs in plain PyTorch, each with a way to draw new inputs of the same shapes and layouts."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from tests.support import readers
+from tests.support.deferred import deferred_layer
+from tests.support.heads import flat_loss
 from tests.support.helpers import DTYPES
 from thunder_lossfuse import functional
 
@@ -149,9 +152,9 @@ def kl_div(draws, in_eager):
     return Program(partial(loss, F), inputs, ["kl_div", "readout"], partial(loss, functional), is_scaled)
 
 
-def _head(draws, name, rows, classes, dtype, trained):
+def _head(draws, name, rows, classes, dtype, trained, widths=(1, 7, 16, 40, 64)):
     """A function that draws hidden states, a weight and perhaps a bias."""
-    width, has_bias = draws.pick(f"{name}'s width", 1, 7, 16, 40, 64), draws.flag(f"{name}'s bias")
+    width, has_bias = draws.pick(f"{name}'s width", *widths), draws.flag(f"{name}'s bias")
     places = [draws.layout(f"{name}'s {part}") for part in ("hidden states", "weight", "bias")]
 
     def operands():
@@ -227,6 +230,39 @@ def linear_readout(draws, in_eager):
     heads += [_head(draws, "teacher", rows, classes, dtype, (False,) * 3)] if has_teacher else []
     inputs = lambda: (labels(), *(operand for head in heads for operand in head()))  # noqa: E731
     return Program(readers.from_hidden(program), inputs, ["linear_readout"], rounds_logits=True, has_gemm=True)
+
+
+# Ties leave the top classes open, so those are not drawn.
+POST_TRAINING = {name: each for name, each in readers.ONLY_FROM_HIDDEN.items() if name != "top-k"} | readers.MIXTURES
+POST_TRAINING |= {name: each for name, each in readers.WITH_LABELS.items() if re.search("loop|parts|padded|temp", name)}
+POST_TRAINING |= {"cross-entropy": flat_loss, "log-probabilities": readers.log_probs}
+POST_TRAINING |= {"a mask": lambda z, y: F.cross_entropy(z[y >= 0], y[y >= 0])}
+
+
+def post_training(draws, in_eager):
+    """Its `in_functional` runs under `defer_logits`."""
+    name, dtype = draws.pick("program", *POST_TRAINING), _dtype(draws)
+    (batch, length), classes = draws.rows_and_classes(2, least=2)
+    rows = min(batch - batch % 2, 8), min(length, 10) if "parts" in name else length
+    draws.log["rows, classes"] = rows, classes
+    heads = [_head(draws, "student", rows, classes, dtype, _trained_parts(draws))]
+    has_adapter, is_learned = draws.flag("adapter"), "temp" not in name and draws.flag("learned temperature", 0.3)
+    heads += [_head(draws, "adapter", rows, classes, dtype, (True,) * 3, widths=(1,))] if has_adapter else []
+    heads += [_head(draws, "teacher", rows, classes, dtype, (False,) * 3)] if name in readers.MIXTURES else []
+
+    def run(layer, labels, *operands):
+        logits, teacher = layer(*operands[:3]), operands[3 + 3 * has_adapter :][:3] if name in readers.MIXTURES else ()
+        logits = readers.wide(logits + layer(*operands[3:5]) * 0.5 if has_adapter else logits)
+        others = [readers.wide(layer(*teacher))] if teacher else []
+        return POST_TRAINING[name](logits / operands[-1] if is_learned else logits, labels, *others)
+
+    def inputs():
+        labels = draws.labels(rows, classes, shares=(0.0, 0.3)).index_fill(1, torch.tensor(1), 0)
+        temperature = (torch.rand(rows[0], 1, 1) + 0.5).to(torch.promote_types(dtype, torch.float32))
+        return labels, *(each for head in heads for each in head()), *[temperature.requires_grad_()] * is_learned
+
+    operators = ["linear_readout", "linear_cross_entropy", *["readout"] * (name == "ORPO" and classes <= 64)]
+    return Program(partial(run, F.linear), inputs, operators, partial(run, deferred_layer()), True, has_gemm=True)
 
 
 FROM_LOGITS = (cross_entropy, cross_entropy, cross_entropy, softmax, kl_div)

@@ -9,9 +9,10 @@ import torch
 
 from tests.soak.bounds import assert_accurate
 from tests.soak.draws import Draws
-from tests.soak.programs import FAMILIES, linear_cross_entropy, linear_readout
+from tests.soak.programs import FAMILIES, linear_cross_entropy, linear_readout, post_training
 from tests.support import helpers
-from thunder_lossfuse import explain
+from tests.support.deferred import is_fused
+from thunder_lossfuse import defer_logits, explain
 
 CASES_A_PROGRAM = 3
 PROGRAMS = {"cuda": 800, "cpu": 300}
@@ -55,6 +56,24 @@ def test_a_random_program(device, seed, monkeypatch, record_property):
             assert any(name in explain(ours) for name in ("Triton", "nvFuser")), draws.log
 
 
+@pytest.mark.parametrize("seed", [seed if seed < 3 else helpers.extended(seed) for seed in range(300)])
+def test_a_random_post_training_program(default_device, seed):
+    torch.manual_seed(seed)
+    # With one row for all classes, the hidden states' gradient would be nothing but the luck of rounding.
+    layouts = {"student's weight's layout": ("contiguous", "contiguous", "padded", "offset", "permuted", "stepped")}
+    draws = Draws(seed, MOST_ELEMENTS[default_device], layouts)
+    program = post_training(draws, in_eager=False)
+    rows, classes = draws.log["rows, classes"]
+    budget = draws.pick("budget", None, None, math.prod(rows) * (classes + 256))
+    if draws.flag("in Thunder"):
+        _compare_each_case(compiled := helpers.compiled_with_lossfuse(program.plain, budget=budget), program, draws)
+        assert set(helpers.operators(compiled)) & set(program.operators), draws.log
+    else:
+        layer = defer_logits(program.in_functional.args[0], memory_budget=budget)
+        _compare_each_case(program.in_functional, program, draws)
+        assert is_fused(layer), (draws.log, explain(layer))
+
+
 def _suited_heads(name):
     return {
         f"{name}'s width": (8, 16, 40, 64, 136),
@@ -66,7 +85,7 @@ def _suited_heads(name):
 # What the softmax inside the GEMM takes.
 SUITED = _suited_heads("head") | _suited_heads("student")
 SUITED |= {"dtype": (torch.bfloat16,), "smoothing": (0.0, 0.1), "teacher": (False,), "ignored": (0.0, 0.0, 0.3)}
-SUITED |= {"program": ("log_softmax and gather", "take_along_dim", "a soft cap", "DPO")}
+SUITED |= {"program": ("log_softmax and gather", "take_along_dim", "a soft cap", "DPO", "logged entropy")}
 
 
 @pytest.mark.parametrize("seed", [seed if seed < 3 else helpers.extended(seed) for seed in range(200)])

@@ -17,6 +17,8 @@ from triton.backends.compiler import GPUTarget
 from thunder_lossfuse import functional
 from thunder_lossfuse._chunked import choice, plan, rows
 from thunder_lossfuse._kernels import direct, selection
+from thunder_lossfuse._ops import eligibility
+from thunder_lossfuse._trl import heads
 
 WIDTH, CLASSES = 896, 1003
 
@@ -40,6 +42,19 @@ def with_new_row_counts():
         train(tokens, ignored, reduction="none")
 
 
+def with_an_adapter():
+    shapes = (32, WIDTH), (CLASSES, WIDTH), (32, 16), (CLASSES, 16)
+    hidden, weight, *adapter = (torch.zeros(each, dtype=torch.bfloat16, requires_grad=True) for each in shapes)
+    functional.linear_cross_entropy(hidden, weight.detach(), torch.zeros(32, dtype=torch.int64), adapter=adapter)
+
+
+def as_in_trl(outputs, passes):
+    hidden, weight = (torch.zeros(size, WIDTH, dtype=torch.bfloat16, requires_grad=True) for size in (32, CLASSES))
+    head, labels = heads.Heads(None), torch.zeros(32, dtype=torch.int64)
+    for _ in range(passes):
+        head.log_probs(hidden, weight, None, labels, 1.0, 0, None, 1.0, outputs, None, None)[0].sum().backward()
+
+
 CASES = {
     "mean": lambda: train(32),
     "each token": lambda: train(32, reduction="none"),
@@ -47,6 +62,10 @@ CASES = {
     "frozen": lambda: train(32, trains=(True, False), reduction="none"),
     "smoothed": lambda: train(32, bias=True, label_smoothing=0.1),
     "options": lambda: train(32, bias=True, softcap=30.0, weight=torch.ones(CLASSES)),
+    "adapter": with_an_adapter,
+    "SFT": lambda: as_in_trl(("entropy", "is_top1"), passes=2),
+    "DPO": lambda: as_in_trl(("entropy", "is_top1", "mean_logits"), passes=1),
+    "GRPO": lambda: as_in_trl(("entropy",), passes=1),
 }
 
 
@@ -72,6 +91,7 @@ def compile_all():
         SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
     )
     direct.starter, functional.uses_kernels = compile_only, lambda tensor: True
+    eligibility.uses_kernels = functional.uses_kernels
     select = selection.select  # no kernel runs, so torch finds the rows
     selection.select = lambda *args: select(*args) and rows._selected_in_torch(*args)
     choice.WIDEST_IN_GEMM[None], rows._LEAST_WORK_FOR_A_SYNC, plan._DEFAULT_ROWS["cpu"] = WIDTH, 0, 64

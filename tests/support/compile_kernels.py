@@ -23,6 +23,8 @@ from thunder_lossfuse._core.tasks import (
 )
 from thunder_lossfuse._kernels import binaries, cross_entropy, divergence, softmax
 from thunder_lossfuse._kernels.readout import passes as readout
+from thunder_lossfuse._ops.distillation import terms_for
+from thunder_lossfuse._ops.readouts import with_tangents
 
 CAPPED = Scaling(0.1, 30.0)
 LOG_PROB = Statistic("log_prob", label=0, weight=0)
@@ -76,6 +78,7 @@ def with_new_row_counts():
         functional.kl_div(x, x, reduction="batchmean")
 
 
+ROW_SCALES = {"constants": (torch.ones(4),) * 3, "row_scales": (2, None, 2)}
 CASES = {
     "llama3": lambda: run_cross_entropy(half(4, 128256)),
     "gpt2": lambda: run_cross_entropy(half(4, 50257)),
@@ -94,6 +97,9 @@ CASES = {
     "z-loss": lambda: run_readout(half(4, 50257), LOG_PROB, Statistic("logsumexp", slope=1), Statistic("argmax")),
     "a teacher": lambda: run_readout(
         x := half(4, 32000), LOG_PROB, Statistic("kl_div", TEACHER, 1, weight=1), second_scaling=CAPPED, teacher=x
+    ),
+    "a mixture, with tangents": lambda: run_readout(
+        x := half(4, 32000), *with_tangents(terms_for(0.5).statistics), teacher=x, **ROW_SCALES
     ),
     "new row counts": with_new_row_counts,
 }

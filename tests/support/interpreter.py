@@ -10,9 +10,22 @@ def adjust():
     _round_bfloat16()
     _multiply_bfloat16()
     _loop_to_a_tensor()
+    _add_pairs_at_once()
     _check_alignment_hints()
     _patch_the_language_once_a_launch()
     np.seterr(all="ignore")  # masked lanes compute with infinities
+
+
+def _add_pairs_at_once():
+    """The stock one calls a reduction's own function for each element."""
+    stock_apply = interpreter.ReduceOps.apply_impl
+
+    def apply(reduction, operands):
+        if reduction.combine_fn.fn.__name__ == "_add_both":
+            return tuple(reduction.sum(each) for each in operands)
+        return stock_apply(reduction, operands)
+
+    interpreter.ReduceOps.apply_impl = apply
 
 
 def _check_alignment_hints():

@@ -74,6 +74,71 @@ def shifted_distillation(z, y, t):
     return terms.masked_fill(y[:, 1:, None] < 0, 0.0).sum() / 7
 
 
+def temperatures(y, rows=2):
+    """One for each token, or for each sequence."""
+    return (0.5 + y.remainder(5) / 4)[:, : None if rows == 2 else 1, None]
+
+
+def several_labels(y, classes, count=3):
+    """The last repeats the first."""
+    return (y.clamp(min=0)[..., None] + torch.arange(count, device=y.device).remainder(count - 1) * 7).remainder(
+        classes
+    )
+
+
+def in_place_temperature(z, y):
+    z = z[:, :-1]
+    z.div_(temperatures(y, rows=1))
+    return at(z.log_softmax(-1), y[:, 1:]), entropy(z)
+
+
+def loop_over_rows(z, y):
+    return torch.stack([at(row.log_softmax(-1), labels) for row, labels in zip(z, y)])  # noqa: B905
+
+
+def loop_with_temperatures(z, y):
+    scales = temperatures(y, rows=1)
+    rows = [z[row, :-1] / scales[row] for row in range(len(z))]
+    return sum(flat_loss(row, y[place, 1:], reduction="sum") + entropy(row).sum() for place, row in enumerate(rows))
+
+
+def entropy_in_parts(z, y):
+    return torch.cat([entropy(part) for part in z.reshape(-1, z.shape[-1]).split(7)])
+
+
+def odds_ratio(z, y):
+    half = len(z) // 2
+    chosen, rejected = (at(z.log_softmax(-1), y) * (y >= 0)).mean(-1).chunk(2)
+    loss = flat_loss(z[:half, :-1], y[:half, 1:]) - 0.1 * F.logsigmoid(chosen - rejected).mean()
+    return loss, z[:half].detach().mean(), z[half:].detach().mean()
+
+
+def stored_top_k(z, y):
+    ids = several_labels(y, z.shape[-1])
+    stored = -1 - ids.remainder(3).to(z.dtype)
+    return masked_mean((stored.exp() * (stored - (z / 2).log_softmax(-1).gather(-1, ids))).sum(-1), y)
+
+
+def jensen_shannon(z, y, t, beta=0.3):
+    """As in GKD, whose β is a tensor."""
+    log_q, log_p = (F.log_softmax(each[:, :-1] / 2, -1) for each in (z, t))
+    beta = torch.full((), beta, dtype=z.dtype, device=z.device)
+    log_m = torch.logsumexp(torch.stack([log_q + torch.log1p(-beta), log_p + torch.log(beta)]), dim=0)
+    to_teacher, to_student = (F.kl_div(log_m, each, reduction="none", log_target=True) for each in (log_p, log_q))
+    return beta * to_teacher + (1 - beta) * to_student
+
+
+def mixed_probabilities(z, y, t):
+    q, p = z.softmax(-1), t.softmax(-1)
+    log_m = (0.5 * (p + q)).log()
+    return F.kl_div(log_m, p, reduction="batchmean") + (q * (q.log() - log_m)).sum(-1).mean()
+
+
+def teachers_top_k(z, y, t):
+    values, ids = t.log_softmax(-1).topk(2)
+    return masked_mean((values.exp() * (values - z.log_softmax(-1).gather(-1, ids))).sum(-1), y)
+
+
 WITH_LABELS = {
     "log_softmax and gather": log_probs,
     "gather less logsumexp": lambda z, y: at(z, y) - z.logsumexp(-1),
@@ -91,6 +156,15 @@ WITH_LABELS = {
     "mixup with smoothing": lambda z, y: mixup(z, y, label_smoothing=0.1),
     "smoothing by hand": lambda z, y: masked_mean(-0.9 * at(p := z.log_softmax(-1), y) - 0.1 * p.mean(-1), y),
     "predictions": lambda z, y: (flat_loss(z, y, reduction="none"), z.detach().max(-1)[1]),
+    "a temperature for each token": lambda z, y: at((3 * torch.tanh(z / 3) / temperatures(y)).log_softmax(-1), y),
+    "a loop over rows": loop_over_rows,
+    "a loop with a temperature for each row": loop_with_temperatures,
+    "entropy in parts": entropy_in_parts,
+    "a padded vocabulary": lambda z, y: z_loss(z[..., :-1], y.clamp(max=z.shape[-1] - 2)),
+}
+MIXTURES = {
+    "Jensen-Shannon": lambda z, y, t: (jensen_shannon(z, y, t) * (y[:, 1:, None] >= 0)).sum() / 7,
+    "a mixture of probabilities": mixed_probabilities,
 }
 WITH_A_TEACHER = {
     "each token's KL": lambda z, y, t: token_kl(z, t),
@@ -100,6 +174,19 @@ WITH_A_TEACHER = {
     "shifted, with masked terms": shifted_distillation,
     "probability targets": lambda z, y, t: F.cross_entropy(z.flatten(0, 1), t.flatten(0, 1).softmax(-1)),
     "soft labels": lambda z, y, t: -(F.softmax(t / 2, -1) * F.log_softmax(z / 2, -1)).sum(-1).mean(),
+    **MIXTURES,
+    "a shared temperature": lambda z, y, t: token_kl(z, t, temperatures(y, rows=1)),
+    "both vocabularies cut": lambda z, y, t: token_kl(z[..., 1:], t[..., :-1]),
+}
+# These are fused only with the linear layer.
+ONLY_FROM_HIDDEN = {
+    "a cross-entropy at a temperature for each token": lambda z, y: flat_loss(z / temperatures(y), y),
+    "a temperature in place": in_place_temperature,
+    "several labels": lambda z, y: z.log_softmax(-1).gather(-1, several_labels(y, z.shape[-1])),
+    "a stored top-k": stored_top_k,
+    "several logits beside a loss": lambda z, y: z_loss(z, y)[0] + z.gather(-1, several_labels(y, z.shape[-1])).mean(),
+    "top-k": lambda z, y: tuple((z / temperatures(y)).log_softmax(-1).topk(2)),
+    "ORPO": odds_ratio,
 }
 
 

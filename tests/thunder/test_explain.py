@@ -112,25 +112,24 @@ def test_misuse(via):
         explain(compiled_with_lossfuse(Student(), via))
 
 
-def _jensen_shannon(z, teacher):
+def _three_parts(z, teacher):
     log_q, log_p = z.log_softmax(-1), teacher.log_softmax(-1)
-    mixture = torch.stack((log_q, log_p)).logsumexp(0)
+    mixture = torch.stack((log_q, log_p, log_p)).logsumexp(0)
     return sum(F.kl_div(mixture, each, reduction="sum", log_target=True) for each in (log_q, log_p))
 
 
-def _top_k(z, teacher):
-    best, classes = teacher.topk(2)
-    return -(best.softmax(-1) * z.gather(-1, classes).log_softmax(-1)).sum()
+def _least_likely(z, teacher):
+    worst, _ = teacher.topk(2, largest=False)
+    return -(worst.softmax(-1) * z[:, 1::2].log_softmax(-1)).sum()
 
 
 WHOLE_HEADS = {
-    "Jensen-Shannon": (_jensen_shannon, ["log_softmax is read whole, by stack, kl_div"] * 2),
+    "a mixture of three": (_three_parts, ["log_softmax is read whole, by stack, kl_div"] * 2),
     "a mixture": (
         lambda z, teacher: ((z.softmax(-1) + teacher.softmax(-1)).log() * z.softmax(-1)).sum(),
         ["softmax is read whole, by add"] * 2,
     ),
-    "top-k": (_top_k, ["topk stands between", "gather stands between"]),
-    "K labels": (lambda z, teacher: z.log_softmax(-1).gather(-1, teacher.argsort()[:, :2]).sum(), ["whole, by gather"]),
+    "the least likely": (_least_likely, ["topk stands between", "a slice has a step"]),
     "returned probabilities": (lambda z, teacher: z.softmax(-1), ["whole, by the caller"]),
     "given probabilities": (lambda z, teacher: F.cross_entropy(z, torch.ones_like(z) / 5), ["no plain softmax"]),
     "classes first": (lambda z, teacher: z.logsumexp(0).sum(), ["with the classes last"]),

@@ -2,17 +2,18 @@
 
 import importlib
 import math
+from dataclasses import replace
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from thunder_lossfuse._chunked import plan
+from thunder_lossfuse._chunked import epilogue, plan
 from thunder_lossfuse._chunked.rows import Rows, is_small
 from thunder_lossfuse._chunked.sweeps import Sweeps
-from thunder_lossfuse._core.tasks import STUDENT, ChunkedTask, CrossEntropy, Head
-from thunder_lossfuse._kernels import is_lazy
+from thunder_lossfuse._core.tasks import STUDENT, ChunkedTask, CrossEntropy, Head, Readout, Statistic
+from thunder_lossfuse._kernels import is_captured, is_lazy
 from thunder_lossfuse._kernels.head import LARGEST_CAP, MOST_SMOOTHING
 
 if TYPE_CHECKING:
@@ -25,12 +26,27 @@ FEWEST_SMOOTHED_LOGITS = 2**27  # with fewer, smoothing's further launches take 
 _DESCRIPTOR_BYTES = 16  # a tensor descriptor's address and row stride are multiples of this
 
 
-def sweeps_for(task: ChunkedTask, rows: Rows, statistics: Tensor | None = None) -> "Sweeps | SweepsInGemm":
-    """`statistics` are any that an earlier walk has left, for all rows."""
-    if not (_is_quicker(task) and _has_epilogue(task) and _fits(task.logits, rows)):
+def sweeps_for(
+    task: ChunkedTask, rows: Rows, statistics: Tensor | None = None, waits: bool = False
+) -> "Sweeps | SweepsInGemm":
+    """`statistics` are any that an earlier walk has left, for all rows. If it `waits`, another walk differentiates."""
+    if not (_is_quicker(task) and _has_epilogue(task) and (waits or _has_gradient(task)) and _fits(task, rows)):
         return Sweeps(task, rows)
     own = None if statistics is None else rows.among(statistics.reshape(-1, statistics.shape[-1]))
     return _in_gemm()(task, rows, own)
+
+
+def without_idle_statistics(task: ChunkedTask) -> ChunkedTask:
+    """A statistic that is only logged may get zeros as its upstream gradient. Finding that out takes a host sync."""
+    if isinstance(task, CrossEntropy) or task.sums or _has_gradient(task):
+        return task
+    if not (_is_quicker(task) and _has_epilogue(task)) or is_captured(task.logits.hidden.get_device()):
+        return task
+    kept = next((each for each in task.statistics if each.name == "log_prob" and each.weight is not None), None)
+    others = [each for place, each in enumerate(task.weights) if kept and place != kept.weight]
+    if kept is None or kept.weight is None or torch.stack(others).any():
+        return task
+    return replace(task, statistics=(replace(kept, weight=0),), weights=(task.weights[kept.weight],))
 
 
 @cache
@@ -61,21 +77,42 @@ def _has_epilogue(task: ChunkedTask) -> bool:
         return False
     if isinstance(task, CrossEntropy):
         is_uniform = task.class_weights is None and task.scaling.cap is None and task.kept >= 1 - MOST_SMOOTHING
-        return task.share is None or is_uniform
-    are_known = all(each.name in ("log_prob", "logit", "logsumexp") and each.p == STUDENT for each in task.statistics)
-    trained = [(each.name, each.slope) for each in task.statistics if each.has_gradient]
-    return are_known and len(task.labels) == 1 and trained in ([], [("log_prob", None)])
+        return task.share is None or (is_uniform and task.logits.adapter_weight is None)
+    is_plain = len(task.labels) == 1 and not task.constants and task.class_weights is None
+    return is_plain and all(_is_known(each, task) for each in task.statistics)
 
 
-def _fits(head: Head, rows: Rows) -> bool:
-    hidden, weight = head.hidden, head.weight
-    if not rows.count or not weight.numel() or is_lazy(hidden) or is_lazy(weight):
+def _is_known(statistic: Statistic, task: Readout) -> bool:
+    """Of the statistics that compare two softmaxes, the epilogue has only the entropy."""
+    if statistic.p != STUDENT or statistic.width or statistic.q not in (None, STUDENT):
+        return False
+    if statistic.name == "argmax":  # of the logits before their scaling
+        return min(task.scaling.scale, task.scaling.cap or 1) > 0
+    return statistic.q is None or statistic.name == "cross_entropy"
+
+
+def _has_gradient(task: ChunkedTask) -> bool:
+    if isinstance(task, CrossEntropy):
+        return True
+    return [(each.name, each.slope) for each in task.statistics if each.has_gradient] in ([], [("log_prob", None)])
+
+
+def _fits(task: ChunkedTask, rows: Rows) -> bool:
+    head: Head = task.logits
+    if not rows.count or not _suit_descriptors(head.hidden, head.weight, rows):
+        return False
+    if head.adapter_weight is not None:  # the walk by classes has none
+        return head.gradient_dtypes[1] is None and _suit_descriptors(head.adapter_hidden, head.adapter_weight, rows)
+    if head.gradient_dtypes[1] is None or head.budget is None:
+        return True
+    extras = epilogue.extras_for(task).count(True) if isinstance(task, Readout) else 0
+    return bool(plan.chunks(head, rows, None, True, extras).sum_dtype or plan.blocks_in_gemm(head, rows))
+
+
+def _suit_descriptors(hidden: Any, weight: Tensor, rows: Rows) -> bool:
+    if not weight.numel() or is_lazy(hidden) or is_lazy(weight):
         return False
     width, (row_stride, column_stride) = weight.shape[1], weight.stride()
     starts = weight.data_ptr() | (0 if rows.are_copied(hidden) else hidden.data_ptr())
     is_aligned = (starts | (width | row_stride) * weight.itemsize) % _DESCRIPTOR_BYTES == 0
-    if not is_aligned or column_stride != 1 or row_stride < width:
-        return False
-    if head.gradient_dtypes[1] is None or head.budget is None:
-        return True
-    return bool(plan.chunks(head, rows, None, in_gemm=True).sum_dtype or plan.blocks_in_gemm(head, rows))
+    return is_aligned and column_stride == 1 and row_stride >= width

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thunder_lossfuse._chunked import plan, products, smoothing
+from thunder_lossfuse._chunked import epilogue, plan, products, smoothing
 from thunder_lossfuse._chunked.rows import Rows, cut
-from thunder_lossfuse._chunked.sweeps import Gradients, empty_sums
-from thunder_lossfuse._core.tasks import FIRST_VALUE_COLUMN, ChunkedTask, CrossEntropy, Head, Readout
+from thunder_lossfuse._chunked.sweeps import Gradients, adapter_of, empty_sums, rounded_for_adapter
+from thunder_lossfuse._core.tasks import ChunkedTask, CrossEntropy, Head, Readout
 from thunder_lossfuse._core.tensors import cast
 from thunder_lossfuse._kernels import readable
-from thunder_lossfuse._kernels.head import BIAS_COLUMNS, LOGIT, SHIFT, STATISTICS, TOTAL, UNIFORM_ROWS, Smoothing
+from thunder_lossfuse._kernels.head import BIAS_COLUMNS, STATISTICS, UNIFORM_ROWS, Extras, Smoothing
 from thunder_lossfuse._kernels.head.product import Product
 from thunder_lossfuse._kernels.head.rows import RowWork, Targets
 
@@ -30,15 +30,19 @@ class SweepsInGemm:
         self._labels = self._vector(labels) if rows.labels is None else rows.labels
         self._label_weights = self._vector(label_weights)
         self._valid = self._active = self._vector(task.valid if rows.has_ignored else None)
+        # A walk that is given the statistics is for the gradient alone.
+        self._asked = epilogue.extras_for(task) if isinstance(task, Readout) and statistics is None else Extras()
+        self._extra_count = self._asked.count(True)
+        self._extras: list[Extras] = []  # of each part of the rows
         self._smoothing = Smoothing()
         if isinstance(task, CrossEntropy) and task.share is not None:
             self._smoothing = smoothing.of_head(self._head, 1 - task.kept)
 
     def losses(self) -> Tensor:
         losses, self.statistics = self._new(self._rows.count), self._new(self._rows.count, STATISTICS)
-        for part in plan.parts(self._rows.count, plan.rows_without_logits(self._head, self._rows)):
+        for part in plan.parts(self._rows.count, plan.rows_without_logits(self._head, self._rows, self._extra_count)):
             statistics = cut(self.statistics, part)
-            states, work, sums = self._exponentials(part, statistics, None)
+            states, work, sums = self._exponentials(part, statistics, None, adapter_of(self._head, self._rows, part))
             work.settle(statistics, sums, cut(losses, part), None)
             del states, work, sums
         return self._as_asked(losses, self.statistics)
@@ -46,22 +50,26 @@ class SweepsInGemm:
     def gradients(self, given: Tensor | float) -> tuple[Any, Gradients]:
         """Returns no losses if it was given the statistics."""
         head, rows, upstream = self._head, self._rows, self._for_cross_entropy(given)
-        chunks, (_, weight_dtype, bias_dtype) = plan.chunks(head, rows, None, in_gemm=True), head.gradient_dtypes
+        chunks, (_, weight_dtype, bias_dtype, *_) = (
+            plan.chunks(head, rows, None, True, self._extra_count),
+            head.gradient_dtypes,
+        )
         wants_blocks = weight_dtype is not None and (self.statistics is not None or chunks.sum_dtype is None)
         blocks = plan.blocks_in_gemm(head, rows) if wants_blocks else None
-        losses = None
+        losses, for_adapter = None, list[Any]()
         if blocks is None:
-            losses, (for_hidden, for_weight, for_bias) = self._by_rows(chunks, upstream)
+            losses, (for_hidden, for_weight, for_bias, *for_adapter) = self._by_rows(chunks, upstream)
         else:
             if self.statistics is None:
                 losses = self.losses()
             for_hidden, for_weight, for_bias = self._by_classes(blocks, upstream)
         for_bias = bias_dtype and for_bias.sum(1).to(bias_dtype)
-        return losses, (for_hidden, weight_dtype and cast(for_weight, weight_dtype), for_bias)
+        for_weight = weight_dtype and cast(for_weight, weight_dtype)
+        return losses, (for_hidden, for_weight, for_bias, *rounded_for_adapter(head, for_adapter))
 
-    def _by_rows(self, chunks: plan.Chunks, upstream: Tensor | float) -> tuple[Tensor, Gradients]:
+    def _by_rows(self, chunks: plan.Chunks, upstream: Tensor | float) -> tuple[Any, Gradients]:
         """Three GEMMs. A chunk holds exponentials, and each row's factor goes into the small operands."""
-        head, rows, (classes, width) = self._head, self._rows, self._head.weight.shape
+        head, rows, classes = self._head, self._rows, len(self._head.weight)
         more = UNIFORM_ROWS if self._smoothing.amount is not None and any(head.gradient_dtypes[1:]) else 0
         gradients: Gradients = ()
         losses, statistics = self._new(rows.count), self._new(rows.count, STATISTICS)
@@ -69,10 +77,17 @@ class SweepsInGemm:
         for part in plan.parts(rows.count, chunks.rows):
             own, count = cut(statistics, part), part.stop - part.start
             chunk = plan.part_of(buffer, count, classes)
-            states, work, sums = self._exponentials(part, own, chunk)
+            adapter = adapter_of(head, rows, part)
+            states, work, sums = self._exponentials(part, own, chunk, adapter)
             # Not earlier, as the GPU idles until that first GEMM.
-            for_hidden, for_weight, for_bias = gradients = gradients or empty_sums(head, rows, chunks.sum_dtype)
-            scaled_states = None if for_weight is None else states.new_empty(count + more, width)
+            gradients = gradients or empty_sums(head, rows, chunks.sum_dtype)
+            # Each pair of factors, with their gradients. Beside an adapter, the other weight is frozen.
+            layers: list[Any] = [(work, head.weight, *gradients[:3])]
+            if adapter:
+                states, work = adapter[0], self._work(adapter[0], part, adapter[1])
+                layers.append((work, adapter[1], *gradients[3:], None))
+            for_weight, for_bias = layers[-1][3], gradients[2]
+            scaled_states = None if for_weight is None else states.new_empty(count + more, states.shape[1])
             scaled_ones = None if for_bias is None else states.new_empty(count + more, BIAS_COLUMNS)
             for_head = chunk, scaled_states, scaled_ones
             coefficients = work.settle(own, sums, cut(losses, part), cut(upstream, part), *for_head)
@@ -84,12 +99,13 @@ class SweepsInGemm:
             if scaled_ones is not None:
                 products.weight_gradient(with_more, scaled_ones, for_bias, adds=part.start > 0)
             del sums, scaled_states, for_head
-            total = None if for_hidden is None else self._new(*states.shape)
-            if total is not None:
-                products.states_gradient(chunk, head.weight, total)
-            work.finish(coefficients, total, gradients, rows.index, part.start)
-            del states, work, total
-        return self._as_asked(losses, statistics), gradients
+            for work, weight, *its_gradients in layers:
+                total = None if its_gradients[0] is None else self._new(count, weight.shape[1])
+                if total is not None:
+                    products.states_gradient(chunk, weight, total)
+                work.finish(coefficients, total, its_gradients, rows.index, part.start)
+            del states, work, total, layers
+        return self._as_asked(losses, statistics) if self.statistics is None else None, gradients
 
     def _by_classes(self, blocks: plan.Blocks, upstream: Tensor | float) -> Gradients:
         """Three GEMMs, given the statistics. A block holds the logits' gradient, for many rows and few classes."""
@@ -104,7 +120,7 @@ class SweepsInGemm:
             ones = None if for_bias is None else states.new_ones(len(states), BIAS_COLUMNS)
             for classes in plan.parts(head.shape[-1], blocks.classes):
                 block = buffer[: len(states), : classes.stop - classes.start]
-                self._product(states, part, classes).gradient(statistics, coefficients, block, is_smoothed)
+                self._product(states, None, part, classes).gradient(statistics, coefficients, block, is_smoothed)
                 products.weight_gradient(block, states, for_weight[classes], adds=part.start > 0)
                 if ones is not None:
                     products.weight_gradient(block, ones, for_bias[classes], adds=part.start > 0)
@@ -115,14 +131,19 @@ class SweepsInGemm:
             del states, work, total
         return for_hidden, for_weight, None if for_bias is None else for_bias[:, :1]
 
-    def _exponentials(self, part: slice, statistics: Tensor, out: Tensor | None) -> tuple[Tensor, RowWork, Tensor]:
+    def _exponentials(
+        self, part: slice, statistics: Tensor, out: Tensor | None, adapter: Any
+    ) -> tuple[Tensor, RowWork, Tensor]:
         """Runs the first GEMM of some rows. Returns their hidden states, their other kernels, and their sums."""
         hidden, index = self._head.hidden, self._rows.index
         gathers = index is not None and hidden.is_contiguous()
         states = hidden.new_empty(part.stop - part.start, hidden.shape[-1]) if gathers else self._states(part)
         work = self._work(states, part)
-        overflowed = work.start(statistics, hidden, index, part.start) if gathers else work.start(statistics, states)
-        return states, work, self._product(states, part).exponentials(statistics, overflowed, out)
+        overflowed = work.start(statistics, adapter, *((hidden, index, part.start) if gathers else (states,)))
+        sums, extras = self._product(states, adapter, part).exponentials(statistics, overflowed, out, self._asked)
+        if any(self._asked):
+            self._extras.append(epilogue.of_whole_rows(extras))
+        return states, work, sums
 
     def _for_cross_entropy(self, upstream: Tensor | float) -> Tensor | float:
         """A log-probability is a negative cross-entropy. A row whose weight is 0 has a gradient of exactly 0."""
@@ -135,19 +156,9 @@ class SweepsInGemm:
         return upstream * -weights.float()
 
     def _as_asked(self, losses: Tensor, statistics: Tensor) -> Tensor:
-        """Returns a readout's columns. Those before its values are for the walks that read logits."""
-        task = self._task
-        if not isinstance(task, Readout):
+        if not isinstance(self._task, Readout):
             return losses
-        columns = losses.new_zeros(len(losses), task.columns)
-        for column, each in zip(columns.unbind(1)[FIRST_VALUE_COLUMN:], task.statistics, strict=True):
-            if each.name == "logsumexp":
-                shift = statistics[:, SHIFT]
-                torch.where(shift == torch.inf, shift, shift + statistics[:, TOTAL].log(), out=column)
-            elif each.name == "logit":
-                column.copy_(statistics[:, LOGIT])
-            else:
-                column.sub_(losses)
+        columns = epilogue.columns(self._task, losses, statistics, self._extras)
         return columns if self._valid is None else columns.masked_fill_(~self._valid[:, None], 0)
 
     def _states(self, part: slice) -> Tensor:
@@ -156,15 +167,16 @@ class SweepsInGemm:
     def _vector(self, values: Tensor | None) -> Any:
         return None if values is None else readable(self._rows.of(values))
 
-    def _work(self, states: Tensor, part: slice) -> RowWork:
+    def _work(self, states: Tensor, part: slice, weight: Tensor | None = None) -> RowWork:
         others = [cut(each, part) for each in (self._label_weights, self._valid, self._active)]
         targets = Targets(self._labels_from(part), *others)
-        return RowWork(states, self._head.weight, self._bias, targets, self._task.scaling, self._smoothing)
+        weight = self._head.weight if weight is None else weight
+        return RowWork(states, weight, self._bias, targets, self._task.scaling, self._smoothing)
 
-    def _product(self, states: Tensor, part: slice, classes: slice | None = None) -> Product:
+    def _product(self, states: Tensor, adapter: Any, part: slice, classes: slice | None = None) -> Product:
         classes = classes or slice(0, self._head.weight.shape[0])
         weight, bias = cut(self._head.weight, classes), cut(self._bias, classes)
-        return Product(states, weight, bias, self._labels_from(part), self._task.scaling, classes.start)
+        return Product(states, weight, bias, adapter, self._labels_from(part), self._task.scaling, classes.start)
 
     def _labels_from(self, part: slice) -> Tensor:
         """A kernel needs only their start."""

@@ -16,11 +16,11 @@ from torch import Tensor
 
 from thunder_lossfuse import _kernels
 from thunder_lossfuse._chunked import plan
-from thunder_lossfuse._chunked.choice import sweeps_for
+from thunder_lossfuse._chunked.choice import sweeps_for, without_idle_statistics
 from thunder_lossfuse._chunked.plan import naming_the_budget
 from thunder_lossfuse._chunked.products import pieces
 from thunder_lossfuse._chunked.rows import Rows, counted, gradient_rows, unweighted_rows, valid_mask, valid_rows
-from thunder_lossfuse._chunked.sweeps import Gradients
+from thunder_lossfuse._chunked.sweeps import Gradients, Sweeps
 from thunder_lossfuse._core import ownership
 from thunder_lossfuse._core.tasks import ChunkedTask, CrossEntropy, Head, Readout, Shape, compute_dtype, with_head
 from thunder_lossfuse._core.tensors import cast
@@ -36,16 +36,16 @@ def as_prepared(task: ChunkedTask, operand_dtype: torch.dtype) -> Head:
     wanted = task.logits.gradient_dtypes
     wide = tuple([dtype and compute_dtype(dtype) for dtype in wanted])
     if not task.sums:
-        return task.logits.with_dtypes((wide[0] if _has_one_upstream(task) else None, None, None))
-    # fp16 lacks the range for a gradient whose loss scale is still unknown. The bias's is small, so it is rounded once.
-    return task.logits.with_dtypes(wide if operand_dtype is torch.float16 else (*wanted[:2], wide[2]))
+        return task.logits.with_dtypes((wide[0] if _has_one_upstream(task) else None, *[None] * len(wide[1:])))
+    # fp16 lacks the range for a gradient whose loss scale is still unknown. The small ones are rounded once.
+    return task.logits.with_dtypes(wide if operand_dtype is torch.float16 else (*wanted[:2], *wide[2:]))
 
 
 def _has_one_upstream(task: ChunkedTask) -> bool:
     """Whether each row's gradient is a multiple of one number."""
     if isinstance(task, CrossEntropy):
         return True
-    return [(each.weight, each.slope) for each in task.statistics if each.has_gradient] == [(0, None)]
+    return [(each.weight, each.slope, each.width) for each in task.statistics if each.has_gradient] == [(0, None, None)]
 
 
 def for_preparing(task: ChunkedTask) -> ChunkedTask | None:
@@ -77,7 +77,7 @@ def link_shape(task: ChunkedTask) -> Shape:
 
 @naming_the_budget
 def forward(task: ChunkedTask, keeps_gradients: bool = True) -> tuple[Any, ...]:
-    """Returns the result, a link to the backward pass, and the three prepared gradients or placeholders for them.
+    """Returns the result, a link to the backward pass, and the prepared gradients or placeholders for them.
 
     A sum's link is a scale: the backward pass multiplies the gradients by it and by the upstream gradient. Any other
     has room for each row's statistics. Without `keeps_gradients` the gradients are the caller's to multiply.
@@ -98,7 +98,7 @@ def forward(task: ChunkedTask, keeps_gradients: bool = True) -> tuple[Any, ...]:
         receipt.is_prepared, receipt.is_read_only = keeps_gradients, is_captured(gradient_scale.get_device())
         link = gradient_scale if task.sums else None
     else:
-        sweeps = sweeps_for(preparing or task, rows)
+        sweeps = sweeps_for(preparing or task, rows, waits=not (preparing or task.sums))
         losses, prepared = sweeps.losses(), as_prepared(task, head.hidden.dtype).gradients(_placeholder)
         if sweeps.statistics is not None and head.gradient_dtypes[1] and not task.sums:
             link, receipt.has_statistics = rows.spread(sweeps.statistics, head.shape[:-1]), True
@@ -117,15 +117,19 @@ def forward(task: ChunkedTask, keeps_gradients: bool = True) -> tuple[Any, ...]:
 
 
 @naming_the_budget
-def statistics(task: Readout) -> Tensor:
-    """Returns all the columns of a readout's statistics, and leaves nothing for a backward pass."""
-    rows = valid_rows(task)
-    return rows.spread(_without_gradient(task, rows), task.logits.shape[:-1])
+def statistics(task: Any) -> Tensor:
+    """Returns all the columns of a readout's statistics, and leaves nothing for a backward pass.
+
+    Beside an argmax, the first columns have the maxima and the sums.
+    """
+    rows, task = valid_rows(task), with_head(task, task.logits.frozen())
+    has_argmax = any(each.name == "argmax" for each in task.statistics)
+    return rows.spread((Sweeps if has_argmax else sweeps_for)(task, rows).losses(), task.logits.shape[:-1])
 
 
 def _without_gradient(task: Readout, rows: Rows) -> Tensor:
     """Plans for no gradient, so that it fits the budget while other rows' gradients are held."""
-    return sweeps_for(replace(task, logits=task.logits.with_gradients([False] * 3)), rows).losses()
+    return sweeps_for(replace(task, logits=task.logits.frozen()), rows).losses()
 
 
 @naming_the_budget
@@ -144,7 +148,9 @@ def backward(task: ChunkedTask, upstream: Tensor | None, link: Tensor, prepared:
         if not receipt.is_prepared:
             rows = valid_rows(task, receipt.valid_count)
             prepared = _prepare(counted(preparing, rows), rows)[2]
-        return _row_by_row(task, task.weights[0] if isinstance(task, Readout) else upstream, prepared[0]), None, None
+        for_hidden = _row_by_row(task, task.weights[0] if isinstance(task, Readout) else upstream, prepared[0])
+        return for_hidden, *[None] * len(prepared[1:])
+    task = without_idle_statistics(task)
     rows = gradient_rows(task, None if isinstance(task, Readout) else receipt.valid_count)
     task = counted(task, rows)
     upstream = _divided(upstream, task)

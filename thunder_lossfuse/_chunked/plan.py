@@ -81,7 +81,7 @@ def teacher_rows(head: Head, size: int) -> int:
     return size if head.budget else _evenly(size, math.ceil(most))
 
 
-def chunks(head: Head, rows: Rows, teacher: Tensor | None, in_gemm: bool = False) -> Chunks:
+def chunks(head: Head, rows: Rows, teacher: Tensor | None, in_gemm: bool = False, extras: int = 0) -> Chunks:
     """Plans chunks of whole rows. If the weight gradient's sum does not fit beside them, blocks must make it."""
     dtype, budget, count = head.gradient_dtypes[1], head.budget, rows.count
     sum_dtype, default = dtype and compute_dtype(dtype), _DEFAULT_ROWS[head.device.type]
@@ -92,7 +92,7 @@ def chunks(head: Head, rows: Rows, teacher: Tensor | None, in_gemm: bool = False
 
     logit_bytes, state_bytes = _bytes(head, rows, head.gradient_dtypes[0], teacher)
     if in_gemm:  # beside the states are their scaled copy, and then their gradient in fp32
-        state_bytes = _sums_bytes(head, rows) + 4 * head.hidden.shape[-1]
+        state_bytes = _sums_bytes(head, rows, extras) + 4 * head.hidden.shape[-1]
     row_bytes = padded(head.shape[-1]) * logit_bytes + state_bytes
     size = budget // row_bytes
     if dtype is None or count <= _MOST_NARROW_CHUNKS * size:
@@ -118,10 +118,10 @@ def blocks(head: Head, rows: Rows, teacher: Tensor | None) -> Blocks:
     return Blocks(size, min(max(classes, _LINE), padded(head.shape[-1])), sum_dtype)
 
 
-def rows_without_logits(head: Head, rows: Rows) -> int:
+def rows_without_logits(head: Head, rows: Rows, extras: int) -> int:
     """Says how many rows a GEMM takes at once if it keeps only their sums of exponentials."""
     default = _ROWS_OF_BLOCKS * _DEFAULT_ROWS[head.device.type]
-    return _evenly(rows.count, min(default, head.budget // _sums_bytes(head, rows)) if head.budget else default)
+    return _evenly(rows.count, min(default, head.budget // _sums_bytes(head, rows, extras)) if head.budget else default)
 
 
 def blocks_in_gemm(head: Head, rows: Rows) -> Blocks | None:
@@ -148,10 +148,10 @@ def _whole_tiles(classes: int, most: int) -> int:
     return math.ceil(tiles / math.ceil(tiles / max(1, most // TILE_CLASSES))) * TILE_CLASSES
 
 
-def _sums_bytes(head: Head, rows: Rows) -> int:
-    """A row holds a sum for each tile of classes, and perhaps a copy of its hidden state."""
+def _sums_bytes(head: Head, rows: Rows, extras: int) -> int:
+    """A row holds a sum and some extras for each tile of classes, and perhaps a copy of its hidden state."""
     classes, width = head.weight.shape
-    return 4 * -(-classes // TILE_CLASSES) + width * head.hidden.itemsize * rows.are_copied(head.hidden)
+    return 4 * (1 + extras) * -(-classes // TILE_CLASSES) + width * head.hidden.itemsize * rows.are_copied(head.hidden)
 
 
 def parts(count: int, size: int) -> list[slice]:

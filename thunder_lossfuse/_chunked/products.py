@@ -15,8 +15,15 @@ _FEWEST_TO_SPLIT = 32  # classes; of fewer, the odd ones are so large a part of 
 
 
 def logits(
-    states: Tensor, weight: Tensor, bias: Tensor | None, rounding: torch.dtype | None, out: Tensor, bias_apart: bool
+    states: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    rounding: torch.dtype | None,
+    out: Tensor,
+    bias_apart: bool,
+    adapter: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
+    """An adapter's weight lacks any padding that the other has."""
     for columns, own_weight, own_bias in _by_classes(out, weight, bias):
         if bias is None or bias_apart:
             torch.mm(states, own_weight.T, out=columns)
@@ -24,6 +31,9 @@ def logits(
             torch.addmm(own_bias, states, own_weight.T, out=columns)
     if bias is not None and bias_apart:
         out += bias
+    if adapter:
+        for columns, own_weight in _by_classes(out[:, : len(adapter[1])], adapter[1]):
+            torch.addmm(columns, adapter[0], own_weight.T, out=columns)
     return out if rounding is None else out.copy_(out.to(rounding))
 
 

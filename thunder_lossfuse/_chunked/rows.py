@@ -14,7 +14,7 @@ from thunder_lossfuse._core.tasks import ChunkedTask, CrossEntropy, Head, Readou
 from thunder_lossfuse._kernels import is_captured, readable
 
 _LEAST_WORK_FOR_A_SYNC = 2**32  # N·V·H; three such GEMMs take an H100 about 40 µs
-_VECTORS = {CrossEntropy: ("label", "label_weight", "valid"), Readout: ("labels", "weights", "valid")}
+_VECTORS = {CrossEntropy: ("label", "label_weight", "valid"), Readout: ("labels", "weights", "constants", "valid")}
 _Task = TypeVar("_Task", bound=ChunkedTask)
 _ALL = slice(None)
 
@@ -40,8 +40,10 @@ class Rows:
     labels: Tensor | None = None  # of a cross-entropy, if the selection has gathered them
     has_ignored: bool = False  # so that the kernels must mask them
 
-    def of(self, values: Tensor) -> Tensor:
-        """Picks the values of the rows that take part from a tensor in the labels' shape."""
+    def of(self, values: Tensor, row_dims: int | None = None) -> Tensor:
+        """Picks the values of the rows that take part. With more than `row_dims` dimensions, a row has several."""
+        if row_dims is not None and values.ndim > row_dims:
+            return self.among(values.reshape(-1, values.shape[-1]))
         return self.among(values if values.ndim == 1 else values.reshape(-1))
 
     def among(self, values: Tensor) -> Tensor:
@@ -107,7 +109,8 @@ def unweighted_rows(task: Readout, weighted: Rows) -> Rows | None:
 
 
 def _is_weighted(task: Readout) -> Tensor:
-    is_weighted = reduce(torch.logical_or, (weights != 0 for weights in task.weights))
+    masks = ((each != 0).any(-1) if each.ndim == task.logits.hidden.ndim else each != 0 for each in task.weights)
+    is_weighted = reduce(torch.logical_or, masks)
     return is_weighted if task.valid is None else is_weighted & task.valid
 
 

@@ -1,7 +1,8 @@
 """The walks over the logits: by chunks of rows, and, under a small budget, again by blocks of classes."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from types import ModuleType
 from typing import Any
 
@@ -9,12 +10,13 @@ import torch
 from torch import Tensor
 
 from thunder_lossfuse import _kernels
-from thunder_lossfuse._chunked import in_torch, plan, products
+from thunder_lossfuse._chunked import in_torch, picks, plan, products
 from thunder_lossfuse._chunked.rows import Rows, with_vectors
 from thunder_lossfuse._core.tasks import ChunkedTask, CrossEntropy, Head, Readout, Shape, compute_dtype
+from thunder_lossfuse._core.tensors import cast
 from thunder_lossfuse._kernels.head import BIAS_COLUMNS
 
-Gradients = tuple[Any, ...]  # of the hidden states, the weight and the bias; each a tensor or None
+Gradients = tuple[Any, ...]  # of a head's operands; each a tensor or None
 _Parameters = tuple[Tensor, Tensor | None]  # a weight and a bias
 
 
@@ -36,7 +38,14 @@ class TeacherLogits:
         states, weight = self._rows.states(teacher.hidden, part), teacher.weight[classes]
         bias = None if teacher.bias is None else teacher.bias[classes]
         out = plan.part_of(self._buffer, len(states), len(weight))
-        return products.logits(states, weight, bias, teacher.rounding, out, self._bias_apart)
+        adapter = adapter_of(teacher, self._rows, part, classes)
+        return products.logits(states, weight, bias, teacher.rounding, out, self._bias_apart, adapter)
+
+
+def adapter_of(head: Head, rows: Rows, part: slice, classes: slice = slice(None)) -> tuple[Tensor, Tensor] | None:
+    if head.adapter_hidden is None or head.adapter_weight is None:
+        return None
+    return rows.states(head.adapter_hidden, part), head.adapter_weight[classes]
 
 
 class Sweeps:
@@ -66,7 +75,7 @@ class Sweeps:
         task, valid = self._given, self._given.valid if self._rows.has_ignored else None
         if isinstance(task, CrossEntropy):
             task = replace(task, dims=(1,), dtype=compute_dtype(task.dtype), divisor=None)
-        return with_vectors(replace(task, valid=valid), self._rows.of)
+        return with_vectors(replace(task, valid=valid), partial(self._rows.of, row_dims=self._head.hidden.ndim - 1))
 
     def losses(self) -> Tensor:
         """Returns each row's loss. The chunks are those of `gradients`, so the bits are too."""
@@ -85,29 +94,30 @@ class Sweeps:
         if not rows.count:
             return self.losses(), head.gradients(lambda operand, dtype: operand.new_zeros(operand.shape, dtype=dtype))
         chunks = plan.chunks(head, rows, self._teacher)
-        _, weight_dtype, bias_dtype = head.gradient_dtypes
-        for_hidden, for_weight, for_bias = empty_sums(head, rows, chunks.sum_dtype)
-        losses, *for_blocks = self._by_rows(chunks.rows, upstream, (for_hidden, for_weight, for_bias))
+        _, weight_dtype, bias_dtype, *_ = head.gradient_dtypes
+        for_hidden, for_weight, for_bias, *for_adapter = empty_sums(head, rows, chunks.sum_dtype)
+        losses, *for_blocks = self._by_rows(chunks.rows, upstream, (for_hidden, for_weight, for_bias, *for_adapter))
         if weight_dtype:
             for_weight = self._by_classes(upstream, *for_blocks) if for_weight is None else for_weight.to(weight_dtype)
-        return losses, (for_hidden, for_weight, None if for_bias is None else for_bias[:, 0].to(bias_dtype, copy=True))
+        for_bias = None if for_bias is None else for_bias[:, 0].to(bias_dtype, copy=True)
+        return losses, (for_hidden, for_weight, for_bias, *rounded_for_adapter(head, for_adapter))
 
     def _by_rows(self, size: int, upstream: Tensor | None, gradients: Gradients) -> list[Tensor]:
-        """Returns each row's loss and, if `_by_classes` must follow, its statistics and the gradient at its label."""
+        """Returns each row's loss and, if `_by_classes` must follow, its statistics, labels and gradient at those."""
         head, rows, classes = self._head, self._rows, self._head.shape[-1]
-        for_hidden, for_weight, for_bias = gradients
+        for_hidden, for_weight, for_bias, for_adapter_hidden, for_adapter_weight = (*gradients, None, None)[:5]
         blocks_follow = upstream is not None and head.gradient_dtypes[1] is not None and for_weight is None
         buffer = self._new((plan.buffer_rows(head, rows, size), plan.padded(classes)), head.hidden.dtype)
         step = size if self._teacher is None else plan.teacher_rows(head, size)
         teacher, found = TeacherLogits(self._teacher, rows, (step, buffer.shape[1]), head.budget), []
         for part in plan.parts(rows.count, size):
-            states = rows.states(head.hidden, part)
-            chunk = self._logits(states, self._parameters, classes, buffer)
+            states, adapter = rows.states(head.hidden, part), adapter_of(head, rows, part)
+            chunk = self._logits(states, self._parameters, adapter, classes, buffer)
             for inner in plan.parts(len(chunk), step):
                 among_all = slice(part.start + inner.start, part.start + inner.stop)
                 task = _for_rows(self._task, chunk[inner], among_all, teacher, slice(classes))
                 losses, stats = self._visit(task, among_all, upstream)
-                found.append((losses, stats, _at_labels(task)) if blocks_follow else (losses,))
+                found.append((losses, stats, *_at_labels(task, stats)) if blocks_follow else (losses,))
                 del task
             if for_weight is not None:
                 products.weight_gradient(chunk, states, for_weight, adds=part.start > 0)
@@ -116,55 +126,62 @@ class Sweeps:
                 ones = chunk.new_ones(len(chunk), BIAS_COLUMNS)
                 products.weight_gradient(chunk, ones, for_bias, adds=part.start > 0)
             if for_hidden is not None:
-                self._write_states_gradient(chunk, part, for_hidden.view(-1, for_hidden.shape[-1]))
+                self._write_states_gradient(chunk, head.weight, part, for_hidden)
+            if adapter and for_adapter_hidden is not None:
+                self._write_states_gradient(chunk, adapter[1], part, for_adapter_hidden)
+            if adapter and for_adapter_weight is not None:
+                products.weight_gradient(chunk, adapter[0], for_adapter_weight, adds=part.start > 0)
         return [each[0] if len(each) == 1 else torch.cat(each) for each in zip(*found, strict=True)]
 
-    def _logits(self, states: Tensor, parameters: _Parameters, classes: int, buffer: Tensor) -> Tensor:
+    def _logits(self, states: Tensor, parameters: _Parameters, adapter: Any, classes: int, buffer: Tensor) -> Tensor:
         """Computes the logits of the first `classes`. Any other rows of the weight are padding."""
         weight, bias = parameters
         out = plan.part_of(buffer, len(states), len(weight))
-        products.logits(states, weight, bias, self._head.rounding, out, self._bias_apart)
+        products.logits(states, weight, bias, self._head.rounding, out, self._bias_apart, adapter)
         return out if classes == len(weight) else out[:, :classes]
 
     def _visit(self, task: ChunkedTask, part: slice, upstream: Tensor | None) -> tuple[Tensor, Tensor]:
         if self._stats is None or upstream is None:
-            return self._steps.of_chunk(task, None if upstream is None else upstream[part])
+            of_chunk = partial(picks.of_chunk, self._steps) if picks.are_in(task) else self._steps.of_chunk
+            return of_chunk(task, None if upstream is None else upstream[part])
         self._steps.of_block(task, self._stats[part], upstream[part])
         return self._stats[part], self._stats[part]
 
-    def _write_states_gradient(self, chunk: Tensor, part: slice, gradient: Tensor) -> None:
-        weight, index = self._head.weight, self._rows.index
+    def _write_states_gradient(self, chunk: Tensor, weight: Tensor, part: slice, gradient: Tensor) -> None:
+        index, gradient = self._rows.index, gradient.view(-1, gradient.shape[-1])
         if index is None:
             products.states_gradient(chunk, weight, gradient[part])
         else:
             packed = gradient.new_empty(len(chunk), weight.shape[1])
             gradient.index_copy_(0, index[part], products.states_gradient(chunk, weight, packed))
 
-    def _by_classes(self, upstream: Tensor, stats: Tensor, at_labels: Tensor) -> Tensor:
+    def _by_classes(self, upstream: Tensor, stats: Tensor, labels: Tensor, at_labels: Tensor) -> Tensor:
         """Computes the weight gradient from logits that are made again, so that only a block's sum need be in fp32."""
         head, rows = self._head, self._rows
         blocks, dtype = plan.blocks(head, rows, self._teacher), head.gradient_dtypes[1]
         assert dtype is not None
         gradient = self._new(head.weight.shape, dtype)
-        buffer = self._new((blocks.rows, blocks.classes), head.hidden.dtype)
-        teacher = TeacherLogits(self._teacher, rows, buffer.shape, head.budget)
+        spare = blocks.rows * blocks.classes  # the element that takes the labels outside a block
+        buffer = self._new((spare + 1,), head.hidden.dtype)
+        teacher = TeacherLogits(self._teacher, rows, (blocks.rows, blocks.classes), head.budget)
+        task = picks.narrowed(self._task, head.shape[-1]) if picks.are_in(self._task) else self._task
         sums = None if blocks.sum_dtype is dtype else self._new(gradient[: blocks.classes].shape, blocks.sum_dtype)
+        narrow = stats[:, : task.columns].contiguous() if isinstance(task, Readout) else stats
         # Small blocks wait for the host, so the inner loop does only what depends on both its rows and its classes.
-        parts = [(part, stats[part], upstream[part]) for part in plan.parts(rows.count, blocks.rows)]
-        labels = list(zip(_labels(self._task, upstream).T[..., None], at_labels.T[..., None], strict=True))
+        parts = [(part, narrow[part], upstream[part]) for part in plan.parts(rows.count, blocks.rows)]
+        in_block = torch.arange(rows.count, device=labels.device).unsqueeze(1) % blocks.rows
         for classes in plan.parts(len(gradient), blocks.classes):
             width = classes.stop - classes.start
-            of_classes, parameters = _for_classes(self._task, classes), _padded_part(self._parameters, classes)
-            at_columns = [(*_columns(label, classes), value) for label, value in labels]
+            of_classes, parameters = _for_classes(task, classes), _padded_part(self._parameters, classes)
+            is_inside = (labels >= classes.start) & (labels < classes.stop)
+            places = (in_block * plan.padded(width) + (labels - classes.start)).where(is_inside, spare)
             total = gradient[classes] if sums is None else sums[:width]
             for part, part_stats, part_upstream in parts:
                 states = rows.states(head.hidden, part)
-                block = self._logits(states, parameters, width, buffer)
+                block = self._logits(states, parameters, adapter_of(head, rows, part, classes), width, buffer)
                 self._steps.of_block(_for_rows(of_classes, block, part, teacher, classes), part_stats, part_upstream)
                 # From the first walk: softmax - 1 cancels, and a GEMM of another shape may round the logit otherwise.
-                for column, is_inside, value in at_columns:
-                    at = column[part]
-                    block.scatter_(1, at, value[part].where(is_inside[part], block.gather(1, at)))
+                buffer.index_put_((places[part],), at_labels[part])
                 products.weight_gradient(block, states, total, adds=part.start > 0)
                 del states
             if sums is not None:
@@ -177,7 +194,7 @@ class Sweeps:
 
 def empty_sums(head: Head, rows: Rows, sum_dtype: torch.dtype | None) -> Gradients:
     """Allocates what the GEMMs write for each gradient."""
-    new, (hidden_dtype, _, bias_dtype) = head.hidden.new_empty, head.gradient_dtypes
+    new, (hidden_dtype, _, bias_dtype, *adapter_dtypes) = head.hidden.new_empty, head.gradient_dtypes
     for_hidden = for_weight = for_bias = None
     if hidden_dtype:
         for_hidden = (new if rows.index is None else head.hidden.new_zeros)(head.hidden.shape, dtype=hidden_dtype)
@@ -185,7 +202,15 @@ def empty_sums(head: Head, rows: Rows, sum_dtype: torch.dtype | None) -> Gradien
         for_weight = new(head.weight.shape, dtype=sum_dtype)
     if bias_dtype:  # as the weight gradient for states of ones: torch's column sum takes memory of its own
         for_bias = new((head.shape[-1], BIAS_COLUMNS), dtype=compute_dtype(bias_dtype))
-    return for_hidden, for_weight, for_bias
+    if head.adapter_hidden is None or head.adapter_weight is None:
+        return for_hidden, for_weight, for_bias
+    for_states = adapter_dtypes[0] and head.hidden.new_zeros(head.adapter_hidden.shape, dtype=adapter_dtypes[0])
+    for_adapter = adapter_dtypes[1] and new(head.adapter_weight.shape, dtype=compute_dtype(adapter_dtypes[1]))
+    return for_hidden, for_weight, for_bias, for_states, for_adapter
+
+
+def rounded_for_adapter(head: Head, sums: Sequence[Tensor | None]) -> Gradients:
+    return tuple([dtype and cast(each, dtype) for each, dtype in zip(sums, head.gradient_dtypes[3:], strict=True)])
 
 
 def _padded(operand: Tensor) -> Tensor:
@@ -201,13 +226,6 @@ def _padded_part(parameters: _Parameters, classes: slice) -> _Parameters:
     return weight[with_padding], None if bias is None else bias[with_padding]
 
 
-def _columns(labels: Tensor, classes: slice) -> tuple[Tensor, Tensor]:
-    """Returns each label's nearest column among `classes`, and whether that is the label's own."""
-    offsets = labels - classes.start
-    columns = offsets.clamp(0, classes.stop - classes.start - 1)
-    return columns, columns == offsets
-
-
 def _for_rows(task: ChunkedTask, logits: Tensor, part: slice, teacher: TeacherLogits, classes: slice) -> ChunkedTask:
     task = replace(with_vectors(task, lambda values: values[part]), logits=logits)
     return replace(task, teacher=teacher.of(part, classes)) if isinstance(task, Readout) else task
@@ -220,11 +238,9 @@ def _for_classes(task: ChunkedTask, classes: slice) -> ChunkedTask:
     return replace(task, label=None, label_weight=None)
 
 
-def _labels(task: ChunkedTask, like: Tensor) -> Tensor:
-    """Returns the task's labels as a matrix with a row for each row of `like`."""
-    labels: Any = task.labels if isinstance(task, Readout) else (task.label,)
-    return torch.stack(labels, 1) if labels else like.new_empty(len(like), 0, dtype=torch.int64)
-
-
-def _at_labels(task: ChunkedTask) -> Tensor:
-    return task.logits.gather(1, _labels(task, task.logits).clamp(0, task.logits.shape[1] - 1))
+def _at_labels(task: ChunkedTask, stats: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns all the labels of each row, and what the chunk holds there."""
+    chunk = task.logits
+    given: Any = task.with_upstreams((), task.results(stats)).labels if isinstance(task, Readout) else (task.label,)
+    labels = torch.column_stack(given) if given else chunk.new_empty(len(chunk), 0, dtype=torch.int64)
+    return labels, chunk.gather(1, labels.clamp(0, chunk.shape[1] - 1))

@@ -9,6 +9,9 @@ from collections.abc import Callable, Sequence
 from thunder_lossfuse._core import tasks
 from thunder_lossfuse._core.tasks import UNSCALED, Readout, Scaling, Statistic, Tensor
 
+# With its upstream gradient, its value and, of a mixture m, its overlap Σ p·b·q / m.
+_Trained = tuple[Statistic, Tensor, Tensor, Tensor | None]
+
 
 def scaled(raw_logits: Tensor, scaling: Scaling, tanh: Callable[[Tensor], Tensor] = lambda each: each.tanh()) -> Tensor:
     logits = raw_logits if scaling.scale == 1 else raw_logits * scaling.scale
@@ -24,12 +27,28 @@ def through_scaling(gradient: Tensor, logits: Tensor, scaling: Scaling) -> Tenso
     return gradient if scaling.scale == 1 else gradient * scaling.scale
 
 
-class _Softmax:
-    """Each pass widens the logits afresh, or Thunder would save them wide."""
+def _constant(task: Readout, place: int) -> Tensor:
+    return task.constants[place].to(task.dtype).unsqueeze(-1)
 
-    def __init__(self, raw_logits: Tensor, scaling: Scaling, task: Readout, stats: Sequence[Tensor] = ()) -> None:
-        self.scaling = scaling
-        self.logits = logits = scaled(raw_logits.to(task.dtype), scaling)
+
+class Scaled:
+    """One of a readout's three logits. Each pass widens them afresh, or Thunder would save them wide."""
+
+    def __init__(self, raw_logits: Tensor, task: Readout, which: int) -> None:
+        self._scaling, place = task.scalings[which], task.row_scales[which]
+        self._row_scale = None if place is None else _constant(task, place)
+        self.before_row_scale = scaled(raw_logits.to(task.dtype), self._scaling)
+        self.logits = self.before_row_scale if place is None else self.before_row_scale * self._row_scale + 0.0
+
+    def for_raw_logits(self, gradient: Tensor) -> Tensor:
+        gradient = gradient if self._row_scale is None else gradient * self._row_scale
+        return through_scaling(gradient, self.before_row_scale, self._scaling)
+
+
+class _Softmax(Scaled):
+    def __init__(self, raw_logits: Tensor, task: Readout, which: int, stats: Sequence[Tensor] = ()) -> None:
+        super().__init__(raw_logits, task, which)
+        logits = self.logits
         self.largest = stats[0] if stats else logits.amax(-1, True)
         self.is_undefined = self.largest.abs() == math.inf
         self.shift = self.largest.masked_fill(self.is_undefined, 0.0)
@@ -39,11 +58,14 @@ class _Softmax:
     def softmax_times(self, factor: Tensor) -> Tensor:
         return (self.logits - self.largest).exp() * (factor / self.total)
 
+    def log_softmax(self) -> Tensor:
+        return (self.logits - self.shift) - self.log_total
+
 
 def _softmaxes(task: Readout, stats: Sequence[Tensor] = ()) -> dict[int, _Softmax]:
-    given = (task.logits, task.scaling), (task.logits, task.second_scaling), (task.teacher, task.teacher_scaling)
+    given = zip((task.logits, task.logits, task.teacher), task.scalings, strict=True)
     return {
-        place: _Softmax(logits, scaling, task, stats[2 * place : 2 * place + 2])
+        place: _Softmax(logits, task, place, stats[2 * place : 2 * place + 2])
         for place, (logits, scaling) in enumerate(given)
         if logits is not None and scaling is not None
     }
@@ -54,6 +76,17 @@ def _log_ratio(statistic: Statistic, log_p: Tensor, log_q: Tensor) -> Tensor:
     if statistic.name == "cross_entropy":
         return -log_q
     return (log_p if statistic.name == "divergence" else log_p.masked_fill(log_p == -math.inf, 0.0)) - log_q
+
+
+def _in_mixture(statistic: Statistic, task: Readout, softmaxes: dict[int, _Softmax]) -> tuple[Tensor, Tensor]:
+    """Returns log p - log m and b·q / m for m = a·p + b·q, and zeros where p is 0."""
+    assert statistic.mixture and statistic.q is not None
+    log_p, log_q = softmaxes[statistic.p].log_softmax(), softmaxes[statistic.q].log_softmax()
+    log_a, log_b = (_constant(task, place) for place in statistic.mixture)
+    odds = (log_q + log_b) - (log_p + log_a)
+    larger = (log_q + log_b - log_p).maximum(log_a.expand(odds.shape))
+    ratio, share = -larger - (-odds.abs()).exp().log1p(), 1 / ((-odds).exp() + 1)
+    return ratio.masked_fill(log_p == -math.inf, 0.0), share.masked_fill(log_p == -math.inf, 0.0)
 
 
 def _weighted(task: Readout, values: Tensor) -> Tensor:
@@ -74,6 +107,8 @@ def _value(
         logit = p.logits.masked_fill((positions != label) | (p.logits > p.largest), 0.0).sum(-1, True)
         logit = logit.masked_fill((label < 0) | (label >= positions.shape[0]), math.nan)
         return logit if statistic.name == "logit" else (logit - p.shift) - p.log_total
+    if statistic.mixture:
+        return (p.softmax_times(1.0) * _in_mixture(statistic, task, softmaxes)[0]).sum(-1, True)
     shifted = p.logits - p.shift
     if statistic.q is None:
         return _weighted(task, shifted).sum(-1, True) - mass * p.log_total
@@ -91,10 +126,18 @@ def row_stats(task: Readout, positions: Tensor) -> list[Tensor]:
         stats[2 * place : 2 * place + 2] = p.largest, p.total
     mass = positions.shape[0] if task.class_weights is None else task.class_weights.to(task.dtype).sum()
     stats[tasks.MASS_COLUMN] = zeros + mass
-    values = [_value(statistic, task, softmaxes, positions, mass) for statistic in task.statistics]
-    return stats + [
-        value if task.valid is None else value.masked_fill(~task.valid.unsqueeze(-1), 0) for value in values
-    ]
+    values, overlaps = [], []
+    for each in task.statistics:
+        value, overlap = _value(each, task, softmaxes, positions, mass), zeros
+        if each.mixture:
+            overlap = (softmaxes[each.p].softmax_times(1.0) * _in_mixture(each, task, softmaxes)[1]).sum(-1, True)
+        if each.tangent is not None:
+            trained = each, zeros + 1, value, overlap
+            slopes = _by_softmax(task, softmaxes, positions, mass, [trained]).get(each.tangent, zeros)
+            value = (slopes * softmaxes[each.tangent].before_row_scale).masked_fill(slopes == 0, 0.0).sum(-1, True)
+        values.append(value if task.valid is None else value.masked_fill(~task.valid.unsqueeze(-1), 0))
+        overlaps.append(overlap)
+    return (stats + values + overlaps)[: task.narrow_columns]
 
 
 def _upstream(statistic: Statistic, task: Readout, softmaxes: dict[int, _Softmax], value: Tensor) -> Tensor:
@@ -111,41 +154,55 @@ def _upstream(statistic: Statistic, task: Readout, softmaxes: dict[int, _Softmax
 
 def gradient(task: Readout, positions: Tensor, stats: Sequence[Tensor], factor: Tensor | None) -> Tensor:
     """Returns the logits' gradient for the task's weights times `factor`. It is not yet rounded."""
-    softmaxes = _softmaxes(task, stats)
+    softmaxes, values, trained = _softmaxes(task, stats), stats[tasks.FIRST_VALUE_COLUMN :], []
+    is_idle: Tensor = True
+    for place, statistic in enumerate(task.statistics):
+        if statistic.has_gradient:
+            upstream = _upstream(statistic, task, softmaxes, values[place])
+            is_zero = upstream == 0
+            is_idle = is_zero & is_idle
+            upstream = upstream if factor is None else (upstream * factor).masked_fill(is_zero, 0.0)
+            overlap = values[len(task.statistics) + place] if statistic.mixture else None
+            trained.append((statistic, upstream, values[place], overlap))
+    found = _by_softmax(task, softmaxes, positions, stats[tasks.MASS_COLUMN], trained)
+    parts = [softmaxes[place].for_raw_logits(each) for place, each in found.items() if place != tasks.TEACHER]
+    is_idle = is_idle if task.valid is None else is_idle | ~task.valid.unsqueeze(-1)
+    return _total(parts or [softmaxes[0].softmax_times(0.0)]).masked_fill(is_idle, 0.0)
+
+
+def _by_softmax(
+    task: Readout, softmaxes: dict[int, _Softmax], positions: Tensor, mass: Tensor, trained: Sequence[_Trained]
+) -> dict[int, Tensor]:
+    """Returns the gradient of each of the scaled logits that has one."""
     shares: dict[int, list[Tensor]] = {place: [] for place in softmaxes}  # multiples of each softmax
     terms: dict[int, list[Tensor]] = {place: [] for place in softmaxes}
-    is_idle: Tensor = True
-    for statistic, value in zip(task.statistics, stats[tasks.FIRST_VALUE_COLUMN :], strict=True):
-        if not statistic.has_gradient:
-            continue
-        p, upstream = softmaxes[statistic.p], _upstream(statistic, task, softmaxes, value)
-        is_zero = upstream == 0
-        is_idle = is_zero & is_idle
-        upstream = upstream if factor is None else (upstream * factor).masked_fill(is_zero, 0.0)
+    for statistic, upstream, value, overlap in trained:
+        p = softmaxes[statistic.p]
         if statistic.name in ("logsumexp", "log_prob"):
             shares[statistic.p].append(upstream if statistic.name == "logsumexp" else -upstream)
         if statistic.label is not None:
             is_elsewhere = positions != task.labels[statistic.label].unsqueeze(-1)
             terms[statistic.p].append(upstream.expand(p.logits.shape).masked_fill(is_elsewhere, 0.0))
         if statistic.name == "log_prob_sum":
-            shares[statistic.p].append(-upstream * stats[tasks.MASS_COLUMN])
+            shares[statistic.p].append(-upstream * mass)
             terms[statistic.p].append(_weighted(task, upstream))
         if statistic.q is None:
             continue
-        q, weighted = softmaxes[statistic.q], p.softmax_times(upstream)
+        q, weighted, is_zero = softmaxes[statistic.q], p.softmax_times(upstream), upstream == 0
+        if statistic.mixture:
+            ratio, share = _in_mixture(statistic, task, softmaxes)
+            for_p, for_q, of_q = (ratio - value) + (share - overlap), weighted * share, upstream * overlap
+        else:
+            for_p, for_q, of_q = _log_ratio(statistic, p.log_softmax(), q.log_softmax()) - value, weighted, upstream
         if statistic.trains_p:
-            logs = ((each.logits - each.shift) - each.log_total for each in (p, q))
-            terms[statistic.p].append((weighted * (_log_ratio(statistic, *logs) - value)).masked_fill(is_zero, 0.0))
+            terms[statistic.p].append((weighted * for_p).masked_fill(is_zero, 0.0))
         if statistic.trains_q and q is not p:
-            shares[statistic.q].append(upstream)
-            terms[statistic.q].append(-weighted.masked_fill(is_zero, 0.0))
+            shares[statistic.q].append(of_q.masked_fill(is_zero, 0.0) if statistic.mixture else of_q)
+            terms[statistic.q].append(-for_q.masked_fill(is_zero, 0.0))
 
     for place, multiples in shares.items():
         terms[place][:0] = [softmaxes[place].softmax_times(_total(multiples))] if multiples else []
-    trained = [(softmaxes[place], _total(each)) for place, each in terms.items() if each and place != tasks.TEACHER]
-    parts = [through_scaling(total, p.logits, p.scaling) for p, total in trained]
-    is_idle = is_idle if task.valid is None else is_idle | ~task.valid.unsqueeze(-1)
-    return _total(parts or [softmaxes[0].softmax_times(0.0)]).masked_fill(is_idle, 0.0)
+    return {place: _total(each) for place, each in terms.items() if each}
 
 
 def _total(tensors: Sequence[Tensor]) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -87,19 +88,21 @@ def head_of(
     uses_kernels: bool,
     rounding: torch.dtype | None = None,
 ) -> Head:
-    """Takes the hidden states, the weight and the bias, and multiplies them in `dtype`.
+    """Takes the hidden states, the weight, the bias and perhaps an adapter's two, and multiplies them in `dtype`.
 
     A GEMM gives its factors' dtype or fp32. So an fp32 gradient is never rounded, and any other is cast afterwards.
     """
-    hidden, weight, bias = (None if each is None else cast(each, dtype) for each in operands)
+    operands = operands if operands[-1] is not None else operands[:3]
+    hidden, weight, bias, *adapter = (None if each is None else cast(each, dtype) for each in operands)
     given = [None if each is None else torch_dtype(each) for each in operands]
     gradient_dtypes = tuple(each if each in (None, torch.float32) else dtype for each in given)
-    return Head(hidden, weight, bias, gradient_dtypes, rounding, budget, uses_kernels)
+    return Head(hidden, weight, bias, gradient_dtypes, rounding, budget, uses_kernels, *adapter)
 
 
 def readout_task(
     logits: Tensor,
     teacher: Tensor | None,
+    constants: Vectors,
     labels: Vectors,
     weights: Vectors,
     valid: Tensor | None,
@@ -107,18 +110,17 @@ def readout_task(
     options: ReadoutOptions,
 ) -> Readout:
     distributions = options.scaling, options.second_scaling, teacher, options.teacher_scaling
-    return Readout(
-        logits, options.statistics, options.dtype, *distributions, labels, class_weights, valid, bool(weights), weights
-    )
+    vectors: tuple[Any, ...] = labels, class_weights, valid, bool(weights), weights, constants, options.row_scales
+    return Readout(logits, options.statistics, options.dtype, *distributions, *vectors)
 
 
 def student_and_teacher(
     operands: Sequence[Tensor | None], teacher: Sequence[Tensor | None], options: ReadoutOptions, uses_kernels: bool
 ) -> tuple[Head, Tensor | None]:
-    """`teacher` holds the three operands of its head, or its logits, or nothing."""
+    """`teacher` holds the operands of its head, or its logits, or nothing."""
     dtype, teacher_dtype = options.operand_dtypes
     assert dtype is not None
     head = head_of(operands, dtype, options.memory_budget, uses_kernels)
     if teacher_dtype is None:
         return head, next(iter(teacher), None)
-    return head, head_of(teacher, teacher_dtype, None, uses_kernels).with_gradients([False] * 3)
+    return head, head_of(teacher, teacher_dtype, None, uses_kernels).frozen()

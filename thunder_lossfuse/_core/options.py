@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from thunder_lossfuse._core.tasks import UNSCALED, Dims, Scaling, Statistic
+from thunder_lossfuse._core.tasks import NO_ROW_SCALES, UNSCALED, Dims, Scaling, Statistic
 
 
 @dataclass(frozen=True)
@@ -64,3 +64,4 @@ class ReadoutOptions(_Options):
     # The dtypes of the student's and of the teacher's GEMM, where a head makes the logits.
     operand_dtypes: tuple[torch.dtype | None, torch.dtype | None] = (None, None)
     memory_budget: int | None = None
+    row_scales: tuple[int | None, ...] = NO_ROW_SCALES

@@ -42,7 +42,10 @@ def is_moderate(factor: float) -> bool:
 
 @dataclass(frozen=True)
 class Head:
-    """Stands for logits that are never whole: hidden·weightᵀ + bias. The three operands have one dtype."""
+    """Stands for logits that are never whole: hidden·weightᵀ + bias, and perhaps a low-rank product of the same kind.
+
+    The operands have one dtype.
+    """
 
     hidden: Tensor
     weight: Tensor
@@ -51,15 +54,26 @@ class Head:
     rounding: torch.dtype | None  # a narrower dtype that the logits pass through
     budget: int | None  # bytes of scratch memory
     uses_kernels: bool
+    adapter_hidden: Tensor | None = None
+    adapter_weight: Tensor | None = None
+
+    @property
+    def operands(self) -> tuple[Tensor | None, ...]:
+        """Three, or five with an adapter. Gradients come in the same order."""
+        plain = self.hidden, self.weight, self.bias
+        return plain if self.adapter_weight is None else (*plain, self.adapter_hidden, self.adapter_weight)
 
     def gradients(self, make: Callable[[Tensor, torch.dtype], Tensor]) -> tuple[Tensor, ...]:
         """Returns `make(operand, dtype)` for each gradient that is wanted, and None for the others."""
-        pairs = zip((self.hidden, self.weight, self.bias), self.gradient_dtypes, strict=True)
+        pairs = zip(self.operands, self.gradient_dtypes, strict=True)
         return tuple(None if dtype is None else make(operand, dtype) for operand, dtype in pairs)
 
     def with_gradients(self, wanted: Sequence[bool]) -> "Head":
         pairs = zip(self.gradient_dtypes, wanted, strict=True)
         return self.with_dtypes(tuple([dtype if is_wanted else None for dtype, is_wanted in pairs]))
+
+    def frozen(self) -> "Head":
+        return self.with_dtypes((None,) * len(self.gradient_dtypes))
 
     def with_dtypes(self, gradient_dtypes: tuple[torch.dtype | None, ...]) -> "Head":
         return self if gradient_dtypes == self.gradient_dtypes else replace(self, gradient_dtypes=gradient_dtypes)
@@ -123,27 +137,31 @@ class Divergence:
     divisor: int | None
 
 
-# Each is a function of a row's logits z and their softmax p. The last three compare p with another softmax q.
+# Each is a function of a row's logits z and their softmax p. The last four compare p with another softmax q.
 StatisticName = Literal[
     "logsumexp",
     "argmax",
+    "top",  # the likeliest classes, in their order
     "logit",  # z at a label
     "log_prob",  # log p at a label
     "log_prob_sum",  # Σ class_weights·log p
     "cross_entropy",  # -Σ p·log q
     "divergence",  # Σ p·(log p - log q)
     "kl_div",  # the same, but a logit of -inf in p contributes 0
+    "mixture",  # Σ p·(log p - log(a·p + b·q))
 ]
 # The logits that p and q can come from: the student's under `scaling` or `second_scaling`, and the teacher's.
 STUDENT, RESCALED_STUDENT, TEACHER = range(3)
 # The columns of a readout's statistics. Before these stand the max and the Σ exp(z - max) of each of those three.
 MASS_COLUMN, PREPARED_COLUMN, FIRST_VALUE_COLUMN = range(6, 9)
+NO_ROW_SCALES = (None, None, None)
+MOST_CLASSES_FOR_ARGMAX = 2**24  # the index is kept among the statistics, as a float
 MOST_STATISTICS = 12  # of one readout; each takes registers, and time to compile
 
 
 @dataclass(frozen=True)
 class Statistic:
-    """One value for each row. Its upstream gradient is weight + slope·value."""
+    """One value for each row, or `width` of them. Its upstream gradient is weight + slope·value."""
 
     name: StatisticName
     p: int = STUDENT
@@ -153,6 +171,10 @@ class Statistic:
     slope: int | None = None
     trains_p: bool = True
     trains_q: bool = True
+    # Only for a head. Its labels and weights are as wide, and it has no slope. Without labels it reads the top classes.
+    width: int | None = None
+    mixture: tuple[int, int] | None = None  # the places of log a and log b in `constants`
+    tangent: int | None = None  # asks for the value's derivative by the row scale of these logits, in its place
 
     @property
     def has_gradient(self) -> bool:
@@ -177,23 +199,62 @@ class Readout:
     # the backward pass's upstream gradients. A row whose weights are all 0 has a gradient of exactly 0.
     sums: bool = False
     weights: tuple[Tensor, ...] = ()
+    constants: tuple[Tensor, ...] = ()  # a number for each row; they get no gradient
+    # For each of the three logits, the place in `constants` of a factor that follows their scaling.
+    row_scales: tuple[int | None, ...] = NO_ROW_SCALES
 
     @property
     def dims(self) -> Dims:
         return (len(self.logits.shape) - 1,)
 
     @property
+    def scalings(self) -> tuple[Any, ...]:
+        return self.scaling, self.second_scaling, self.teacher_scaling
+
+    @property
+    def narrow_columns(self) -> int:
+        """One for each statistic follows the first. If one is a mixture, as many follow for their overlaps."""
+        has_mixture = any(each.mixture for each in self.statistics)
+        return FIRST_VALUE_COLUMN + len(self.statistics) * (1 + has_mixture)
+
+    @property
     def columns(self) -> int:
-        return FIRST_VALUE_COLUMN + len(self.statistics)
+        """The values of the wide statistics come last."""
+        return self.narrow_columns + sum(each.width or 0 for each in self.statistics)
 
     @property
     def result_dtypes(self) -> list[torch.dtype]:
-        return [torch.int64 if statistic.name == "argmax" else self.dtype for statistic in self.statistics]
+        return [torch.int64 if each.name in ("argmax", "top") else self.dtype for each in self.statistics]
+
+    @property
+    def result_shapes(self) -> list[Shape]:
+        rows = self.logits.shape[:-1]
+        return [(*rows, each.width) if each.width else rows for each in self.statistics]
+
+    def values(self, stats: torch.Tensor) -> list[torch.Tensor]:
+        values, start = [], self.narrow_columns
+        for place, each in enumerate(self.statistics):
+            values.append(stats.narrow(-1, start, each.width) if each.width else stats[..., FIRST_VALUE_COLUMN + place])
+            start += each.width or 0
+        return values
 
     def results(self, stats: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Copies the statistics' values out, as the caller may change them."""
-        columns = zip(stats.unbind(-1)[FIRST_VALUE_COLUMN:], self.result_dtypes, strict=True)
+        columns = zip(self.values(stats), self.result_dtypes, strict=True)
         return tuple([column.to(dtype, copy=True, memory_format=torch.contiguous_format) for column, dtype in columns])
+
+    def with_upstreams(self, weights: Sequence[Tensor], results: Sequence[Tensor]) -> "Readout":
+        """The backward pass's task. It keeps the top classes of the `results`, as another GEMM may swap ties."""
+        labels, places = list(self.labels), {}
+        for each, classes in zip(self.statistics, results, strict=False):
+            if each.name == "top":
+                places[each.p, each.width] = len(labels)
+                labels.append(classes)
+        statistics = tuple(
+            replace(each, label=places[each.p, each.width]) if places and each.width and each.label is None else each
+            for each in self.statistics
+        )
+        return replace(self, statistics=statistics, labels=tuple(labels), weights=tuple(weights))
 
 
 Task = CrossEntropy | Softmax | Divergence | Readout

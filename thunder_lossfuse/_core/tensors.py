@@ -14,6 +14,8 @@ reshape: Any = singledispatch(torch.reshape)
 permute: Any = singledispatch(torch.permute)
 exp: Any = singledispatch(torch.exp)
 sum_all: Any = singledispatch(torch.sum)
+log: Any = singledispatch(torch.log)
+detached: Any = singledispatch(torch.detach)
 current_value: Any = singledispatch(lambda size: size)  # of a size that may be symbolic
 
 
@@ -22,9 +24,14 @@ def are_static(*sizes: Any) -> bool:
     return all(type(size) is int for size in sizes)
 
 
+def sizes(shape: Shape) -> tuple[int, ...]:
+    """Gives a symbolic size's value in the call that is traced. See `same_sizes`."""
+    return tuple([size if type(size) is int else current_value(size) for size in shape])
+
+
 def same_sizes(first: Shape, second: Shape) -> bool:
     """Compares symbolic sizes too, so use it only where a mismatch in a later call would raise by itself."""
-    return [*map(current_value, first)] == [*map(current_value, second)]
+    return sizes(first) == sizes(second)
 
 
 def is_empty(shape: Shape) -> bool:
@@ -58,6 +65,20 @@ def broadcast_shape(first: Tensor, second: Tensor) -> Shape:
 @singledispatch
 def sum_over(tensor: Tensor, dims: Dims) -> Tensor:
     return tensor.sum(dims) if dims else tensor
+
+
+@singledispatch
+def side_by_side(first: Tensor, *others: Tensor) -> Tensor:
+    """Joins them along the last dimension."""
+    return torch.cat((first, *others), -1) if others else first
+
+
+@singledispatch
+def in_each_row(like: Tensor, values: Any, rows: Shape, dtype: torch.dtype) -> Tensor:
+    """Repeats a number, or a tensor that broadcasts to (*rows, 1), on the device of `like`."""
+    if not isinstance(values, torch.Tensor):
+        return torch.full(rows, values, dtype=dtype, device=like.device)
+    return values.to(like.device, dtype).expand(*rows, 1).squeeze(-1)
 
 
 @singledispatch

@@ -12,7 +12,8 @@ from torch import Tensor
 from thunder_lossfuse._chunked.products import pieces
 from thunder_lossfuse._core.tasks import compute_dtype
 from thunder_lossfuse._deferred.lazy import Constant, Needed
-from thunder_lossfuse._deferred.quantities import Formula, numbers
+from thunder_lossfuse._deferred.quantities import Formula
+from thunder_lossfuse._deferred.vectors import Rows, numbers
 from thunder_lossfuse._recognition.logits import Logits, is_matrix
 from thunder_lossfuse._recognition.records import Kind, Known, Step
 
@@ -54,13 +55,15 @@ class Teacher:
         is_usual = log_sums.abs() < 1 if given.holds_logarithms else log_sums < math.inf
         if not is_usual.all():
             raise Needed("the tensor beside them holds neither probabilities nor their logarithms")
-        self._logits, self._log_sums = logits.view(*index.shape, classes), log_sums.view(index.shape)
+        self._logits, self._log_sums = logits.view(*index.shape, classes), log_sums
 
     def operands(self, compares: bool) -> Tensor:
         return self._logits
 
-    def corrected(self, formula: Formula, value: Tensor) -> Tensor:
-        log_sum = self._log_sums
+    def corrected(self, formula: Formula, value: Tensor, rows: Rows) -> Tensor:
+        log_sum = rows.of(self._log_sums)
+        if formula.tangent is not None:  # no constant has a derivative
+            return value * log_sum.exp() if formula.p.is_teachers else value
         if not formula.p.is_teachers:
             return value - log_sum
         value = value if formula.name == "cross_entropy" else value + log_sum

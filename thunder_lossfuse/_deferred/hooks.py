@@ -88,8 +88,8 @@ def _follow_replacements() -> None:
 
 
 def _hand_over(parent: nn.Module, name: str, new: nn.Module | None) -> None:
-    """Follows a head that is replaced, as by `resize_token_embeddings`."""
+    """Follows a head that is replaced, as by `resize_token_embeddings`, or wrapped with an adapter."""
     old = torch_internals.child(parent, name)
-    if old is not None and _ATTRIBUTE in vars(old) and new is not None and not deferrals(new):
-        for layer in linear_layers(new):
+    if old is not None and _ATTRIBUTE in vars(old) and new is not None and _ATTRIBUTE not in vars(new):
+        for layer in (each for each in linear_layers(new) if _ATTRIBUTE not in vars(each)):
             Deferral(layer, vars(old)[_ATTRIBUTE].memory_budget)

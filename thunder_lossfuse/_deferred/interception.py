@@ -10,6 +10,7 @@ from torch import Tensor
 
 from thunder_lossfuse import _kernels
 from thunder_lossfuse._core.losses import head_of
+from thunder_lossfuse._core.tasks import MOST_CLASSES_FOR_ARGMAX
 from thunder_lossfuse._deferred import layers
 from thunder_lossfuse._deferred.call import Call
 from thunder_lossfuse._deferred.journal import Journal
@@ -19,7 +20,6 @@ from thunder_lossfuse._deferred.stand_in import DeferredLogits, is_torchs
 from thunder_lossfuse._ops import arguments, eligibility
 from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._recognition.layers import operands_of
-from thunder_lossfuse._recognition.readers import MOST_CLASSES_FOR_ARGMAX
 from thunder_lossfuse._recognition.records import Known
 from thunder_lossfuse._recognition.steps import CASTS, RESHAPES
 from thunder_lossfuse._recognition.table import recognize
@@ -71,7 +71,7 @@ def _as_linear(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, 
         with suppress(RuntimeError, TypeError):  # eager raises it again
             found = recognize(name, function(*on_meta[0], **on_meta[1]), *replaced(Tensor, Known, args, kwargs))
             if isinstance(found, Known) and found.linear and (not found.linear.bias or found.linear.bias.ndim == 1):
-                return operands_of(found.linear)
+                return operands_of(found.linear)[:3]
     return None, None, None
 
 

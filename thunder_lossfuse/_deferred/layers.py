@@ -1,7 +1,8 @@
 """Makes the stand-in for a linear layer's result, with the node that gives the layer's operands their gradients."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from thunder_lossfuse._deferred.nodes import Deferred
 from thunder_lossfuse._deferred.operands import copy_trained_weights
 from thunder_lossfuse._deferred.tracked import Tracked
 from thunder_lossfuse._platform import torch_internals
-from thunder_lossfuse._recognition.layers import why_not_in_chunks
+from thunder_lossfuse._recognition.layers import DETACHED, why_not_in_chunks
 from thunder_lossfuse._recognition.records import Kind, Known, Linear, Step
 
 
@@ -26,9 +27,13 @@ def stand_in(kind: type[Tracked], call: Call, hidden: Tensor, weight: Tensor, bi
     differentiate = partial(_differentiate, head, hidden, weight)
     result = Deferred.apply(make, differentiate, hidden, weight, bias) if call.trains else make()
     product = Known(result.described(), not call.trains)
-    # The table reads only the weight's shape and whether there is a bias, so the product stands for the others.
+    # The table reads nothing of the hidden states, so the product stands for them.
     factors = product, Known(operands.weight)
-    known = Known(meta, not call.trains, linear=Linear(product, *factors, False, None if bias is None else product))
+    known = Known(
+        meta,
+        not call.trains,
+        linear=Linear(product, *factors, False, None if bias is None else Known(operands.bias, True)),
+    )
     return result.track(known, {known: head})
 
 
@@ -53,30 +58,62 @@ def _differentiate(head: Head, hidden: Tensor, weight: Tensor, dense: Tensor | N
     return total(parts)
 
 
-def with_bias(result: Tracked, known: Known, heads: Mapping[Known, Head]) -> Tracked:
-    """Makes a head of its own for `logits + bias`, which hands the other two gradients on to the first."""
-    linear = known.linear
+def with_addends(result: Tracked, known: Known, heads: Mapping[Known, Head]) -> Tracked:
+    """Makes a head of its own for logits with a bias or adapters added, which hands the layers their gradients."""
+    linear, by_product = known.linear, {id(root.tensor): root for root in heads}
     assert linear is not None
-    found = [(root, head) for root, head in heads.items() if root.tensor is linear.product.tensor]
-    if not found or linear.bias is None or linear.bias.tensor.is_meta:
+    layers = [linear, *(adapter for adapter, _ in linear.adapters)]
+    if any(id(each.product.tensor) not in by_product for each in layers):
         raise Needed
-    ((root, parent),), bias = found, linear.bias.tensor
-    if known.dtype.itemsize > root.dtype.itemsize and not bias.requires_grad and not bias.any():
-        # BART adds a buffer of zeros, which stays in fp32 under autocast.
-        return result.track(Known(known.tensor, known.is_detached, step=Step(Kind.UPCAST, root)), heads)
-    if reason := why_not_in_chunks(linear, known):
+    root, *others = (by_product[id(each.product.tensor)] for each in layers)
+    has_own_bias = root.linear is not None and linear.bias is root.linear.bias
+    bias = None if has_own_bias or linear.bias is None else linear.bias.tensor
+    if bias is not None and bias.is_meta:
+        raise Needed
+    if known.dtype.itemsize > root.dtype.itemsize:
+        if linear.adapters:  # PEFT casts the sum back
+            return result.track(known, heads)
+        if bias is not None and not bias.requires_grad and not bias.any():
+            # BART adds a buffer of zeros, which stays in fp32 under autocast.
+            return result.track(Known(known.tensor, known.is_detached, step=Step(Kind.UPCAST, root)), heads)
+    if reason := why_not_in_chunks(linear, known, knows_gradients=bool(linear.adapters)):
         raise Needed(reason)
-    head = Head(parent.call, bias.detach().reshape(-1), bias.requires_grad)
+    parent, adapters = (
+        heads[root],
+        [(heads[each], scale) for each, (_, scale) in zip(others, linear.adapters, strict=True)],
+    )
+    if _stops_a_gradient(linear, known):
+        raise Needed(DETACHED)
+    flat_bias = None if bias is None else bias.detach().reshape(-1)
+    head = Head(parent.call, flat_bias, bias is not None and bias.requires_grad, adapters)
 
     def differentiate(dense: Tensor | None) -> Gradients:
         if not (parts := head.gradients()):
             return dense, None
-        *for_parent, for_bias = total(parts)
-        parent.add_ready((*for_parent, None))
-        return dense, None if for_bias is None else for_bias.view(bias.shape)
+        for_hidden, for_weight, for_bias, *for_adapters = total(parts)
+        parent.add_ready((for_hidden, for_weight, for_bias if bias is None else None))
+        _hand_to(adapters, *for_adapters)
+        return dense, None if for_bias is None or bias is None else for_bias.view(bias.shape)
 
     if not known.is_detached:
         result = Deferred.apply(
             partial(result.of, result.memory, result.meta, result.device), differentiate, result, bias
         )
-    return result.track(known, {known: head})
+    return result.track(known, {**heads, known: head})
+
+
+def _stops_a_gradient(linear: Linear, known: Known) -> bool:
+    """Whether a layer that trains has gone into a partial sum under no_grad."""
+    sums = [each.linear for each in linear.skipped if each.is_detached and each.linear and not known.is_detached]
+    products = [layer.product for each in sums for layer in (each, *(adapter for adapter, _ in each.adapters))]
+    return any(not each.is_detached for each in products) or any(
+        each.bias and not each.bias.is_detached for each in sums
+    )
+
+
+def _hand_to(adapters: Sequence[tuple[Head, float]], for_hidden: Any = None, for_weight: Any = None) -> None:
+    start = 0
+    for adapter, scale in adapters:
+        own = slice(start, start := start + adapter.operands(compares=False).weight.shape[1])
+        for_states = None if for_hidden is None else for_hidden[..., own] * scale
+        adapter.add_ready((for_states, None if for_weight is None else for_weight[:, own], None))

@@ -18,7 +18,7 @@ from thunder_lossfuse._platform import torch_internals
 _Lazy = TypeVar("_Lazy", bound="Lazy")
 _Kind = TypeVar("_Kind")
 _META = torch.device("meta")
-_LONGEST_RECIPE = 64  # operations, which bounds the time and the recursion of computing one
+_LONGEST_RECIPE, _DEEPEST_RECIPE = 256, 64  # operations, which bound the time and the recursion of computing one
 # These read the memory without an operation, or refuse a subclass.
 _RAW_METHODS = (
     *("data_ptr", "const_data_ptr", "untyped_storage", "storage", "share_memory_", "is_shared", "as_subclass"),
@@ -66,19 +66,20 @@ _state = _State()
 class Memory:
     """Stands for the storage that a lazy tensor shares with its views."""
 
-    def __init__(self, compute: Callable[[str], Tensor], meta: Tensor, length: int = 1) -> None:
+    def __init__(self, compute: Callable[[str], Tensor], meta: Tensor, length: int = 1, depth: int = 1) -> None:
         """`compute` takes the reason why the values are needed."""
-        self.recipe: _Recipe | None = _Recipe(compute, meta, length, weakref.ref(self))
+        self.recipe: _Recipe | None = _Recipe(compute, meta, length, depth, weakref.ref(self))
         self.value: Tensor | None = None
         self.may_change = False  # it has been written, or an ordinary tensor views it
 
 
 class _Recipe(NamedTuple):
-    """Gives a memory's first values, also once that has changed or is gone."""
+    """Gives a memory's values of one time, also once that has changed or is gone."""
 
     compute: Callable[[str], Tensor]
     meta: Tensor
     length: int
+    depth: int
     memory: weakref.ref[Memory]
 
     def value(self, reason: str) -> Tensor:
@@ -88,7 +89,7 @@ class _Recipe(NamedTuple):
         value, meta = self.compute(reason), self.meta
         if value.stride() != meta.stride():  # the views count on these
             value = value.new_empty_strided(meta.shape, meta.stride()).copy_(value)
-        if memory and memory.value is None:
+        if memory and memory.recipe is self:
             memory.value, memory.recipe = value, None
         return value
 
@@ -102,7 +103,7 @@ class _Operand(NamedTuple):
 
 
 class Lazy(Tensor):
-    """Its views are lazy too, and so is the result of any operation during `recorded`. All else computes it."""
+    """Its views are lazy too, as are the results and writes of operations during `recorded`. All else computes it."""
 
     meta: Tensor  # has its shape, strides and dtype
     memory: Memory
@@ -253,19 +254,31 @@ def _recorded(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> La
     tensors = among(Tensor, (*args, *kwargs.values()))
     lazy, traits = among(Lazy, tensors), _traits(operation)
     device = lazy[0].device
-    if traits.is_view or traits.writes or any(each.memory.recipe is None for each in lazy):
+    if traits.is_view or any(each.memory.recipe is None for each in lazy):
         raise Needed
     if kwargs.get("device") not in (None, device) or any(each.device != device and each.ndim for each in tensors):
         raise Needed
-    if (length := 1 + sum(each.memory.recipe.length for each in lazy if each.memory.recipe)) > _LONGEST_RECIPE:
+    recipes = [each.memory.recipe for each in lazy if each.memory.recipe]
+    length, depth = 1 + sum(each.length for each in recipes), 1 + max(each.depth for each in recipes)
+    if length > _LONGEST_RECIPE or depth > _DEEPEST_RECIPE:
         raise Needed
     on_meta = kwargs | {"device": _META} if "device" in kwargs else kwargs
     meta_args, meta_kwargs = replaced(Tensor, _meta_of, args, on_meta)
+    if traits.writes:
+        meta_args[0] = torch.empty_like(meta_args[0])
     meta = operation(*meta_args, **meta_kwargs)
     if not isinstance(meta, Tensor):
         raise Needed
     operands = replaced(Tensor, _as_operand, args, kwargs)
-    return lazy[0].of(Memory(partial(_run, operation, operands), meta, length), meta, device)
+    if not traits.writes:
+        return lazy[0].of(Memory(partial(_run, operation, operands), meta, length, depth), meta, device)
+    if (target := lazy[0]) is not args[0] or (earlier := target.memory.recipe) is None:
+        raise Needed
+    target.memory.recipe = earlier._replace(
+        compute=partial(_run_in_place, operation, operands), length=length, depth=depth
+    )
+    target.memory.may_change = True
+    return target
 
 
 def _as_operand(tensor: Any) -> _Operand | Constant:
@@ -279,6 +292,14 @@ def _meta_of(tensor: Tensor) -> Tensor:
 def _run(operation: Any, operands: tuple[Any, Any], reason: str) -> Tensor:
     args, kwargs = replaced((_Operand, Constant), lambda each: each.value(reason), *operands)
     return operation(*args, **kwargs)
+
+
+def _run_in_place(operation: Any, operands: tuple[Any, Any], reason: str) -> Tensor:
+    """Returns all of the memory that the first operand views."""
+    (target, *others), kwargs = operands
+    whole, meta = target.recipe.value(reason), target.meta
+    _run(operation, ([whole.as_strided(meta.shape, meta.stride(), meta.storage_offset()), *others], kwargs), reason)
+    return whole
 
 
 def _as_inferred_as(tensor: Tensor) -> AbstractContextManager[Any]:

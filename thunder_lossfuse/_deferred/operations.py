@@ -11,17 +11,17 @@ from thunder_lossfuse._core.options import ClassOptions
 from thunder_lossfuse._core.tasks import row_shape
 from thunder_lossfuse._deferred import lazy, ordinary
 from thunder_lossfuse._deferred.head import Head
-from thunder_lossfuse._deferred.layers import with_bias
+from thunder_lossfuse._deferred.layers import with_addends
 from thunder_lossfuse._deferred.lazy import ChangedError, Needed, among, replaced
 from thunder_lossfuse._deferred.nodes import Deferred
-from thunder_lossfuse._deferred.readers import ClassLoss, Reading
+from thunder_lossfuse._deferred.readers import ClassLoss, Reading, why_no_head
 from thunder_lossfuse._deferred.tracked import Tracked
 from thunder_lossfuse._ops import eligibility
 from thunder_lossfuse._ops.factory import needs_torch
 from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._recognition.layers import why_no_class_loss
 from thunder_lossfuse._recognition.logits import read_by
-from thunder_lossfuse._recognition.records import Known, Refusal
+from thunder_lossfuse._recognition.records import Chosen, Kind, Known, Refusal
 from thunder_lossfuse._recognition.signatures import Function
 from thunder_lossfuse._recognition.table import recognize, stands_between
 
@@ -41,11 +41,60 @@ class Operation:
         self._args, self._kwargs = replaced(Tensor, self._as_constant, args, kwargs)
 
     def by_name(self, name: str) -> Any:
-        result = self._recorded()
-        if any(result is each for each in self._operands):
-            return result
-        args, kwargs = replaced(Tensor, self._known_of, self._args, self._kwargs)
-        return self._acted_on(name, result.described(), args, kwargs, result)
+        chosen = self._as_indices() if name == "__getitem__" else None
+        results = lazy.recorded(self._function, self._args, self._kwargs)
+        if any(results is each for each in self._operands):
+            return results
+        parts = results if isinstance(results, (tuple, list)) else [results]
+        if not all(isinstance(each, Tracked) for each in parts):
+            raise Needed
+        args, kwargs = ((self._known_of(self._args[0]), chosen), {}) if chosen else self._as_known()
+        acted = [self._acted_on(name, each.described(), args, kwargs, each, place) for place, each in enumerate(parts)]
+        return type(results)(acted) if parts is results else acted[0]
+
+    def top_k(self) -> Any:
+        """Its results are ordinary tensors, so only their shapes are worked out first."""
+        args, kwargs = replaced(Tracked, lambda each: each.meta, self._args, self._kwargs)
+        try:
+            metas = self._function(*args, **kwargs)
+        except (TypeError, RuntimeError, IndexError) as error:  # eager says it better
+            raise Needed from error
+        found = [recognize("topk", each, *self._as_known(), place) for place, each in enumerate(metas)]
+        readers = [each.reader for each in found if isinstance(each, Known) and each.reader]
+        if len(readers) < len(found):
+            raise Needed
+        return type(metas)(
+            [self._differentiable(Reading(each, self._heads).result(self._operands)) for each in readers]
+        )
+
+    def in_place(self, name: str) -> Tensor:
+        """`name` is that of the operation that would make a new tensor."""
+        target = self._args[0]
+        if self._operands[0] is not target or (target.requires_grad and not torch.is_grad_enabled()):
+            raise Needed
+        tensors = among(Tensor, (*self._args, *self._kwargs.values()))
+        trains = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+        meta = torch.empty_like(target.meta, requires_grad=trains)
+        found = recognize(name, meta, *self._as_known())
+        if not isinstance(found, Known) or not found.before(Kind.SCALE, Kind.ROW_SCALE, Kind.TANH):
+            raise Needed
+        lazy.recorded(self._function, self._args, self._kwargs)
+        return target.track(found, self._heads)
+
+    def _as_known(self) -> tuple[Any, Any]:
+        return replaced(Tensor, self._known_of, self._args, self._kwargs)
+
+    def _as_indices(self) -> Chosen | None:
+        """Replaces a mask over the first dimensions with its indices, from which the result's shape follows."""
+        source, key = self._args
+        mask, *rest = key if type(key) is tuple and key else (key,)
+        if not isinstance(mask, Tensor) or mask.dtype is not torch.bool or not isinstance(source, Tracked):
+            return None
+        is_whole = all(each is ... or (type(each) is slice and each == slice(None)) for each in rest)
+        if not is_whole or not 0 < mask.ndim < source.ndim or mask.shape != source.shape[: mask.ndim]:
+            return None
+        self._args = source, (*(indices := mask.nonzero(as_tuple=True)), *rest)
+        return Chosen(indices)
 
     def as_loss(self, function: Function) -> Tensor:
         on_meta = replaced(Tracked, lambda each: each.meta, self._args, self._kwargs)
@@ -80,9 +129,9 @@ class Operation:
         return self._known[id(tensor)]
 
     def _acted_on(
-        self, name: str, meta: Tensor, args: Sequence[Any], kwargs: dict[str, Any], result: Tracked
+        self, name: str, meta: Tensor, args: Sequence[Any], kwargs: dict[str, Any], result: Tracked, place: int = 0
     ) -> Tensor:
-        found = recognize(name, meta, ordinary.with_facts_for(name, args), kwargs)
+        found = recognize(name, meta, ordinary.with_facts_for(name, args), kwargs, place)
         if isinstance(found, Refusal):
             if not any(result.memory is each.memory for each in self._operands):  # a view can wait
                 raise Needed if found == stands_between(name) else Needed(found.reason)
@@ -92,8 +141,10 @@ class Operation:
             if found.reader.name == "logsumexp":
                 next(iter(self._heads.values())).call.logsumexps.append(ordinary.Logsumexp(values, found))
             return values
+        if meta.shape != result.shape:  # a `keepdim` has yet to come
+            raise Needed
         if found.linear:
-            return with_bias(result, found, self._heads)
+            return with_addends(result, found, self._heads)
         if found.terms and any(each.tensor.is_meta for each in found.terms.constants):
             raise Needed
         return result.track(found, self._heads)
@@ -124,10 +175,8 @@ class Operation:
         logits = read_by(name, [operand], options)[0].unwound(lambda *_: True)
         head = self._heads.get(logits.root)
         if head is None or logits.normalized:
-            raise Needed(logits.obstacle if head is None else "nll_loss reads them without a log_softmax")
-        if reason := why_no_class_loss(logits):
-            raise Needed(reason)
-        trains = torch.is_grad_enabled() and not operand.is_detached
+            raise Needed(why_no_head(logits) if head is None else "nll_loss reads them without a log_softmax")
+        head, trains = head.cut(logits.classes), torch.is_grad_enabled() and not operand.is_detached
         heads, constants = self._heads, [each if each is None else Known(each, True) for each in (target, weight)]
 
         def as_reading() -> Reading | None:
@@ -137,6 +186,10 @@ class Operation:
             reader = found.reader if isinstance(found, Known) else None
             return Reading(reader, heads) if reader and reader.logits[0].root is logits.root else None
 
+        if reason := why_no_class_loss(logits):
+            if reading := as_reading():
+                return self._differentiable(reading.result(self._operands))
+            raise Needed(reason)
         is_first_class_loss = trains and not head.has_class_loss
         is_alone = is_first_class_loss and not head.call.expects_sharing if trains else not head.reads
         head.has_class_loss |= trains
@@ -180,7 +233,8 @@ class Operation:
             views = {id(each): each.view_as(each) for each in self._operands}
             args, kwargs = replaced(Tracked, lambda each: views[id(each)], self._args, self._kwargs)
             with torch.autocast(*autocast):
-                result = self._function(*args, **kwargs).view_as(upstream)
+                result = self._function(*args, **kwargs)
+                result = (result[0] if isinstance(result, tuple) else result).view_as(upstream)
             trained = [each for each in views.values() if each.requires_grad]
             found = iter(torch.autograd.grad(result, trained, upstream, create_graph=again, allow_unused=True))
         return [next(found) if each.requires_grad else None for each in views.values()]

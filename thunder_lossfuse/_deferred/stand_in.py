@@ -16,6 +16,10 @@ from thunder_lossfuse._recognition.signatures import FUNCTIONS
 from thunder_lossfuse._recognition.table import RULES
 
 _BUILT_IN = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
+_IN_PLACE = {f"{name}_": name for name in ("mul", "div", "true_divide", "tanh")} | {
+    "__idiv__": "div",
+    "__imul__": "mul",
+}
 
 
 class DeferredLogits(Tracked):
@@ -35,11 +39,18 @@ class DeferredLogits(Tracked):
             return args[0].transpose(-2, -1) if is_last_two else args[0].permute(*range(args[0].ndim)[::-1])
         with torch_internals.without_subclass_functions():
             loss = FUNCTIONS.get(function)
-            if not (loss or (name in RULES and is_torchs(function, name))) or kwargs.get("out") is not None:
+            if (
+                not (loss or ((name in RULES or name in _IN_PLACE) and is_torchs(function, name)))
+                or kwargs.get("out") is not None
+            ):
                 _watch_gradients(function, name, args, kwargs)
                 return function(*args, **kwargs)
             try:
                 operation = Operation(function, args, kwargs)
+                if name == "topk":
+                    return operation.top_k()
+                if name in _IN_PLACE:
+                    return operation.in_place(_IN_PLACE[name])
                 return operation.as_loss(loss) if loss else operation.by_name(name)
             except Needed as needed:
                 reason = needed.args[0] if needed.args else f"{name.strip('_')} reads them"

@@ -15,6 +15,7 @@ from thunder_lossfuse._recognition.records import Kind, Known
 from thunder_lossfuse._recognition.table import stands_between
 
 _WATCHED = "the program asks for their gradient"
+_WRITTEN = "they were changed in place through another view. Read the tensor that was written"
 _IN_A_CHECKPOINT = "they are read in a checkpoint, or under saved-tensor hooks. Call the head there too"
 
 
@@ -25,13 +26,14 @@ class Tracked(Lazy):
     heads: Mapping[Known, Head] = {}  # that it is made from, by what is known of their results
     calls: Sequence[weakref.ref[Call]] = ()  # of those heads, which it lets go once it has its values
     node: Any = None  # the `grad_fn` for which `known` holds
+    recipe: object = None  # of its memory, likewise
 
     def described(self) -> Tensor:
         """Returns the tensor that the table sees."""
         return self.meta.requires_grad_() if self.grad_fn else self.meta
 
     def track(self, known: Known, heads: Mapping[Known, Head]) -> "Tracked":
-        self.known, self.heads, self.node = known, heads, self.grad_fn
+        self.known, self.heads, self.node, self.recipe = known, heads, self.grad_fn, self.memory.recipe
         self.calls = [weakref.ref(head.call) for head in heads.values()]
         for head in heads.values():
             head.call.stand_ins.append(weakref.ref(self))
@@ -49,6 +51,8 @@ class Tracked(Lazy):
                 raise Needed(_WATCHED if head.call.is_watched else "the teacher's or the student's are whole already")
             if hooks != head.call.saved_tensor_hooks and hooks is not None:
                 raise Needed(_IN_A_CHECKPOINT)
+        if self.recipe is not self.memory.recipe:
+            raise Needed(_WRITTEN)
         node = self.grad_fn
         if node is not self.node and torch_internals.is_ddp_output(node) and (source := self.known.before(Kind.SAME)):
             self.known, self.node = replace(self.known, is_detached=source.is_detached), node
@@ -67,4 +71,4 @@ class Tracked(Lazy):
 
     def fill(self, reason: str) -> None:
         super().fill(reason)
-        self.known, self.heads, self.node = None, {}, None
+        self.known, self.heads, self.node, self.recipe = None, {}, None, None

@@ -7,7 +7,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from thunder_lossfuse._core.tasks import Tensor
-from thunder_lossfuse._core.tensors import torch_dtype
+from thunder_lossfuse._core.tensors import cast, same_sizes, torch_dtype
 from thunder_lossfuse._ops.definitions import functions
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -41,20 +41,81 @@ def check_temperature(temperature: object) -> None:
         raise ValueError(f"temperature must be a positive number between 1e-9 and 1e9, not {temperature!r}")
 
 
+def given(*tensors: Tensor | None) -> list[Tensor]:
+    return [each for each in tensors if each is not None]
+
+
+def is_learned(tensor: Tensor | None) -> bool:
+    """Under Thunder, the passes find that out."""
+    return isinstance(tensor, torch.Tensor) and tensor.requires_grad
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, functions().tensor_type)
+
+
+def inverse_of(temperature: Any, input: Tensor, dtype: torch.dtype) -> tuple[float, Tensor | None]:
+    """Returns the logits' factor: a number and, for a tensor, one for each token of these logits or hidden states."""
+    if not is_tensor(temperature):
+        check_temperature(*constants(temperature))
+        return 1 / constants(temperature)[0], None
+    rows, shape = tuple(input.shape[:-1]), tuple(temperature.shape)
+    if len(shape) == input.ndim and same_sizes(shape[-1:], [1]):
+        temperature, shape = temperature.squeeze(-1), shape[:-1]
+    fits = len(shape) == len(rows) and all(own in (1, size) for own, size in zip(shape, rows, strict=True))
+    if shape and not fits:
+        raise ValueError(f"temperature must be a scalar, or have the tokens' shape {rows} or 1 in it, not {shape}")
+    if not torch_dtype(temperature).is_floating_point or (shape and temperature.device != input.device):
+        raise ValueError(f"temperature must be a floating-point tensor on {input.device}")
+    temperature = temperature if temperature.device == input.device else temperature.to(input.device)
+    return 1.0, (1 / cast(temperature, dtype)).expand(rows)
+
+
+def adapter_operands(adapter: Any, input: Tensor, linear_weight: Tensor) -> tuple[Any, Any]:
+    if adapter is None:
+        return None, None
+    if not isinstance(adapter, (tuple, list)) or len(adapter) != 2 or not all(map(is_tensor, adapter)):
+        raise TypeError("adapter must be two tensors: its low-rank hidden states, and its weight")
+    given, rank = [tuple(each.shape) for each in adapter], tuple(adapter[0].shape[-1:])
+    if given != (expected := [(*input.shape[:-1], *rank), (*linear_weight.shape[:1], *rank)]) or not rank:
+        raise ValueError(f"the adapter's hidden states and weight have the shapes {given}, not {expected}")
+    if not all(torch_dtype(each).is_floating_point for each in adapter):
+        raise TypeError("the adapter must be of floating-point dtypes")
+    return tuple(adapter)
+
+
+def check_head(name: str, operands: list[Tensor], rows: tuple[int, ...], classes: tuple[int, ...]) -> None:
+    """The operands are the hidden states, the weight and perhaps the bias."""
+    width = tuple(operands[0].shape[-1:])
+    given, expected = [tuple(each.shape) for each in operands], [rows + width, classes + width, classes]
+    if not width or not classes or given != expected[: len(given)]:
+        raise ValueError(f"the {name} hidden states and head have the shapes {given}, not {expected[: len(given)]}")
+
+
+def check_statistics(operands: list[Tensor], target: Tensor | None, ignore_index: object, top_k: object) -> None:
+    rows, classes = tuple(operands[0].shape[:-1]), tuple(operands[1].shape[:1])
+    check_head("layer's", operands, rows, classes)
+    if type(top_k) is not int or not 0 <= top_k <= classes[0]:
+        raise ValueError(f"top_k must be an integer from 0 to the {classes[0]} classes, not {top_k!r}")
+    if type(ignore_index) is not int:
+        raise TypeError(f"ignore_index must be an integer, not {ignore_index!r}")
+    if target is not None:
+        check_labels(target)
+        if rows not in (tuple(target.shape), tuple(target.shape[:-1])):
+            raise ValueError(f"target must have the shape {rows}, or one more dimension, not {tuple(target.shape)}")
+
+
 def check_distillation(student: list[Tensor], teacher: list[Tensor], mask: Tensor | None, reduction: object) -> None:
     """Each model gives its hidden states, its weight and perhaps its bias."""
     if reduction not in ("none", "sum", "mean"):
         raise ValueError(f"reduction must be 'none', 'sum' or 'mean', not {reduction!r}")
     rows, classes = tuple(student[0].shape[:-1]), tuple(student[1].shape[:1])
-    for name, (hidden, *head) in (("student", student), ("teacher", teacher)):
-        width = tuple(hidden.shape[-1:])
-        given, expected = [tuple(each.shape) for each in (hidden, *head)], [rows + width, classes + width, classes]
-        if not width or not classes or given != expected[: len(given)]:
-            raise ValueError(
-                f"the {name}'s hidden states and head have the shapes {given}, not {expected[: len(given)]}"
-            )
-    if mask is not None and (tuple(mask.shape) != rows or torch_dtype(mask).is_floating_point):
-        raise ValueError(f"mask must be bool or integer and of shape {rows}, not {mask.dtype} and {tuple(mask.shape)}")
+    check_head("student's", student, rows, classes)
+    check_head("teacher's", teacher, rows, classes)
+    if mask is not None and tuple(mask.shape) != rows:
+        raise ValueError(f"mask must be of shape {rows}, not {tuple(mask.shape)}")
+    if isinstance(mask, torch.Tensor) and mask.requires_grad and torch.is_grad_enabled():
+        raise ValueError('mask gets no gradient. Detach it, or multiply the result of reduction="none" by it')
 
 
 def operand_dtype(operands: list[Tensor]) -> torch.dtype:

@@ -26,9 +26,13 @@ class Functions(NamedTuple):
     log_softmax: Callable[..., Tensor]
     cross_entropy: Callable[..., Tensor]
     kl_div: Callable[..., Tensor]
+    logsumexp: Callable[..., Tensor]
+    logaddexp: Callable[..., Tensor]
 
 
-_IN_TORCH = Functions(torch.Tensor, _autocast_dtype, F.linear, F.log_softmax, F.cross_entropy, F.kl_div)
+_IN_TORCH = Functions(
+    torch.Tensor, _autocast_dtype, F.linear, F.log_softmax, F.cross_entropy, F.kl_div, torch.logsumexp, torch.logaddexp
+)
 _current = ContextVar("functions", default=_IN_TORCH)
 functions = _current.get
 
@@ -43,12 +47,20 @@ def computed_with(traced: Functions) -> Iterator[None]:
 
 
 def head_logits(
-    operands: Sequence[Tensor], dtype: torch.dtype, wide: torch.dtype, scale: float, softcap: float | None = None
+    operands: Sequence[Tensor],
+    dtype: torch.dtype,
+    wide: torch.dtype,
+    scale: float,
+    softcap: float | None = None,
+    row_scale: Tensor | None = None,
 ) -> Tensor:
     """The linear layer multiplies in `dtype`, and its logits are scaled and capped in `wide`."""
-    logits = cast(functions().linear(*(cast(each, dtype) for each in operands if each is not None)), wide)
+    layer, adapter = ([cast(each, dtype) for each in part if each is not None] for part in (operands[:3], operands[3:]))
+    logits = functions().linear(*layer)
+    logits = cast(logits + functions().linear(*adapter) if adapter else logits, wide)
     logits = logits if scale == 1 else logits * scale
-    return logits if softcap is None else (logits / softcap).tanh() * softcap
+    logits = logits if softcap is None else (logits / softcap).tanh() * softcap
+    return logits if row_scale is None else logits * row_scale.unsqueeze(-1)
 
 
 def classes_second(logits: Tensor) -> Tensor:

@@ -91,10 +91,10 @@ class Loss(ABC):
         ctx.mark_non_differentiable(*output[1:])
         ctx.set_materialize_grads(False)
         ctx.prepared_for = inputs[0]
-        _save(ctx, tuple(self.saved_args(inputs[1:], output[0])), *output[1:])
+        save(ctx, tuple(self.saved_args(inputs[1:], output[0])), *output[1:])
 
     def _differentiate(self, ctx: Any, upstreams: list[Tensor]) -> tuple[Tensor | None, ...]:
-        (args, stats, *prepared), upstream = _restore(ctx), upstreams[0]
+        (args, stats, *prepared), upstream = restore(ctx), upstreams[0]
         wanted = list(ctx.needs_input_grad[1 : 1 + self._tensor_count])
         if needs_torch(upstream):
             gradients = self.gradients_in_torch(args, wanted, upstream)
@@ -117,12 +117,12 @@ class _Eager(torch.autograd.Function):
         if (saved := loss.saved_args(args, result)) is not args:
             task = loss.task_for(wanted, saved)
         # The task has the operands as autocast has made them, so the backward pass casts and counts nothing again.
-        _save(ctx, loss, wanted, saved, task, *for_backward)
+        save(ctx, loss, wanted, saved, task, *for_backward)
         return result
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
-        loss, wanted, args, task, *from_forward = _restore(ctx)
+        loss, wanted, args, task, *from_forward = restore(ctx)
         if needs_torch(upstreams[0]):
             gradients = loss.gradients_in_torch(args, wanted, upstreams[0])
         else:
@@ -144,14 +144,14 @@ class _Place(int):
     """Stands for the saved tensor at this place."""
 
 
-def _save(ctx: Any, *state: Any) -> None:
+def save(ctx: Any, *state: Any) -> None:
     """Each tensor goes through `save_for_backward` once, so that autograd's checks and hooks apply to it."""
     found: dict[int, tuple[_Place, Tensor]] = {}
     ctx.state = _mapped(state, Tensor, lambda each: found.setdefault(id(each), (_Place(len(found)), each))[0])
     ctx.save_for_backward(*[tensor for _, tensor in found.values()])
 
 
-def _restore(ctx: Any) -> Any:
+def restore(ctx: Any) -> Any:
     return _mapped(ctx.state, _Place, ctx.saved_tensors.__getitem__)
 
 

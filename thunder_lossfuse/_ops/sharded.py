@@ -105,6 +105,8 @@ def cross_entropy(
 
 
 def linear_cross_entropy(args: from_hidden.Arguments, group: Any) -> Tensor:
+    if args.adapter_weight is not None:
+        raise NotImplementedError("A head that is sharded over the classes takes no adapter")
     linear_weight, group = _local(args.linear_weight, 0, group)
     hidden, bias = _whole(args.hidden), _bias_beside(args.linear_weight, args.bias)
     classes = linear_weight.shape[:1]

@@ -1,6 +1,6 @@
 """Every private name of torch that the package uses. tests/platform/test_internals.py fails when one moves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -8,6 +8,7 @@ import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException
 
 DataDependentOutputError = DataDependentOutputException
+_CHUNKED_LOSSES = [f"torch_nn::_linear_cross_entropy_batch_chunked{end}" for end in ("", "_no_reduction")]
 _Tensor = TypeVar("_Tensor", bound=torch.Tensor)
 
 
@@ -28,6 +29,12 @@ def fsdp_members(model: torch.nn.Module) -> dict[str, Any]:
 
 def legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
     return torch.nn._reduction.legacy_get_string(size_average, reduce, emit_warning=False)
+
+
+def chunked_loss_arguments(operator: Any, args: Sequence[Any]) -> dict[str, Any] | None:
+    """Names the arguments, if it is one of the operators behind `F.linear_cross_entropy`."""
+    is_chunked = isinstance(operator, torch._ops.OpOverload) and operator.name() in _CHUNKED_LOSSES
+    return dict(zip([each.name for each in operator._schema.arguments], args, strict=False)) if is_chunked else None
 
 
 def is_traced(tensor: Any) -> bool:

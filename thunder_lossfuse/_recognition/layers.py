@@ -1,19 +1,40 @@
 """The rules for the spellings of a linear layer, and its operands as the chunks want them."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import torch
 
 from thunder_lossfuse._core.tasks import Tensor
-from thunder_lossfuse._core.tensors import are_static, is_empty, permute, reshape, same_sizes
+from thunder_lossfuse._core.tensors import (
+    are_static,
+    cast,
+    is_empty,
+    permute,
+    reshape,
+    same_sizes,
+    side_by_side,
+    sizes,
+    sliced,
+    torch_dtype,
+)
 from thunder_lossfuse._recognition.logits import CLASSES_MIXED, Logits
 from thunder_lossfuse._recognition.records import Kind, Known, Linear, Refusal
+from thunder_lossfuse._recognition.steps import CASTS
 from thunder_lossfuse._recognition.table import is_one, rule
 
 DETACHED = "the logits are detached, or made under no_grad. Compute the loss under the same no_grad"
-_ADDED = "another tensor, such as an adapter's output, is added to the logits. Merge it into the weight or the bias"
+_ADDED = (
+    "a tensor is added to the logits that is no bias and no plain linear layer's result, as beside a quantised head. "
+    "Merge it into the weight or the bias"
+)
+_UNCAST = (
+    "a bias or an adapter of another dtype is added to its result. Give the bias to the layer, or cast the sum back"
+)
+BY_CLASS = (1, 2, 4)  # the places of those operands of a head that have a row for each class
 # Any rows, and one contracted index; then the classes, and that index on either side.
 _EQUATION = re.compile(r"(\.\.\.|[a-zA-Z]*)([a-zA-Z]),(?:([a-zA-Z])\2|\2([a-zA-Z]))->\1(?:\3|\4)")
 
@@ -51,8 +72,47 @@ def _bias(result: Known, input: Any, other: Any, *, alpha: Any = None) -> Linear
         return None
     for product, bias in ((input, other), (other, input)) if is_one(alpha) else ():
         if product.linear and product.linear.bias is None and _is_one_value_a_class(bias, product):
-            return replace(product.linear, bias=bias)
-    return Refusal(_ADDED)
+            return replace(product.linear, bias=bias, skipped=(*product.linear.skipped, product))
+    return (is_one(alpha) and (_adapted(input, other) or _adapted(other, input))) or Refusal(_ADDED)
+
+
+def _width(linear: Linear) -> int:
+    return sizes(linear.weight.shape)[0 if linear.is_transposed else 1]
+
+
+def _layer_behind(known: Known, *kinds: Kind) -> Logits | None:
+    """Its steps may stop no gradient that the layer would otherwise get."""
+    found = Logits(known, (known.ndim - 1,)).unwound(lambda step, _: step.kind in (Kind.SAME, *kinds))
+    return found if found.root.linear and found.is_detached <= found.root.is_detached else None
+
+
+def _adapted(base: Known, added: Known) -> Linear | None:
+    """Recognises `base + B(A(x)) * s`, in which A(x) is the second layer's hidden states."""
+    if not same_sizes(base.shape, added.shape) or base.tensor.device != added.tensor.device:
+        return None
+    first, second = _layer_behind(base), _layer_behind(added, Kind.SCALE, Kind.UPCAST, Kind.DOWNCAST)
+    if first is None or second is None or not (linear := first.root.linear) or not (adapter := second.root.linear):
+        return None
+    narrowest = min(each.dtype.itemsize for each in (second.root, *second.skipped))
+    if (
+        adapter.bias
+        or adapter.adapters
+        or _width(adapter) > _width(linear)
+        or narrowest < linear.product.dtype.itemsize
+    ):
+        return None
+    skipped = (*linear.skipped, first.root, *first.skipped, second.root, *second.skipped)
+    return replace(linear, adapters=(*linear.adapters, (adapter, second.scaling.scale)), skipped=skipped)
+
+
+@rule(*CASTS)
+def _cast_back(result: Known, source: Known, *_: Any, **__: Any) -> Linear | None:
+    """PEFT adds an adapter's result in fp32, and rounds the sum to the layer's dtype."""
+    linear = source.linear
+    if linear is None or not linear.adapters or result.tensor.device != source.tensor.device:
+        return None
+    is_back = result.dtype is linear.product.dtype is not source.dtype
+    return replace(linear, skipped=(*linear.skipped, source)) if is_back else None
 
 
 def _is_one_value_a_class(bias: Known, logits: Known) -> bool:
@@ -60,15 +120,18 @@ def _is_one_value_a_class(bias: Known, logits: Known) -> bool:
     return is_one_row and same_sizes(bias.shape[-1:], logits.shape[-1:])
 
 
-def why_not_in_chunks(linear: Linear, logits: Known) -> str | None:
+def why_not_in_chunks(linear: Linear, logits: Known, knows_gradients: bool = False) -> str | None:
+    """A front end that `knows_gradients` asks for none where a product is detached."""
     product, bias = linear.product, linear.bias
     if not product.dtype.is_floating_point or product.dtype.itemsize < 2 or is_empty(linear.weight.shape):
         return "its weight is empty, or not of fp16, bf16, fp32 or fp64"
     if bias and not _is_one_value_a_class(bias, product):
         return _ADDED
     if any(each.dtype is not product.dtype for each in (logits, bias) if each):
-        return "a bias of another dtype is added to its result. Give the bias to the layer"
-    if product.is_detached and not logits.is_detached:
+        return _UNCAST
+    if any(is_empty(adapter.weight.shape) for adapter, _ in linear.adapters):
+        return "an adapter's weight is empty"
+    if not (knows_gradients or logits.is_detached) and any(each.is_detached for each in (product, *linear.skipped)):
         return DETACHED
     return None
 
@@ -77,12 +140,47 @@ def why_no_class_loss(logits: Logits) -> str | None:
     """Returns None if a cross-entropy in chunks can do the steps that are pending on a layer's result."""
     if logits.dims != (logits.root.ndim - 1,):
         return CLASSES_MIXED
+    if logits.row_scale:
+        return (
+            "a tensor scales the logits before a cast down, or the classes are not last. Cast first, and keep them last"
+        )
     if len(set(logits.roundings)) > 1:
         return "the logits are cast down after a scale or another such cast. Cast once, first"
     return None
 
 
-def operands_of(linear: Linear) -> list[Tensor | None]:
+def layer_names(linear: Linear, name: str = "linear") -> list[str]:
+    return [name, "adapter"] if linear.adapters else [name]
+
+
+def operands_of(linear: Linear, classes: tuple[int, int] | None = None) -> list[Tensor | None]:
+    """Returns a head's five operands, of which only those for the `classes`."""
+    adapters = [(*_own_operands(adapter)[:2], scale) for adapter, scale in linear.adapters]
+    return of_classes([*_own_operands(linear), *as_one_adapter(adapters)], classes)
+
+
+def as_one_adapter(adapters: Sequence[tuple[Any, ...]]) -> list[Tensor | None]:
+    """Takes each one's hidden states, weight and scale."""
+    if not adapters:
+        return [None, None]
+    both = [hidden if scale == 1 else hidden * scale for hidden, _, scale in adapters], [each[1] for each in adapters]
+    dtypes = [reduce(torch.promote_types, map(torch_dtype, parts)) for parts in both]
+    return [side_by_side(*(cast(each, dtype) for each in parts)) for parts, dtype in zip(both, dtypes, strict=True)]
+
+
+def of_classes(operands: Sequence[Any], classes: tuple[int, int] | None) -> list[Any]:
+    """Cuts the weights and the bias among a head's operands."""
+
+    def cut(operand: Tensor) -> Tensor:
+        assert classes
+        return sliced(operand, ((classes[0], 0)[: operand.ndim], (classes[1], *operand.shape[1:])))
+
+    return [
+        cut(each) if classes and each is not None and place in BY_CLASS else each for place, each in enumerate(operands)
+    ]
+
+
+def _own_operands(linear: Linear) -> list[Tensor | None]:
     """Returns the hidden states, a V×H weight and a flat bias, from before autocast so that no gradient is rounded."""
     weight, turned = _before_transposes(linear.weight)
     weight, turned_earlier = _before_transposes(_before_autocast(weight))

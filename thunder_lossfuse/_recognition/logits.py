@@ -9,18 +9,20 @@ import torch
 
 from thunder_lossfuse._core.options import DivergenceOptions
 from thunder_lossfuse._core.tasks import UNSCALED, Dims, Scaling, Tensor, is_moderate, row_shape
-from thunder_lossfuse._core.tensors import are_static, inverse, is_empty, same_sizes
+from thunder_lossfuse._core.tensors import are_static, in_each_row, inverse, is_empty, same_sizes, sizes
+from thunder_lossfuse._recognition import rows
 from thunder_lossfuse._recognition.records import ADJUSTMENTS, SOFTMAXES, Kind, Known, Step
-from thunder_lossfuse._recognition.rows import Permuting, Reshaping, RowMap, Slicing
+from thunder_lossfuse._recognition.rows import Permuting, Reshaping, RowMap, Selecting, Slicing
 from thunder_lossfuse._recognition.table import stands_between
 
 CLASSES_MIXED = "a view mixes the classes with another dimension. Keep the layer's outputs as the classes"
-_CUT = "a slice cuts the classes, or has a step or a symbolic bound. Slice the weight or the hidden states"
+_CUT = "a slice has a step, or cuts the classes twice or at a symbolic place. Slice the weight or the hidden states"
 _OBSTACLES = {
     Kind.RESHAPE: CLASSES_MIXED,
     Kind.SLICE: _CUT,
     Kind.INDEX: _CUT,
     Kind.SCALE: "the logits' scale is no ordinary constant. Scale the hidden states",
+    Kind.ROW_SCALE: "a second tensor scales the logits, or one does before a soft cap. Multiply the factors first",
     Kind.DOWNCAST: stands_between("a downcast").reason,
 }
 # If a step's result is the second of these, its source is the first.
@@ -29,6 +31,21 @@ _CONVERSIONS = {
     Kind.LOG: (Kind.SOFTMAX, Kind.LOG_SOFTMAX),
     Kind.NORMALIZATION: (None, Kind.LOG_SOFTMAX),
 }
+
+
+@dataclass(frozen=True, eq=False)
+class RowScale:
+    """A temperature that is a tensor."""
+
+    result: Known  # of the step that applies it
+    factor: Known
+    divides: bool
+    later_maps: int  # how many of the row maps come after that step
+
+    def values(self, like: Tensor, dtype: torch.dtype) -> Tensor:
+        """Returns the factor of each of the step's rows."""
+        values = in_each_row(like, self.factor.tensor, self.result.shape[:-1], dtype)
+        return 1.0 / values if self.divides else values
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +58,8 @@ class Logits:
     normalized: Kind | None = None  # the kind of softmax that the root holds, while the logits are not reached yet
     skipped: tuple[Known, ...] = ()  # the tensors after the root, in program order
     row_maps: tuple[RowMap, ...] = ()  # from the root's rows to the operand's
+    classes: tuple[int, int] | None = None  # the start and the end of those of the root that the operand has
+    row_scale: RowScale | None = None  # it follows the scaling
 
     @property
     def is_detached(self) -> bool:
@@ -54,7 +73,7 @@ class Logits:
     def unwound(self, allows: Callable[[Step, "Logits"], bool]) -> "Logits":
         """Restates them on the earliest tensor that gives the same values. `allows(step, restated)` may stop sooner."""
         logits = self
-        while (step := logits.root.step) and (earlier := logits.before(step)):
+        while (step := logits.root.step) and not logits.root.linear and (earlier := logits.before(step)):
             earlier = replace(earlier, root=step.source, skipped=(logits.root, *logits.skipped))
             if not allows(step, earlier):
                 break
@@ -62,19 +81,35 @@ class Logits:
         return logits
 
     def to_operand_rows(self, values: Tensor) -> Tensor:
-        for row_map in self.row_maps:
-            values = row_map.forwards(values)
-        return values
+        return rows.forwards(self.row_maps, values)
 
     def to_root_rows(self, values: Tensor, filler: int = 0) -> Tensor:
-        """The rows that a slice has cut off get the filler."""
-        for row_map in reversed(self.row_maps):
-            values = row_map.backwards(values, filler) if isinstance(row_map, Slicing) else row_map.backwards(values)
-        return values
+        return rows.backwards(self.row_maps, values, filler)
+
+    @property
+    def operand(self) -> Known:
+        return self.skipped[-1] if self.skipped else self.root
 
     @property
     def is_sliced(self) -> bool:
-        return any(isinstance(each, Slicing) for each in self.row_maps)
+        return any(isinstance(each, (Slicing, Selecting)) for each in self.row_maps)
+
+    @property
+    def maps_around_row_scale(self) -> tuple[tuple[RowMap, ...], tuple[RowMap, ...]]:
+        assert self.row_scale
+        count = len(self.row_maps) - self.row_scale.later_maps
+        return self.row_maps[:count], self.row_maps[count:]
+
+    @property
+    def trains_row_scale(self) -> bool:
+        """Whether the operand's gradient would reach the factor."""
+        if self.row_scale is None or self.row_scale.factor.is_detached:
+            return False
+        return not any(each.is_detached for each in self.skipped[self.skipped.index(self.row_scale.result) :])
+
+    def row_numbers(self, row_maps: Sequence[RowMap] | None = None) -> torch.Tensor:
+        """Says which of the root's rows the operand has, or those after some of the maps."""
+        return rows.row_numbers(sizes(self.root.shape[:-1]), self.row_maps if row_maps is None else row_maps)
 
     @property
     def roundings(self) -> list[torch.dtype | None]:
@@ -89,19 +124,33 @@ class Logits:
 
     def has_rows_of(self, other: "Logits") -> bool:
         """Whether each row of the two operands is the same row of their roots."""
-        rows = [each.root.shape[:-1] for each in (self, other)]
-        numbers = [torch.arange(math.prod(each), device="cpu").view(each) for each in rows]
-        are_alike = math.prod(self.root.shape) == math.prod(other.root.shape)
-        return are_alike and self.to_operand_rows(numbers[0]).equal(other.to_operand_rows(numbers[1]))
+        if math.prod(sizes(self.root.shape[:-1])) != math.prod(sizes(other.root.shape[:-1])):
+            return False
+        # Symbolic starts that are equal in this call may differ in the next.
+        own, others = (rows.symbolic_starts(each.row_maps) for each in (self, other))
+        are_alike = own == others and same_sizes(self.operand.shape[:-1], other.operand.shape[:-1])
+        return are_alike and (not (self.row_maps or other.row_maps) or self.row_numbers().equal(other.row_numbers()))
+
+    def has_row_scale_of(self, other: "Logits") -> bool:
+        own, others = self.row_scale, other.row_scale
+        if own is None or others is None or own.result is others.result:
+            return (own is None) == (others is None)
+        if own.factor is not others.factor or own.divides != others.divides:
+            return False
+        if rows.symbolic_starts(self.row_maps) != rows.symbolic_starts(other.row_maps):
+            return False
+        numbers = [each.row_numbers(each.maps_around_row_scale[0]) for each in (self, other)]
+        return same_sizes(own.result.shape[:-1], others.result.shape[:-1]) and numbers[0].equal(numbers[1])
 
     def has_values_of(self, other: "Logits") -> bool:
-        return self.root is other.root and self.scaling == other.scaling and self.has_rows_of(other)
+        is_alike = self.root is other.root and (self.scaling, self.classes) == (other.scaling, other.classes)
+        return is_alike and self.has_row_scale_of(other) and self.has_rows_of(other)
 
     def before(self, step: Step) -> "Logits | None":
         """Returns them with the settings that the step's source needs, or None if no settings give the same values."""
         if step.kind in (Kind.SAME, Kind.UPCAST, Kind.DOWNCAST):
             return self
-        if step.kind in (Kind.RESHAPE, Kind.PERMUTE, Kind.SLICE, Kind.INDEX):
+        if step.kind in (Kind.RESHAPE, Kind.PERMUTE, Kind.SLICE, Kind.INDEX, Kind.SELECTION):
             return self._before_view(step) if len(self.dims) == 1 else None
         if step.kind in _CONVERSIONS:
             earlier, later = _CONVERSIONS[step.kind]
@@ -114,28 +163,41 @@ class Logits:
         if step.kind is Kind.SCALE and not self.normalized and step.scaling:
             scale = self.scaling.scale * step.scaling.scale
             return replace(self, scaling=Scaling(scale, self.scaling.cap)) if is_moderate(scale) else None
+        if step.kind is Kind.ROW_SCALE and self.dims == (self.root.ndim - 1,):
+            fits = not (self.normalized or self.row_scale) and self.scaling.cap is None
+            row_scale = RowScale(self.root, step.other, step.divides, len(self.row_maps))
+            return replace(self, row_scale=row_scale) if fits else None
         return None
 
     def _before_view(self, step: Step) -> "Logits | None":
-        """The view must keep each row's classes whole and in their order."""
+        """The view must keep each row's classes in their order, and whole once they are normalised."""
         before, after = step.source.shape, self.root.shape
-        rows, maps = row_shape(after, self.dims), list[RowMap]()
+        kept_rows, maps, classes = row_shape(after, self.dims), list[RowMap](), self.classes
         if step.kind is Kind.RESHAPE:
             dims, fits = (len(before) - 1,), len(before) > 1 and self.dims == (len(after) - 1,)
-            maps.append(Reshaping(before[:-1], rows))
+            maps.append(Reshaping(before[:-1], kept_rows))
+        elif step.kind is Kind.SELECTION:
+            dims, fits = (len(before) - 1,), self.dims == (len(after) - 1,) and not is_empty(after)
+            maps.append(Selecting(before[:-1], step.other))
         elif step.kind is Kind.PERMUTE:
             dims, fits, origins = (step.dims[self.dims[0]],), True, row_shape(step.dims, self.dims)
             maps += [] if [*origins] == sorted(origins) else [Permuting(inverse(inverse(origins)))]
         elif step.bounds:
             dims, fits = (step.dims[self.dims[0]],), len(before) > 1 and not is_empty(after)
             starts, ends = (row_shape(each, dims) for each in step.bounds)
-            maps.append(Slicing(row_shape(before, dims), (starts, ends)))
-            kept = tuple(end - start for start, end in zip(starts, ends, strict=True))
-            maps += [Reshaping(kept, rows)] if step.kind is Kind.INDEX else []
+            kept = row_shape(
+                [after[step.dims.index(dim)] if dim in step.dims else 1 for dim in range(len(before))], dims
+            )
+            is_whole = are_static(*kept, *before) and kept == row_shape(before, dims)
+            maps += [] if is_whole else [Slicing(row_shape(before, dims), (starts, ends))]
+            maps += [Reshaping(kept, kept_rows)] if step.kind is Kind.INDEX else []
+            cut = step.bounds[0][dims[0]], step.bounds[1][dims[0]]
+            if are_static(*cut) and cut != (0, *sizes([before[dims[0]]])) and not (self.normalized or classes):
+                classes = cut
         else:
             return None
-        fits = fits and same_sizes([before[dims[0]]], [after[self.dims[0]]])
-        return replace(self, dims=dims, row_maps=(*maps, *self.row_maps)) if fits else None
+        fits = fits and (classes != self.classes or same_sizes([before[dims[0]]], [after[self.dims[0]]]))
+        return replace(self, dims=dims, row_maps=(*maps, *self.row_maps), classes=classes) if fits else None
 
 
 def read_by(loss: str, operands: Sequence[Known], options: Any) -> list[Logits]:
@@ -166,7 +228,15 @@ def is_matrix(known: Any) -> bool:
     """Whether a readout could take it as logits."""
     if not isinstance(known, Known) or not known.dtype.is_floating_point or known.dtype.itemsize < 2:
         return False
-    return known.ndim > 1 and are_static(*known.shape) and not is_empty(known.shape)
+    return known.ndim > 1 and not is_empty(known.shape)
+
+
+def is_one_a_row(constant: Any, matrix: Known) -> bool:
+    """Whether it is a tensor that is the same for all classes, and does not broadcast the matrix."""
+    if not isinstance(constant, Known) or constant.ndim > matrix.ndim or constant.dtype.is_complex:
+        return False
+    own, rows = sizes(constant.shape), (*sizes(matrix.shape[:-1]), 1)
+    return all(size in (1, wanted) for size, wanted in zip(own[::-1], rows[::-1], strict=False))
 
 
 def for_readout(operand: Logits) -> Logits | None:

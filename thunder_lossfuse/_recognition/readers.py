@@ -2,16 +2,27 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from thunder_lossfuse._core.losses import divergence_task, from_log_probabilities, label_task, soft_task
 from thunder_lossfuse._core.options import ClassOptions, DivergenceOptions, SoftmaxOptions
-from thunder_lossfuse._core.tasks import StatisticName, Tensor
-from thunder_lossfuse._core.tensors import are_static, cast, checked, exp, not_recomputed, reshape, sum_over, where
+from thunder_lossfuse._core.tasks import MOST_CLASSES_FOR_ARGMAX, StatisticName, Tensor
+from thunder_lossfuse._core.tensors import (
+    are_static,
+    cast,
+    checked,
+    exp,
+    not_recomputed,
+    reshape,
+    same_sizes,
+    sizes,
+    sum_over,
+    where,
+)
 from thunder_lossfuse._recognition.logits import Logits, for_readout, is_matrix, logits_of, read_by
 from thunder_lossfuse._recognition.records import Kind, Known, Reader, Request, RowNumbers, RowValue, Terms
 from thunder_lossfuse._recognition.table import rule
@@ -20,11 +31,16 @@ from thunder_lossfuse._recognition.terms import comparing, divergence, terms_of
 BOTH_TRAINED = "both sides of a divergence need a gradient. Detach the teacher"
 OTHER_ROWS = "their rows are cut or arranged otherwise than the teacher's. Do that to the hidden states"
 TRAINED_CLASS_WEIGHTS = "the class weights need a gradient"
-MOST_CLASSES_FOR_ARGMAX = 2**24  # the index is kept among the statistics, as a float
+TRAINED_MIXTURE = "the weights of a mixture need a gradient. Detach them"
+TOP_K, OF_LOGITS = "topk", "mean logit"
 
 
 def _is_last(dim: Any, operand: Any) -> bool:
     return is_matrix(operand) and are_static(dim) and dim in (-1, operand.ndim - 1)
+
+
+def _has_few_classes(operand: Known) -> bool:
+    return sizes(operand.shape)[-1] <= MOST_CLASSES_FOR_ARGMAX
 
 
 def _unchanged(value: Tensor) -> Tensor:
@@ -43,13 +59,31 @@ def _logsumexp(result: Known, input: Known, options: SoftmaxOptions) -> Reader |
 @rule("argmax", "max")
 def _argmax(result: Known, input: Known, dim: Any, keepdim: bool = False) -> Reader | None:
     """For `max`, a front end gives the indices as the result."""
-    fits = result.dtype is torch.int64 and _is_last(dim, input) and input.shape[-1] <= MOST_CLASSES_FOR_ARGMAX
+    fits = result.dtype is torch.int64 and _is_last(dim, input) and _has_few_classes(input)
     return _of_one_value("argmax", result, logits_of(input)) if fits else None
+
+
+@rule("topk")
+def _top(
+    result: Known, input: Known, k: Any, dim: Any = None, largest: Any = True, sorted: Any = True
+) -> Reader | None:
+    if not (_is_last(-1 if dim is None else dim, input) and are_static(k) and k and largest is True):
+        return None
+    if not _has_few_classes(input) or not (found := _at_classes(result, input)) or found.finish is operator.neg:
+        return None
+    if result.place:
+        return Reader(TOP_K, result, (RowValue("top", found.logits, width=k),), lambda: Request(_unchanged))
+    return _at_top(TOP_K, result, found, k)
+
+
+def _at_top(name: str, result: Known, found: "_AtClasses", count: int) -> Reader:
+    values = RowValue("top", found.logits, width=count), RowValue(found.name, found.logits, width=count, is_at_top=True)
+    return Reader(name, result, values, lambda: Request(lambda _, value: found.finish(value)), (), found.skipped)
 
 
 @rule("gather")
 def _gather(result: Known, input: Known, dim: Any, index: Known, wraps: bool = False) -> Reader | None:
-    fits = _is_last(dim, input) and index.shape == (*input.shape[:-1], 1)
+    fits = _is_last(dim, input) and same_sizes(index.shape[:-1], input.shape[:-1]) and sizes(index.shape)[-1] > 0
     return _at_labels(result, input, index, wraps) if fits else None
 
 
@@ -69,31 +103,51 @@ def _index(result: Known, input: Known, key: Any) -> Reader | None:
     """`x[torch.arange(len(x)), labels]`."""
     if not is_matrix(input) or input.ndim != 2 or type(key) is not tuple or len(key) != 2:
         return None
-    fits = all(isinstance(each, Known) and each.shape == input.shape[:1] for each in key) and key[0].row_numbers
+    fits = (
+        all(isinstance(each, Known) and same_sizes(each.shape, input.shape[:1]) for each in key) and key[0].row_numbers
+    )
     return _at_labels(result, input, key[1], wraps=True) if fits else None
 
 
-def _at_labels(result: Known, input: Known, index: Known, wraps: bool) -> Reader | None:
-    """With `wraps`, a negative index counts from the last class."""
+class _AtClasses(NamedTuple):
+    """How the operand's value at a class comes from a statistic."""
+
+    name: StatisticName
+    logits: Logits
+    finish: Callable[[Tensor], Tensor]
+    skipped: tuple[Known, ...] = ()
+
+
+def _at_classes(result: Known, input: Known) -> _AtClasses | None:
     finish: Any = _unchanged
     skipped: tuple[Known, ...] = ()
     if (plain := input.before(Kind.NEGATION)) and input.is_detached <= result.is_detached:
         finish, skipped, input = operator.neg, (input,), plain
-    name: StatisticName = "log_prob"
-    logits = logits_of(input, Kind.LOG_SOFTMAX)
-    if not logits and not skipped and (logits := logits_of(input, Kind.SOFTMAX)):
-        finish = exp
-    if not logits:
-        name, logits = "logit", logits_of(input)
-    if not logits or index.dtype not in (torch.int32, torch.int64):
+    if logits := logits_of(input, Kind.LOG_SOFTMAX):
+        return _AtClasses("log_prob", logits, finish, skipped)
+    if not skipped and (logits := logits_of(input, Kind.SOFTMAX)):
+        return _AtClasses("log_prob", logits, exp)
+    return _AtClasses("logit", logits, finish, skipped) if (logits := logits_of(input)) else None
+
+
+def _at_labels(result: Known, input: Known, index: Known, wraps: bool) -> Reader | None:
+    """With `wraps`, a negative index counts from the last class."""
+    if not (found := _at_classes(result, input)) or index.dtype not in (torch.int32, torch.int64):
         return None
+    count = sizes(index.shape)[-1] if index.ndim == input.ndim else 1
+    if index.reader and index.reader.name == TOP_K and index.reader.logits[0].has_values_of(found.logits):
+        return _at_top("gather", result, found, count)
+    width = None if count == 1 else count
 
     def request() -> Request:
-        label, classes = reshape(cast(index.tensor, torch.int64), input.shape[:-1]), input.shape[-1]
+        label, classes = cast(index.tensor, torch.int64), input.shape[-1]
+        label = label if width else reshape(label, input.shape[:-1])
         label = where(label < 0, label + classes, label) if wraps else label
-        return Request(finish, checked(label, classes, None))
+        return Request(found.finish, checked(label, classes, None))
 
-    return Reader("gather", result, (RowValue(name, logits),), request, (index,), skipped)
+    return Reader(
+        "gather", result, (RowValue(found.name, found.logits, width=width),), request, (index,), found.skipped
+    )
 
 
 def _label_loss(
@@ -115,15 +169,18 @@ for _name in ("cross_entropy", "nll_loss"):
     rule(f"lossfuse_{_name}")(partial(_label_loss, _name))
 
 
-def _summed(name: str, result: Known, terms: Terms | None, dims: Sequence[int], divisor: Any) -> Reader | None:
-    """Sums the terms over the classes and over these other dimensions."""
+def _summed(
+    name: str, result: Known, terms: Terms | None, dims: Sequence[int], divisor: Callable[[], Any]
+) -> Reader | None:
+    """Sums the terms over the classes and over these other dimensions. The divisor may be made of symbolic sizes."""
     if terms is None or (terms.is_detached and not result.is_detached):
         return None
 
     def finish(*values: Tensor) -> Tensor:
         columns = [reshape(each, (*each.shape, 1)) for each in values]
-        total = sum_over(reshape(terms.formula(*columns), values[0].shape), tuple(dims))
-        return total if divisor is None else total / divisor
+        total = terms.formula(*columns)
+        total = sum_over(reshape(total, total.shape[:-1]), tuple(dims))
+        return total if (count := divisor()) is None else total / count
 
     return Reader(name, result, terms.values, lambda: Request(finish), terms.constants, terms.skipped)
 
@@ -133,32 +190,41 @@ def _soft_labels(result: Known, input: Known, target: Known, weight: Any, option
     if weight or options.smoothing or not is_matrix(input):
         return None
     q, p = map(for_readout, read_by("soft_cross_entropy", (input, target), options))
-    task = soft_task(input.tensor, target.tensor, None, options)
-    dims = range(input.ndim - 1) if task.sums else ()
-    return _summed("cross_entropy", result, comparing("cross_entropy", p, q), dims, task.divisor)
+    task = partial(soft_task, input.tensor, target.tensor, None, options)
+    dims = () if options.reduction == "none" else range(input.ndim - 1)
+    return _summed("cross_entropy", result, comparing("cross_entropy", p, q), dims, lambda: task().divisor)
 
 
 @rule("lossfuse_kl_div")
 def _kl_div(result: Known, input: Known, target: Known, options: DivergenceOptions) -> Reader | None:
     if options.reduction == "none" or not (terms := divergence(result, input, target, options)):
         return None
-    divisor = divergence_task(input.tensor, target.tensor, options).divisor
-    return _summed("kl_div", result, terms, range(input.ndim - 1), divisor)
+    task = partial(divergence_task, input.tensor, target.tensor, options)
+    return _summed("kl_div", result, terms, range(input.ndim - 1), lambda: task().divisor)
+
+
+def _as_terms(input: Any) -> Terms | None:
+    """A linear layer's logits are their log-probabilities plus their logsumexp."""
+    if not (logits := logits_of(input)) or not logits.root.linear:
+        return None
+    values = RowValue("log_prob_sum", logits), RowValue("logsumexp", logits)
+    return Terms(values, lambda summed, total: summed + total * input.shape[-1])
 
 
 def _total(
     averages: bool, result: Known, input: Known, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Reader | None:
     given = dim if isinstance(dim, (tuple, list)) else () if dim is None else (dim,)
-    if not (terms := terms_of(input)) or not are_static(*given):
+    if not (terms := terms_of(input) or _as_terms(input)) or not are_static(*given):
         return None
     *dims, last = sorted(each % input.ndim for each in given or range(input.ndim))
     if last != input.ndim - 1 or not result.dtype.is_floating_point or result.dtype.itemsize < input.dtype.itemsize:
         return None
     p, q = terms.values[-1].p, terms.values[-1].q
     name = "sum" if q is None else "entropy" if p.root is q.root else "divergence"
+    name = OF_LOGITS if terms.values[-1].name == "logsumexp" else name
     return _summed(
-        name, result, terms, dims, math.prod(input.shape[each] for each in (*dims, last)) if averages else None
+        name, result, terms, dims, lambda: math.prod(input.shape[each] for each in (*dims, last)) if averages else None
     )
 
 

@@ -1,14 +1,14 @@
 """What can be known of a tensor. The tensors are a front end's own, traced or real, and are never read here."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from thunder_lossfuse._core.tasks import UNSCALED, Bounds, Dims, Scaling, Shape, StatisticName, Tensor
-from thunder_lossfuse._core.tensors import is_detached, torch_dtype
+from thunder_lossfuse._core.tensors import in_each_row, is_detached, log, torch_dtype
 
 if TYPE_CHECKING:
     from thunder_lossfuse._recognition.logits import Logits
@@ -29,9 +29,11 @@ class Known:
     tensor: Tensor
     is_detached: bool = False  # no gradient passes from it to what it was made from
     obstacle: str = "the logits are an input"  # the reason to give if a loss cannot look behind it
+    place: int = 0  # among its operation's results
     step: "Step | None" = None
     linear: "Linear | None" = None
     terms: "Terms | None" = None
+    mixture: "Mixture | None" = None
     reader: "Reader | None" = None
     row_numbers: "RowNumbers | None" = None
 
@@ -67,7 +69,9 @@ class Kind(enum.Enum):
     PERMUTE = "transpose"
     SLICE = "slice"
     INDEX = "index"  # a slice that also drops dimensions
+    SELECTION = "mask"
     SCALE = "scale"
+    ROW_SCALE = "temperature"  # by a tensor
     TANH = "soft cap"
     SOFTMAX = "softmax"
     LOG_SOFTMAX = "log_softmax"
@@ -83,7 +87,7 @@ class Kind(enum.Enum):
 VIEWS = (Kind.SAME, Kind.RESHAPE, Kind.PERMUTE, Kind.SLICE)
 SOFTMAXES = (Kind.SOFTMAX, Kind.LOG_SOFTMAX)
 # What may stand between a linear layer and the softmax of its logits.
-ADJUSTMENTS = (*VIEWS, Kind.INDEX, Kind.UPCAST, Kind.DOWNCAST, Kind.SCALE, Kind.TANH)
+ADJUSTMENTS = (*VIEWS, Kind.INDEX, Kind.SELECTION, Kind.UPCAST, Kind.DOWNCAST, Kind.SCALE, Kind.ROW_SCALE, Kind.TANH)
 
 
 @dataclass(frozen=True)
@@ -95,7 +99,14 @@ class Step:
     dims: Dims = ()  # of a softmax, its classes; of a view, the source's dimension for each of the result's
     bounds: Bounds | None = None  # of a slice, unless it skips elements or has a symbolic size
     scaling: Scaling | None = UNSCALED  # of a scale or a softmax; None if the factor is no ordinary constant
-    subtracted: Known | None = None
+    other: Any = None  # what is subtracted, the factor of a row scale, or the indices of a selection
+    divides: bool = False
+
+
+class Chosen(NamedTuple):
+    """An index by a mask, as the indices of its true elements. Only an eager front end has those."""
+
+    indices: tuple[Tensor, ...]
 
 
 @dataclass(frozen=True)
@@ -107,10 +118,49 @@ class Linear:
     weight: Known
     is_transposed: bool  # the weight is H×V
     bias: Known | None = None
+    adapters: tuple[tuple["Linear", float], ...] = ()  # whose results are added, each times its number
+    skipped: tuple[Known, ...] = ()  # the tensors that are added up
 
 
 class RowNumbers:
     """The tensor is 0, 1, 2 and so on."""
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """A softmax times a weight, whose logarithm is a number plus some terms."""
+
+    logits: "Logits"
+    number: float = 0.0
+    terms: tuple[tuple[Known, int, bool], ...] = ()  # a tensor, its sign, and whether it is a logarithm already
+
+    @property
+    def weight(self) -> Hashable:
+        """Parts with equal ones have the same weight, if their operands have the same shape."""
+        return self.number, self.terms
+
+    @property
+    def tensors(self) -> list[Known]:
+        return [tensor for tensor, *_ in self.terms]
+
+    def log_weights(self, like: Tensor, dtype: torch.dtype) -> Tensor:
+        """For each of the operand's rows."""
+        rows = self.logits.operand.shape[:-1]
+        total = in_each_row(like, self.number, rows, dtype)
+        for tensor, sign, is_logarithm in self.terms:
+            values = in_each_row(like, tensor.tensor, rows, dtype)
+            values = values if is_logarithm else log(values)
+            total = total + values if sign > 0 else total - values
+        return total
+
+
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    """The tensor is the sum of one or two weighted softmaxes, or the logarithm of that."""
+
+    parts: tuple[Part, ...]
+    is_logarithm: bool
+    stacked_in: int | None = None  # the dimension along which the parts' logarithms lie, not summed yet
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,6 +170,14 @@ class RowValue:
     name: StatisticName
     p: "Logits"
     q: "Logits | None" = None
+    width: int | None = None  # if it has several values, at as many labels or at the top classes
+    is_at_top: bool = False
+    parts: tuple[Part, ...] = ()  # of a mixture: p's and q's
+    tangent: int | None = None  # asks for the derivative by the row scale of p (0) or of q (1)
+
+    @property
+    def is_labelled(self) -> bool:
+        return self.name in ("logit", "log_prob") and not self.is_at_top
 
     @property
     def logits(self) -> list["Logits"]:
@@ -160,9 +218,19 @@ class Reader:
     result: Known
     values: tuple[RowValue, ...]
     request: Callable[[], Request]  # it may compute on the labels, so a front end calls it only if it fuses
-    constants: tuple[Known, ...] = ()  # its other operands
+    own_constants: tuple[Known, ...] = ()
     own_skipped: tuple[Known, ...] = ()
     class_weights: Known | None = None
+
+    @property
+    def constants(self) -> list[Known]:
+        """Its operands beside the logits."""
+        factors = (each.row_scale.factor for each in self.logits if each.row_scale)
+        return [*self.own_constants, *factors, *self.mixture_weights]
+
+    @property
+    def mixture_weights(self) -> list[Known]:
+        return [each for value in self.values for part in value.parts for each in part.tensors]
 
     @property
     def logits(self) -> list["Logits"]:

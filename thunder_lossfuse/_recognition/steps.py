@@ -1,20 +1,22 @@
 """The rules for operations that a loss can look through."""
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 
 from thunder_lossfuse._core.options import SoftmaxOptions
 from thunder_lossfuse._core.tasks import Scaling, is_moderate
-from thunder_lossfuse._core.tensors import are_static
-from thunder_lossfuse._recognition.logits import logits_of
-from thunder_lossfuse._recognition.records import SOFTMAXES, Kind, Known, Step
+from thunder_lossfuse._core.tensors import are_static, same_sizes
+from thunder_lossfuse._recognition.logits import is_matrix, is_one_a_row, logits_of
+from thunder_lossfuse._recognition.mixtures import mixture_of
+from thunder_lossfuse._recognition.records import SOFTMAXES, Chosen, Kind, Known, Refusal, Step
 from thunder_lossfuse._recognition.table import is_one, rule
 
 CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone", "detach")
 RESHAPES = ("view", "view_as", "reshape", "flatten", "unflatten", "squeeze")
 PERMUTATIONS = ("transpose", "permute", "movedim", "moveaxis", "swapaxes", "swapdims", "t")
+_BY_CLASS = "each class has a factor of its own, as under DoRA. Merge it into the weight"
 
 
 @rule(*CASTS)
@@ -47,6 +49,8 @@ for _name in PERMUTATIONS:
 
 @rule("__getitem__")
 def _slice(result: Known, source: Known, key: Any) -> Step | None:
+    if isinstance(key, Chosen):
+        return Step(Kind.SELECTION, source, other=key.indices) if len(key.indices) < source.ndim else None
     parts = list(key) if type(key) is tuple else [key]
     at = next((place for place, part in enumerate(parts) if part is ...), len(parts))
     parts[at : at + 1] = [slice(None)] * (source.ndim - sum(part is not ... for part in parts))
@@ -62,6 +66,46 @@ def _slice(result: Known, source: Known, key: Any) -> Step | None:
     return Step(kind, source, dims, ([each[0] for each in bounds], [each[1] for each in bounds]))
 
 
+def _along(result: Known, source: Known, dim: Any, part: Any) -> Step | None:
+    return _slice(result, source, (*[slice(None)] * (dim % source.ndim), part)) if are_static(dim) else None
+
+
+@rule("select")
+def _select(result: Known, source: Known, dim: Any, index: Any) -> Step | None:
+    return _along(result, source, dim, index)
+
+
+@rule("narrow")
+def _narrow(result: Known, source: Known, dim: Any, start: Any, length: Any) -> Step | None:
+    if not are_static(start, length) or not length:
+        return None
+    return _along(result, source, dim, slice(start, start + length or None))
+
+
+@rule("unbind")
+def _unbind(result: Known, source: Known, dim: Any = 0) -> Step | None:
+    return _along(result, source, dim, result.place) if are_static(*source.shape) else None
+
+
+def _split(name: str, result: Known, source: Known, *args: Any, dim: Any = 0, **named: Any) -> Step | None:
+    """Each of these functions has another name for its sizes."""
+    given, dim = (*args, *named.values(), dim)[:2] if args or named else (None, dim)
+    given = tuple(given) if isinstance(given, (tuple, list)) else given
+    if not are_static(*source.shape, dim, *(given if isinstance(given, tuple) else (given,))):
+        return None
+    return _along(result, source, dim, _parts(name, source.shape[dim], given)[result.place])
+
+
+@lru_cache(16)
+def _parts(name: str, size: int, given: Any) -> list[slice]:
+    parts = getattr(torch.empty(size, device="meta"), name)(given)
+    return [slice(each.storage_offset(), each.storage_offset() + len(each)) for each in parts]
+
+
+for _name in ("split", "split_with_sizes", "chunk", "tensor_split"):
+    rule(_name)(partial(_split, _name))
+
+
 def _pointwise(kind: Kind, result: Known, source: Any) -> Step | None:
     is_plain = isinstance(source, Known) and source.dtype is result.dtype and result.dtype.is_floating_point
     return Step(kind, source) if is_plain else None
@@ -71,8 +115,15 @@ for _name, _kind in {"tanh": Kind.TANH, "exp": Kind.EXP, "log": Kind.LOG, "neg":
     rule(_name)(partial(_pointwise, _kind))
 
 
+def _row_scale(result: Known, source: Any, factor: Known, divides: bool) -> Step | None:
+    fits = is_matrix(source) and is_one_a_row(factor, source) and result.dtype.itemsize >= source.dtype.itemsize
+    return Step(Kind.ROW_SCALE, source, other=factor, divides=divides) if fits else None
+
+
 def _scale(result: Known, source: Any, number: Any, divides: bool) -> Step | None:
-    if isinstance(number, Known) or not _pointwise(Kind.SCALE, result, source):
+    if isinstance(number, Known):
+        return _row_scale(result, source, number, divides)
+    if not _pointwise(Kind.SCALE, result, source):
         return None
     is_ordinary = isinstance(number, (int, float)) and is_moderate(number)
     return Step(Kind.SCALE, source, scaling=Scaling(1 / number if divides else float(number)) if is_ordinary else None)
@@ -81,6 +132,13 @@ def _scale(result: Known, source: Any, number: Any, divides: bool) -> Step | Non
 @rule("mul")
 def _multiplied(result: Known, input: Any, other: Any) -> Step | None:
     return _scale(result, input, other, divides=False) or _scale(result, other, input, divides=False)
+
+
+@rule("mul")
+def _by_class(result: Known, input: Any, other: Any) -> Refusal | None:
+    factors = (each for each in (input, other) if isinstance(each, Known) and each.ndim and is_matrix(result))
+    one_row = (*[1] * result.ndim, *result.shape[-1:])
+    return Refusal(_BY_CLASS) if any(same_sizes(each.shape, one_row[-each.ndim :]) for each in factors) else None
 
 
 @rule("div", "true_divide")
@@ -105,12 +163,17 @@ def _unsqueeze(result: Known, source: Known, dim: Any) -> Step:
 def _difference(result: Known, input: Any, other: Any, *, alpha: Any = None) -> Step | None:
     if not isinstance(other, Known) or not is_one(alpha) or not (logits := logits_of(input)):
         return None
-    if logits_of(input, Kind.LOG_SOFTMAX) and logits_of(other, Kind.LOG_SOFTMAX) and input.shape == other.shape:
-        return Step(Kind.LOG_RATIO, input, subtracted=other)
+    if same_sizes(input.shape, other.shape) and mixture_of(input, True) and mixture_of(other, True):
+        return Step(Kind.LOG_RATIO, input, other=other)
     total = other.before(Kind.UNSQUEEZE)
-    if not (total and total.reader and total.reader.name == "logsumexp" and other.shape == (*input.shape[:-1], 1)):
+    if not (
+        total and total.reader and total.reader.name == "logsumexp" and same_sizes(other.shape, (*input.shape[:-1], 1))
+    ):
         return None
     (summed,) = total.reader.logits
     has_same_gradient = logits.is_detached == (summed.is_detached or total.is_detached or other.is_detached)
+    has_same_gradient &= logits.trains_row_scale == (
+        summed.trains_row_scale and not (total.is_detached or other.is_detached)
+    )
     is_its_own = has_same_gradient and logits.has_values_of(summed)
     return Step(Kind.NORMALIZATION, input, (input.ndim - 1,)) if is_its_own else None

@@ -8,10 +8,17 @@ from typing import Any, TypeVar
 
 from thunder_lossfuse._core.tasks import Tensor
 from thunder_lossfuse._core.tensors import is_detached
-from thunder_lossfuse._recognition.records import Known, Linear, Reader, Refusal, RowNumbers, Step, Terms
+from thunder_lossfuse._recognition.records import Known, Linear, Mixture, Reader, Refusal, RowNumbers, Step, Terms
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
-_FIELDS = {Step: "step", Linear: "linear", Terms: "terms", Reader: "reader", RowNumbers: "row_numbers"}
+_FIELDS = {
+    Step: "step",
+    Linear: "linear",
+    Terms: "terms",
+    Mixture: "mixture",
+    Reader: "reader",
+    RowNumbers: "row_numbers",
+}
 # By the name of a torch function or method. The losses of `signatures` have the prefix "lossfuse_".
 RULES: dict[str, list[Callable[..., Any]]] = defaultdict(list)
 
@@ -30,10 +37,15 @@ def rule(*names: str) -> Callable[[_Rule], _Rule]:
     return enter
 
 
-def recognize(name: str, result: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Known | Refusal:
-    """Applies each rule of the operation. One that has no parameter for some argument says nothing."""
+def recognize(
+    name: str, result: Tensor, args: Sequence[Any], kwargs: dict[str, Any], place: int = 0
+) -> Known | Refusal:
+    """Applies each rule of the operation. One that has no parameter for some argument says nothing.
+
+    An operation with several results is entered once for each, with its `place`.
+    """
     refusal = stands_between(name)
-    bare, facts = Known(result, name == "detach" or is_detached(result), refusal.reason), {}
+    bare, facts = Known(result, name == "detach" or is_detached(result), refusal.reason, place), {}
     for function in RULES.get(name, ()):
         if not _takes(function, len(args), tuple(kwargs)):
             continue
@@ -41,7 +53,7 @@ def recognize(name: str, result: Tensor, args: Sequence[Any], kwargs: dict[str, 
             refusal = fact
         elif fact is not None:
             facts[_FIELDS[type(fact)]] = fact
-    return Known(result, bare.is_detached, bare.obstacle, **facts) if facts else refusal
+    return Known(result, bare.is_detached, bare.obstacle, place, **facts) if facts else refusal
 
 
 @cache

@@ -8,8 +8,9 @@ from typing import Any
 
 from thunder_lossfuse._core.options import DivergenceOptions
 from thunder_lossfuse._core.tasks import StatisticName, Tensor
-from thunder_lossfuse._core.tensors import where
+from thunder_lossfuse._core.tensors import sizes, where
 from thunder_lossfuse._recognition.logits import Logits, for_readout, is_matrix, logits_of, read_by
+from thunder_lossfuse._recognition.mixtures import compared_with
 from thunder_lossfuse._recognition.records import Kind, Known, RowValue, Terms
 from thunder_lossfuse._recognition.table import is_one, rule
 
@@ -19,8 +20,19 @@ def terms_of(known: Any) -> Terms | None:
         return None
     if log_p := logits_of(known, Kind.LOG_SOFTMAX):
         return Terms((RowValue("log_prob_sum", log_p),))
-    terms = known.terms or terms_of(known.before(Kind.SAME, Kind.UPCAST))
+    terms = known.terms or terms_of(known.before(Kind.SAME, Kind.UPCAST)) or _in_other_rows(known)
     return terms and terms.through(known)
+
+
+def _in_other_rows(known: Known) -> Terms | None:
+    """Looks behind a view or a selection that keeps the classes whole and last."""
+    source = known.before(Kind.RESHAPE, Kind.PERMUTE, Kind.SLICE, Kind.INDEX, Kind.SELECTION)
+    if source is None or known.step is None or not (terms := terms_of(source)):
+        return None
+    view = Logits(known, (known.ndim - 1,)).before(known.step)
+    if view is None or view.classes or view.dims != (source.ndim - 1,):
+        return None
+    return terms.then(view.to_operand_rows)
 
 
 def comparing(name: StatisticName, p: Logits | None, q: Logits | None) -> Terms | None:
@@ -28,7 +40,7 @@ def comparing(name: StatisticName, p: Logits | None, q: Logits | None) -> Terms 
 
 
 def _are_alike(*operands: Any) -> bool:
-    return all(map(is_matrix, operands)) and len({tuple(each.shape) for each in operands}) == 1
+    return all(map(is_matrix, operands)) and len({sizes(each.shape) for each in operands}) == 1
 
 
 @rule("lossfuse_kl_div")
@@ -36,7 +48,8 @@ def divergence(result: Known, input: Known, target: Known, options: DivergenceOp
     if not _are_alike(input, target):
         return None
     q, p = map(for_readout, read_by("kl_div", (input, target), options))
-    return comparing("divergence" if options.log_target else "kl_div", p, q)
+    terms = comparing("divergence" if options.log_target else "kl_div", p, q)
+    return terms or (None if options.input_scaling else compared_with(p, input))
 
 
 def _combined(combine: Callable[..., Tensor], result: Known, input: Any, other: Any, alpha: Any = None) -> Terms | None:
@@ -61,7 +74,7 @@ def _row_wise(result: Known, operand: Any, function: Callable[[Tensor, Any], Ten
     terms = terms_of(operand) if _are_alike(result, operand) else None
     if terms and not isinstance(other, Known):
         return terms.then(lambda total: function(total, other))
-    if terms and other.shape[-1:] in ((), (1,)):
+    if terms and sizes(other.shape[-1:]) in ((), (1,)):
         return terms.then(lambda total: function(total, other.tensor), other)
     return None
 
@@ -111,11 +124,15 @@ def _expectation(weights: Known, logs: Known) -> Terms | None:
     if cross_entropy := comparing("cross_entropy", p, logits_of(logs, Kind.LOG_SOFTMAX)):
         return cross_entropy.then(operator.neg)
     if logs.step and logs.step.kind is Kind.LOG_RATIO:
-        first, second = (logits_of(each, Kind.LOG_SOFTMAX) for each in (logs.step.source, logs.step.subtracted))
-        for own, q in ((first, second), (second, first)):
+        first, second = logs.step.source, logs.step.other
+        for log_p, log_q in ((first, second), (second, first)):
+            own = logits_of(log_p, Kind.LOG_SOFTMAX)
             is_p = own and own.has_values_of(p) and own.is_detached == p.is_detached
-            if own and is_p and (terms := comparing("divergence", p, q)):
-                return replace(terms if own is first else terms.then(operator.neg), skipped=own.skipped).through(logs)
+            if not own or not is_p or own.trains_row_scale != p.trains_row_scale:
+                continue
+            if terms := comparing("divergence", p, logits_of(log_q, Kind.LOG_SOFTMAX)) or compared_with(p, log_q):
+                terms = replace(terms, skipped=(*terms.skipped, *own.skipped))
+                return (terms if log_p is first else terms.then(operator.neg)).through(logs)
     logits = logits_of(logs)
     if logits is None or logits.root is not p.root:
         return None

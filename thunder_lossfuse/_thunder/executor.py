@@ -12,7 +12,7 @@ from thunder.plugins import register_plugin
 from thunder_lossfuse import _kernels
 from thunder_lossfuse._ops.arguments import check_budget
 from thunder_lossfuse._thunder import internals
-from thunder_lossfuse._thunder.capture import compilation
+from thunder_lossfuse._thunder.capture import compilation, heads
 from thunder_lossfuse._thunder.capture.dispatch import lookaside
 from thunder_lossfuse._thunder.capture.functions import OWN_FUNCTIONS, TORCH_FUNCTIONS
 from thunder_lossfuse._thunder.fx import split
@@ -50,6 +50,7 @@ class LossFuseExecutor(OperatorExecutor, FusionExecutor):
         self.implmap.update(registry.implmap)
         self.opmap.update(registry.opmap)
         internals.lookasides(self).update({callee: partial(lookaside, callee) for callee in TORCH_FUNCTIONS})
+        internals.lookasides(self).update(heads.LOOKASIDES)
 
     @property
     def backend(self) -> str:

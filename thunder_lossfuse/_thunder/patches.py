@@ -89,6 +89,18 @@ def add_tensor_method(name: str, symbol: Symbol, applies: Callable[[], bool]) ->
     setattr(TensorProxy, name, method)
 
 
+def catch_index(applies: Callable[[Any], bool], index: Callable[[TensorProxy, Any], Any]) -> None:
+    """Has `index(tensor, key)` trace an index whose key it `applies` to. A lookaside would get all, and unguarded."""
+    stock = TensorProxy.__getitem__
+
+    def method(tensor: TensorProxy, key: Any) -> Any:
+        return index(tensor, key) if isinstance(key, torch.Tensor) and applies(key) else stock(tensor, key)
+
+    for each in (applies, index):  # or the interpreter would trace them
+        internals.add_global_lookaside(each, each)
+    TensorProxy.__getitem__ = method
+
+
 def around_splitter(split: Callable[..., Any]) -> None:
     """Has `thunderfx` call `split(its own splitter, graph_module, jit, thunder_options, **options)`.
 

@@ -16,7 +16,15 @@ from tests.support.helpers import (
     extended,
     operators,
 )
-from tests.support.readers import WITH_A_TEACHER, WITH_LABELS, from_hidden, from_logits, inputs, logit_inputs
+from tests.support.readers import (
+    ONLY_FROM_HIDDEN,
+    WITH_A_TEACHER,
+    WITH_LABELS,
+    from_hidden,
+    from_logits,
+    inputs,
+    logit_inputs,
+)
 from thunder_lossfuse import explain
 
 PROGRAMS = WITH_LABELS | WITH_A_TEACHER
@@ -27,13 +35,13 @@ def test_from_logits(device, name):
     check(from_logits(PROGRAMS[name]), *logit_inputs()[: 2 if name in WITH_LABELS else 3], uses="readout", scale=1.0)
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", [*PROGRAMS, *ONLY_FROM_HIDDEN])
 def test_from_hidden_states(default_device, name):
-    args = inputs()[: 4 if name in WITH_LABELS else 7]
-    check(from_hidden(PROGRAMS[name]), *args, uses="linear_readout", scale=1.0)
+    args = inputs()[: 7 if name in WITH_A_TEACHER else 4]
+    check(from_hidden((PROGRAMS | ONLY_FROM_HIDDEN)[name]), *args, uses="linear_readout", scale=1.0)
 
 
-@pytest.mark.parametrize("name", ["DPO", "logged entropy", "predictions", "a mask and cross-entropy"])
+@pytest.mark.parametrize("name", ["DPO", "logged entropy", "predictions", "a mask and cross-entropy", "Jensen-Shannon"])
 def test_under_thunderfx(default_device, name):
     args = inputs()[: 4 if name in WITH_LABELS else 7]
     check(from_hidden(PROGRAMS[name]), *args, uses="linear_readout", via="thunderfx", scale=1.0)
@@ -137,7 +145,6 @@ SEPARATE = {
     ),
     "three temperatures": (_three_temperatures, ["logsumexp"] * 3, "more than two temperatures"),
     "labels from a reader": (_labels_from_a_reader, ["log_softmax"], "one reader needs another's result"),
-    "several labels a row": (lambda z, y, t: z.log_softmax(-1).gather(-1, t.topk(2)[1]), ["log_softmax"], ""),
     "a softmax over the tokens": (lambda z, y, t: readers.at(z.log_softmax(1), y), ["log_softmax"], ""),
     "a mask over the classes": (
         lambda z, y, t: (z.softmax(-1) * z.log_softmax(-1) * (t > 0)).sum(-1),

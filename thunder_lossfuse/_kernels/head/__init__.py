@@ -4,7 +4,7 @@ The GEMM keeps e = exp(z - shift) of each class but the label, whose own logit i
 e is the logits' gradient, so the other two GEMMs can read it as it is.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -20,6 +20,14 @@ LOGIT, FIRST_SHIFT, SHIFT, REST, TOTAL, MEAN, STATISTICS = range(7)
 # The columns of a row's coefficients. Its gradient is FACTOR·e + REMAINDER·onehot + UNIFORM. The weight's and the
 # bias's GEMMs leave out LONE·onehot.
 FACTOR, REMAINDER, LONE, UNIFORM, COEFFICIENTS = range(5)
+
+
+class Extras(NamedTuple):
+    """What the GEMM can keep for each tile and row beside the sum of e: flags that ask for them, or the tensors."""
+
+    moments: Any = None  # Σ e·(z - shift)
+    logit_sums: Any = None
+    best: Any = None  # the largest logit in bf16, as an ordered integer; its low bits count its column from the last
 
 
 class Smoothing(NamedTuple):

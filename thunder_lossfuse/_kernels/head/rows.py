@@ -1,5 +1,6 @@
 """The work on each row around the head's GEMMs: its shift before them, its loss between, its label's term after."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,6 +87,10 @@ def head_start(
     cap: tl.tensor,
     mean_weight: tl.tensor,
     mean_bias: tl.tensor,
+    adapter_states: tl.tensor,
+    adapter_weight: tl.tensor,
+    rank: tl.int32,
+    adapter_stride: tl.int64,
 ) -> None:
     row, exists, label, in_range = _own_rows(labels, rows, classes)
     is_gathered = row < rows * has_index
@@ -100,6 +105,12 @@ def head_start(
         terms += own.to(tl.float32) * at_label.to(tl.float32)
         if mean_weight is not None:
             mean += tl.sum(own.to(tl.float32) * tl.load(mean_weight + column, column < width, 0.0)[None, :], 1)
+    if adapter_weight is not None:
+        for start in range(0, rank, _COLUMNS):
+            column = start + tl.arange(0, _COLUMNS)
+            mask = in_range[:, None] & (column < rank)[None, :]
+            own = tl.load(_in_rows(adapter_states, row, rank, column), mask, 0.0).to(tl.float32)
+            terms += own * tl.load(_in_rows(adapter_weight, label, adapter_stride, column), mask, 0.0).to(tl.float32)
     if mean_bias is not None:
         mean += tl.load(mean_bias)
     if mean_weight is not None:
@@ -319,7 +330,14 @@ class RowWork:
         self._smoothing = smoothing
         self._grid = -(-states.shape[0] // _ROWS.value), states.get_device()
 
-    def start(self, statistics: Tensor, hidden: Tensor, index: Tensor | None = None, first_row: int = 0) -> Tensor:
+    def start(
+        self,
+        statistics: Tensor,
+        adapter: tuple[Tensor, Tensor] | None,
+        hidden: Tensor,
+        index: Tensor | None = None,
+        first_row: int = 0,
+    ) -> Tensor:
         """Writes each row's logit and shift. Returns a cleared flag for an overflow.
 
         With an `index`, it first fills the states with those rows of `hidden` that the index has from `first_row` on.
@@ -328,7 +346,8 @@ class RowWork:
         operands = hidden, self._or_unread(index), self._states, self._weight, self._bias
         sizes = *self._sizes, self._weight.stride(0), first_row, int(index is not None)
         vectors = targets.labels, targets.valid, statistics, overflowed
-        _start(*self._grid, *operands, *vectors, *sizes, *self._scaling, *self._smoothing[1:])
+        more = (*adapter, adapter[0].shape[1], adapter[1].stride(0)) if adapter else (None, None, 0, 0)
+        _start(*self._grid, *operands, *vectors, *sizes, *self._scaling, *self._smoothing[1:], *more)
         return overflowed
 
     def settle(
@@ -358,7 +377,7 @@ class RowWork:
         self,
         coefficients: Tensor | None,
         product: Tensor | None,
-        gradients: tuple[Tensor | None, ...],
+        gradients: Sequence[Tensor | None],
         index: Tensor | None,
         first_row: int,
     ) -> None:

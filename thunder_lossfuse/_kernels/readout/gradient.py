@@ -5,7 +5,17 @@ import triton.language as tl
 
 from thunder_lossfuse._kernels.layout import Grid
 from thunder_lossfuse._kernels.logits import INF, log_softmax, softmax_times, spread, store_sum, through_scaling
-from thunder_lossfuse._kernels.readout.job import Job, all_logits, class_weights_in, is_trained, log_ratio, statistic_at
+from thunder_lossfuse._kernels.readout.job import (
+    Job,
+    before_row_scales,
+    class_weights_in,
+    in_mixture,
+    is_trained,
+    log_ratio,
+    statistic_at,
+    times_row_scale,
+    with_row_scales,
+)
 from thunder_lossfuse._kernels.tiles import Span, sweep
 
 
@@ -33,7 +43,7 @@ def _upstream(
 
 
 @triton.jit
-def _label(statistic: tl.constexpr, grid: Grid, job: Job, row: tl.tensor, rows: tl.tensor) -> tl.tensor:
+def label_of(statistic: tl.constexpr, grid: Grid, job: Job, row: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """Loads the statistic's label, or -1. In a block of the classes, a label may well be outside."""
     label = tl.full((grid.rows,), -1, tl.int64)
     if statistic.label is not None:
@@ -42,7 +52,9 @@ def _label(statistic: tl.constexpr, grid: Grid, job: Job, row: tl.tensor, rows: 
 
 
 @triton.jit
-def _softmax_share(statistic: tl.constexpr, which: tl.constexpr, upstream: tl.tensor, mass: tl.tensor) -> tl.tensor:
+def softmax_share(
+    statistic: tl.constexpr, which: tl.constexpr, upstream: tl.tensor, mass: tl.tensor, overlap: tl.tensor
+) -> tl.tensor:
     """Returns the multiple of these logits' softmax that a statistic's gradient holds."""
     share = tl.zeros_like(upstream)
     if statistic.p == which:
@@ -53,12 +65,12 @@ def _softmax_share(statistic: tl.constexpr, which: tl.constexpr, upstream: tl.te
         elif statistic.name == "log_prob_sum":
             share = -upstream * mass
     elif statistic.q == which and statistic.trains_q:
-        share = upstream
+        share = upstream if statistic.mixture is None else tl.where(upstream == 0, 0.0, upstream * overlap)
     return share
 
 
 @triton.jit
-def _with_term(
+def with_term(
     statistic: tl.constexpr,
     which: tl.constexpr,
     gradient: tl.tensor,
@@ -69,7 +81,7 @@ def _with_term(
     own: tl.tuple,
 ) -> tl.tensor:
     """Adds the rest of a statistic's gradient for these logits."""
-    upstream, label, value = own
+    upstream, label, value, overlap = own
     largest, totals = stats[0], stats[1]
     if statistic.q is None:
         if statistic.p == which and statistic.label is not None:
@@ -78,13 +90,18 @@ def _with_term(
             gradient += class_weights_in(span, job) * spread(upstream)
     else:
         p = softmax_times(upstream, logits[statistic.p], largest[statistic.p], totals[statistic.p])
+        log_p = log_softmax(logits[statistic.p], largest[statistic.p], totals[statistic.p])
+        log_q = log_softmax(logits[statistic.q], largest[statistic.q], totals[statistic.q])
+        if statistic.mixture is None:
+            for_p, for_q = log_ratio(statistic, log_p, log_q) - spread(value), p
+        else:
+            ratio, share = in_mixture(statistic, span, job, log_p, log_q)
+            for_p, for_q = (ratio - spread(value)) + (share - spread(overlap)), p * share
         # The teacher's logits may be NaN in a row that this statistic leaves out.
         if statistic.p == which and statistic.trains_p:
-            log_p = log_softmax(logits[which], largest[which], totals[which])
-            log_q = log_softmax(logits[statistic.q], largest[statistic.q], totals[statistic.q])
-            gradient += tl.where(spread(upstream == 0), 0.0, p * (log_ratio(statistic, log_p, log_q) - spread(value)))
+            gradient += tl.where(spread(upstream == 0), 0.0, p * for_p)
         elif statistic.p != which and statistic.q == which and statistic.trains_q:
-            gradient -= tl.where(spread(upstream == 0), 0.0, p)
+            gradient -= tl.where(spread(upstream == 0), 0.0, for_q)
     return gradient
 
 
@@ -95,18 +112,19 @@ def _of_logits(
     gradient = softmax_times(shares[which], logits[which], stats[0][which], stats[1][which])
     for place in tl.static_range(job.count):
         if statistic_at(job.statistics, place).has_gradient:
-            gradient = _with_term(
+            gradient = with_term(
                 statistic_at(job.statistics, place), which, gradient, span, job, logits, stats, owns[place]
             )
-    return gradient
+    return times_row_scale(span.grid, job, which, gradient)
 
 
 @triton.jit
 def _write(state: tl.tuple, span: Span, job: Job, stats: tl.tuple, shares: tl.tuple, owns: tl.tuple) -> tl.tuple:
-    logits = all_logits(span, job)
-    gradient = through_scaling(job.logits, logits[0], _of_logits(0, span, job, logits, stats, shares, owns))
+    plain = before_row_scales(span, job)
+    logits = with_row_scales(span, job, plain)
+    gradient = through_scaling(job.logits, plain[0], _of_logits(0, span, job, logits, stats, shares, owns))
     if is_trained(job.statistics, 1):
-        gradient += through_scaling(job.rescaled, logits[1], _of_logits(1, span, job, logits, stats, shares, owns))
+        gradient += through_scaling(job.rescaled, plain[1], _of_logits(1, span, job, logits, stats, shares, owns))
     store_sum(span, job, gradient)
     return state
 
@@ -129,7 +147,7 @@ def write_gradient(
     visit: tl.constexpr,
 ) -> None:
     """Both passes call this, so a prepared gradient has the bits of a fresh one."""
-    largest, _, mass, values = stats
+    largest, _, mass, values, overlaps = stats
     first, second = tl.zeros_like(mass), tl.zeros_like(mass)
     is_weighted = first != 0
     owns: tl.tuple = ()
@@ -138,8 +156,9 @@ def write_gradient(
         is_weighted |= upstream != 0
         upstream = tl.where(upstream == 0, 0.0, upstream * factor)
         if statistic_at(job.statistics, place).has_gradient:
-            first += _softmax_share(statistic_at(job.statistics, place), 0, upstream, mass)
-            second += _softmax_share(statistic_at(job.statistics, place), 1, upstream, mass)
-        owns += ((upstream, _label(statistic_at(job.statistics, place), grid, job, row, rows), values[place]),)
+            first += softmax_share(statistic_at(job.statistics, place), 0, upstream, mass, overlaps[place])
+            second += softmax_share(statistic_at(job.statistics, place), 1, upstream, mass, overlaps[place])
+        label = label_of(statistic_at(job.statistics, place), grid, job, row, rows)
+        owns += ((upstream, label, values[place], overlaps[place]),)
     sweep(_write, (), grid, job, job.gradient, rows & is_weighted, visit, (stats, (first, second), owns))
     sweep(_write_zeros, (), grid, job, job.gradient, rows & ~is_weighted, visit, ())

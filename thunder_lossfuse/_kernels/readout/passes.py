@@ -14,7 +14,8 @@ from thunder_lossfuse._kernels.layout import Grid, Passes
 from thunder_lossfuse._kernels.logits import load_row_values, valid_rows
 from thunder_lossfuse._kernels.preparation import write_unless_prepared
 from thunder_lossfuse._kernels.readout.gradient import write_gradient
-from thunder_lossfuse._kernels.readout.job import FIRST_VALUE, MASS, PREPARED, Job, Statistics, stats_of
+from thunder_lossfuse._kernels.readout.job import FIRST_VALUE, MASS, PREPARED, Job, Statistics, has_mixture, stats_of
+from thunder_lossfuse._kernels.readout.later_sweeps import completed
 from thunder_lossfuse._kernels.readout.values import read_rows
 from thunder_lossfuse._kernels.tiles import FIRST, ONLY, SECOND, own_rows
 
@@ -24,8 +25,9 @@ def readout_forward(grid: Grid, job: Job) -> None:
     row, exists = own_rows(grid)
     valid = valid_rows(job, row, exists)
     expected_upstream = 0.0 if job.expected_upstream is None else tl.load(job.expected_upstream + 1).to(grid.dtype)
-    stats = read_rows(grid, job, row, valid, ONLY if job.gradient is None else FIRST)
-    largest, totals, mass, values = stats
+    stats = read_rows(grid, job, row, valid, FIRST if job.gradient is not None or has_mixture(job.statistics) else ONLY)
+    stats = completed(grid, job, row, valid, stats)
+    largest, totals, mass, values, overlaps = stats
     factor = tl.zeros_like(mass) + expected_upstream
 
     kept = stats_of(job, row)
@@ -36,6 +38,8 @@ def readout_forward(grid: Grid, job: Job) -> None:
     tl.store(kept + PREPARED, factor, exists)
     for place in tl.static_range(job.count):
         tl.store(kept + FIRST_VALUE + place, values[place], exists)
+        if has_mixture(job.statistics):
+            tl.store(kept + FIRST_VALUE + job.count + place, overlaps[place], exists)
 
     if job.expected_upstream is not None:
         rows = exists & (factor == factor)  # none if no upstream gradient is expected
@@ -55,7 +59,12 @@ def _write_from_statistics(grid: Grid, job: Job) -> None:
     values: tl.tuple = ()
     for place in tl.static_range(job.count):
         values += (load_row_values(grid, kept, FIRST_VALUE + place, exists),)
-    stats = (largest, totals, load_row_values(grid, kept, MASS, exists), values)
+    overlaps = values
+    if has_mixture(job.statistics):
+        overlaps = ()
+        for place in tl.static_range(job.count):
+            overlaps += (load_row_values(grid, kept, FIRST_VALUE + job.count + place, exists),)
+    stats = (largest, totals, load_row_values(grid, kept, MASS, exists), values, overlaps)
     factor = 1.0 if job.upstream is None else load_row_values(grid, job.upstream, row * 0 if job.sums else row, exists)
     write_gradient(grid, job, row, exists, valid_rows(job, row, exists), factor, stats, ONLY)
 
@@ -65,7 +74,7 @@ def readout_backward(grid: Grid, job: Job) -> None:
     write_unless_prepared(_write_from_statistics, grid, job, job.stats + PREPARED)
 
 
-def _launch(kernel: Any, task: Readout, passes: Passes, counts: tuple[int, int], **fields: Any) -> Launch:
+def _launch(kernel: Any, task: Readout, passes: Passes, counts: tuple[int, ...], **fields: Any) -> Launch:
     shape, weights = task.logits.shape, task.class_weights
     job = Job(
         read(task.logits, task.scaling),
@@ -75,8 +84,10 @@ def _launch(kernel: Any, task: Readout, passes: Passes, counts: tuple[int, int],
         valid=task.valid,
         label_count=counts[0],
         weight_count=counts[1],
+        constant_count=counts[2],
+        columns=task.columns,
         count=len(task.statistics),
-        statistics=Statistics(task.statistics),
+        statistics=Statistics(task.statistics, task.row_scales),
         **fields,
     )
     return Launch(kernel, job, len(shape) - 1, task.dtype, passes)
@@ -106,7 +117,8 @@ def _arguments(task: Readout, writes: bool) -> dict[str, Any]:
     return {
         "labels": _side_by_side(task.labels),
         "weights": _side_by_side(task.weights if writes else ()),
-        "counts": (len(task.labels), len(task.weights)),
+        "constants": _side_by_side(task.constants),
+        "counts": (len(task.labels), len(task.weights), len(task.constants)),
         "rescaled": None if task.second_scaling is None else task.logits,
     }
 

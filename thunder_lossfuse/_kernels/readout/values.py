@@ -1,4 +1,4 @@
-"""On the device: the one sweep that gives the value of every statistic."""
+"""On the device: the sweep that gives each row's maxima and sums, and the values that need no more than that sweep."""
 
 import triton
 import triton.language as tl
@@ -42,7 +42,7 @@ def _advanced(
     elif statistic.name == "log_prob_sum":
         terms = class_weights_in(span, job) * tl.where(span.mask, shifted[statistic.p], 0.0)
         own = _moved(statistic, state, own, largest) + tl.sum(terms, 2)
-    elif statistic.q is not None:
+    elif statistic.q is not None and statistic.mixture is None:
         p = exp(shifted[statistic.p]) * (1 / HEADROOM)
         terms = tl.where(span.mask, p * log_ratio(statistic, shifted[statistic.p], shifted[statistic.q]), 0.0)
         own = _moved(statistic, state, own, largest) + tl.sum(terms, 2)
@@ -117,6 +117,8 @@ def _value(
         value = (at_label - largest) - tl.log(total)
     elif statistic.name == "log_prob_sum":
         value = tl.sum(_moved(statistic, lanes, kept, as_lanes), 1) - mass * tl.log(total)
+    elif statistic.mixture is not None:  # a later sweep gives it
+        value = tl.zeros_like(total)
     else:
         q_total = normalizer(all_largest[statistic.q], totals[statistic.q])
         value = tl.sum(_moved(statistic, lanes, kept, as_lanes), 1) * HEADROOM / total

@@ -21,18 +21,32 @@ _OWN = ("upstream", "link", "prepared")
 
 def _with_task(kind: type, function: Callable[..., Any], /, **named: Any) -> Any:
     """Both operations take the fields of the head and of the task as keywords."""
-    logits = Head(*map(named.pop, _HEAD))
+    logits = Head(*[named.pop(name, None) for name in _HEAD])
     if isinstance(named.get("teacher"), tuple):
         named["teacher"] = Head(*named["teacher"])
     own = [named.pop(name) for name in _OWN if name in named]
-    return function(kind(logits, **named), *own)
+    task = kind(logits, **named)
+    return function(_with_label_counts(task) if kind is Readout else task, *own)
+
+
+def _with_label_counts(task: Readout) -> Readout:
+    """With symbolic sizes, a token may have more or fewer labels than in the call that was traced."""
+    if not any(each.width for each in task.statistics):
+        return task
+    widths = [
+        task.labels[each.label].shape[-1] if each.width and each.label is not None else each.width
+        for each in task.statistics
+    ]
+    return replace(
+        task, statistics=tuple(replace(each, width=own) for each, own in zip(task.statistics, widths, strict=True))
+    )
 
 
 def _keywords(task: ChunkedTask) -> dict[str, Any]:
     named = keywords(task)
     if isinstance(named.get("teacher"), Head):  # Thunder does not look for tensors inside it
         named["teacher"] = tuple(vars(named["teacher"]).values())
-    return vars(named.pop("logits")) | named
+    return keywords(named.pop("logits")) | named
 
 
 def _like(operand: TensorProxy, dtype: torch.dtype) -> TensorProxy:
@@ -42,7 +56,7 @@ def _like(operand: TensorProxy, dtype: torch.dtype) -> TensorProxy:
 def _forward_meta(task: ChunkedTask) -> tuple[Tensor, ...]:
     empty, rows = partial(proxy_like, task.logits.hidden), task.logits.shape[:-1]
     if isinstance(task, Readout):
-        result: Any = tuple(empty(rows, dtype) for dtype in task.result_dtypes)
+        result: Any = tuple(map(empty, task.result_shapes, task.result_dtypes))
     else:
         result = empty(() if task.sums else rows, task.dtype)
     prepared = passes.as_prepared(task, torch_dtype(task.logits.hidden)).gradients(_like)
@@ -67,5 +81,7 @@ def trace(task: ChunkedTask) -> tuple[Any, Backward]:
     result, link, *prepared = run_forward(**_keywords(task))
     backward = partial(run_backward, link=link, prepared=tuple(prepared))
     if isinstance(task, Readout):
-        return result, lambda weights, factor: backward(**_keywords(replace(task, weights=weights)), upstream=factor)
+        return result, lambda weights, factor: backward(
+            **_keywords(task.with_upstreams(weights, result)), upstream=factor
+        )
     return result, lambda upstream: backward(**_keywords(task), upstream=upstream)

@@ -8,7 +8,7 @@ from typing import Any
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import Symbol
 
-from thunder_lossfuse._core.tasks import CrossEntropy, Divergence, Readout, Softmax, Task, can_prepare
+from thunder_lossfuse._core.tasks import CrossEntropy, Divergence, Head, Readout, Softmax, Task, can_prepare
 from thunder_lossfuse._kernels.calls import backward, differentiated, empty_outputs, forward, leading_operand
 from thunder_lossfuse._thunder import decomposition
 from thunder_lossfuse._thunder.traces.primitives import Backward, proxy_like
@@ -44,7 +44,7 @@ _OPERATIONS = {
 FORWARDS, BACKWARDS = map(frozenset, zip(*_OPERATIONS.values(), strict=True))
 
 
-def keywords(task: Task) -> dict[str, Any]:
+def keywords(task: Task | Head) -> dict[str, Any]:
     """Returns the task's fields but for defaults, which would clutter the trace and be built again at each call."""
     given = {field.name: (getattr(task, field.name), field.default) for field in fields(task)}
     return {

@@ -7,8 +7,9 @@ from typing import Any
 import thunder.torch as ltorch
 from thunder.core.trace import TraceCtx
 
-from thunder_lossfuse._thunder import patches
-from thunder_lossfuse._thunder.capture import source
+from thunder_lossfuse._thunder import internals, patches
+from thunder_lossfuse._thunder.capture import selections, source
+from thunder_lossfuse._thunder.capture.dispatch import lookaside
 from thunder_lossfuse._thunder.passes.order import with_comments_and_rescues, with_heads_fused, with_losses_fused
 from thunder_lossfuse._thunder.repairs.boundary import with_ordinary_results
 from thunder_lossfuse._thunder.repairs.memory import UnsupportedWriteError
@@ -62,5 +63,10 @@ def install() -> None:
     patches.after_tracing(_after_tracing)
     patches.after_tracing_custom_functions(_after_tracing_a_custom_function)
     patches.spare_random_links()
+    patches.catch_index(
+        lambda key: registry in active_executors() and selections.is_mask(key),
+        lambda tensor, mask: selections.selected(lookaside, tensor, mask),
+    )
+    internals.add_global_lookaside(selections.call_method, selections.call_method)
     for name, write in _AUGMENTED_ASSIGNMENTS.items():
         patches.add_tensor_method(name, write, lambda: registry in active_executors())

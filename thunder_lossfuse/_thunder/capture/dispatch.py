@@ -16,10 +16,10 @@ from thunder_lossfuse._core.options import SoftmaxOptions
 from thunder_lossfuse._core.tensors import torch_dtype
 from thunder_lossfuse._ops import definitions
 from thunder_lossfuse._thunder import internals
-from thunder_lossfuse._thunder.capture import checkers, dtensors, source
+from thunder_lossfuse._thunder.capture import checkers, dtensors, selections, source
 from thunder_lossfuse._thunder.capture.functions import CAUGHT, OWN_FUNCTIONS
 from thunder_lossfuse._thunder.internals import pinned
-from thunder_lossfuse._thunder.operators.losses import log_softmax
+from thunder_lossfuse._thunder.operators.losses import log_softmax, logsumexp
 from thunder_lossfuse._thunder.traces.environment import active_executors, earlier_executors, is_gpu
 from thunder_lossfuse._thunder.traces.registry import OPERATORS, is_operator, registry
 from thunder_lossfuse._thunder.traces.sites import Site, walk
@@ -29,6 +29,8 @@ _FP32_UNDER_CPU_AUTOCAST = ("cross_entropy", "nll_loss", "kl_div")
 
 
 def lookaside(callee: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(each, selections.Selected) for each in (*args, *kwargs.values())):
+        return selections.call_loss(callee, args, kwargs)
     guarded = {name: internals.guarded(value) for name, value in kwargs.items()}
     return capture(callee, source.of_traced_call(), [*map(internals.guarded, args)], guarded)
 
@@ -53,13 +55,22 @@ def capture(callee: Callable[..., Any], called_at: str, args: Sequence[Any], kwa
     # One that torch lacks runs its definition, which the passes then fuse.
     kwargs = {name: pinned(value) for name, value in kwargs.items()}
     site.memory_budget = kwargs.get("memory_budget")
-    traced = definitions.Functions(TensorProxy, internals.autocast_dtype, ltorch.linear, _log_softmax, loss, loss)
+    losses = loss if function.loss == "log_softmax" else _log_softmax, loss, loss, _logsumexp, _logaddexp
+    traced = definitions.Functions(TensorProxy, internals.autocast_dtype, ltorch.linear, *losses)
     with definitions.computed_with(traced):
         return callee(*args, **kwargs)
 
 
 def _log_softmax(logits: TensorProxy, dim: int) -> TensorProxy:
     return log_softmax(logits, SoftmaxOptions((dim % logits.ndim,), torch_dtype(logits)))
+
+
+def _logsumexp(logits: TensorProxy, dim: int) -> TensorProxy:
+    return logsumexp(logits, SoftmaxOptions((dim % logits.ndim,), torch_dtype(logits)))
+
+
+def _logaddexp(first: TensorProxy, second: TensorProxy) -> TensorProxy:
+    return _logsumexp(ltorch.stack([first, second]), 0)
 
 
 def _tagged(site: Site, trace: Callable[[], Any]) -> Any:

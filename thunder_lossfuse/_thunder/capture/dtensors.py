@@ -75,7 +75,13 @@ def _head_of(logits: TensorProxy) -> tuple[Any, ...] | None:
     """Finds the operands of the sharded linear layer behind the logits. Thunder writes to no DTensor in place."""
     operand = Logits(Knowledge([*get_tracectx().peek_scope()]).known(logits), dims=(1,))
     found = operand.unwound(lambda step, _: step.kind is Kind.RESHAPE)
-    if logits.ndim != 2 or found.is_detached or found.root.is_detached or not (layer := found.root.linear):
+    if (
+        logits.ndim != 2
+        or found.is_detached
+        or found.root.is_detached
+        or not (layer := found.root.linear)
+        or layer.adapters
+    ):
         return None
     operands = tuple(each and each.tensor for each in (layer.hidden, layer.weight, layer.bias))
     return operands if internals.on_fake_tensors(sharded.splits_head, operands[1]) else None

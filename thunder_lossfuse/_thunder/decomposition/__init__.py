@@ -39,4 +39,5 @@ def _readout(task: Readout) -> tuple[tuple[TensorProxy, ...], Backward]:
         return (cast(gradient, task.logits.dtype),)
 
     # New tensors, as the program may change them in place.
-    return tuple(prims.squeeze(value + 0, task.dims) for value in stats[FIRST_VALUE_COLUMN:]), backward
+    values = stats[FIRST_VALUE_COLUMN:][: len(task.statistics)]
+    return tuple(prims.squeeze(value + 0, task.dims) for value in values), backward

@@ -26,7 +26,7 @@ from thunder_lossfuse._thunder.traces.registry import registry
 _Check = Callable[[torch.fx.Node, dict[str, Any]], tuple[bool, Any]]
 _LOSSES = ("cross_entropy", "log_softmax", "logsumexp", "kl_div")  # a softmax alone is mostly attention
 _CASTS = (torch.Tensor.half, torch.Tensor.bfloat16, torch.Tensor.double)
-_PRODUCTS = (torch.mm, torch.addmm, torch.Tensor.mm, torch.Tensor.addmm)
+_OF_ONE_DTYPE = [getattr(owner, name) for owner in (torch, torch.Tensor) for name in ("mm", "addmm", "logaddexp")]
 
 
 def is_for_thunder(stock_check: _Check, is_top_level: bool, node: torch.fx.Node, options: Any) -> tuple[bool, Any]:
@@ -116,7 +116,7 @@ def _makes_logits(node: torch.fx.Node, suits_us: Callable[[torch.device], bool])
     if node.target is F.linear:  # the splitter tries it without autocast, which fails for operands of two dtypes
         is_part = torch.is_autocast_enabled(device) and dtypes[0] is torch.get_autocast_dtype(device)
     else:  # Thunder runs these without knowing them, and so without autocast
-        is_part = callee_of(node) in _CASTS or (callee_of(node) in _PRODUCTS and len(set(dtypes)) == 1)
+        is_part = callee_of(node) in _CASTS or (callee_of(node) in _OF_ONE_DTYPE and len(set(dtypes)) == 1)
     return is_part and _has_a_loss(reachable([node], _users_before_a_layer), suits_us)
 
 

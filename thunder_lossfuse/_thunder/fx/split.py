@@ -15,6 +15,7 @@ from thunder_lossfuse._recognition.table import recognize
 from thunder_lossfuse._thunder import internals, patches
 from thunder_lossfuse._thunder.fx.check import call_in_checkpoint, is_for_thunder
 from thunder_lossfuse._thunder.fx.nodes import callee_of, example_of, trains_dtensors
+from thunder_lossfuse._thunder.fx.spellings import respell
 from thunder_lossfuse._thunder.repairs.attention import order_of, with_gradient_in
 from thunder_lossfuse._thunder.repairs.memory import UnsupportedWriteError
 from thunder_lossfuse._thunder.traces.environment import names_among
@@ -33,7 +34,7 @@ def install() -> None:
 def _split(stock: Callable[..., Any], module: torch.fx.GraphModule, jit: Any, options: Any, **rest: Any) -> Any:
     is_listed = registry.name in names_among(options.get("executors") or ())
     if is_listed:
-        _respell_transposes(module.graph)
+        respell(module.graph)
         _note_attention_orders(module.graph)
         _hide_conversions(module.graph)
     with patches.splitter_check(is_for_thunder):
@@ -45,15 +46,6 @@ def _split(stock: Callable[..., Any], module: torch.fx.GraphModule, jit: Any, op
                 internals.leave_uncompiled(part)
         _keep_eager_in_reserve(whole, info)
     return whole, info
-
-
-def _respell_transposes(graph: torch.fx.Graph) -> None:
-    """A newer Dynamo records `.T` and `.mT` as operators that Thunder lacks, which would cut a head off its loss."""
-    for node in graph.nodes:
-        if node.target is torch.ops.aten.mT:
-            node.target, node.args = torch.transpose, (node.args[0], -2, -1)
-        elif node.target is torch.ops.aten.numpy_T:
-            node.target, node.args = torch.permute, (node.args[0], tuple(reversed(range(example_of(node).ndim))))
 
 
 def _hide_conversions(graph: torch.fx.Graph) -> None:

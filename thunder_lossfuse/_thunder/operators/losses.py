@@ -113,14 +113,17 @@ def linear_cross_entropy(
     hidden: TensorProxy,
     linear_weight: TensorProxy,
     bias: TensorProxy | None,
+    adapter_hidden: TensorProxy | None,
+    adapter_weight: TensorProxy | None,
     target: TensorProxy,
     weight: TensorProxy | None,
     options: HeadOptions,
 ) -> tuple[TensorProxy, Backward]:
     settings = options.operand_dtype, options.memory_budget, choice.chunks_take_kernels(hidden.device), options.rounding
-    head = head_of((hidden, linear_weight, bias), *settings)
+    head = head_of((hidden, linear_weight, bias, adapter_hidden, adapter_weight), *settings)
     result, backward = chunks.trace(head_task(head, not_recomputed(_labels(head, target, options)), weight, options))
-    return result, lambda upstream: (*backward(upstream), None, weight_gradient(weight, upstream))
+    without_gradient = [None] * (6 - len(head.operands))
+    return result, lambda upstream: (*backward(upstream), *without_gradient, weight_gradient(weight, upstream))
 
 
 @operator

@@ -35,11 +35,10 @@ def readout(logits: TensorProxy, teacher: tuple[TensorProxy, ...], *rest: Any) -
 
 
 @operator
-def linear_readout(
-    hidden: TensorProxy, weight: TensorProxy, bias: TensorProxy | None, teacher: tuple[Any, ...], *rest: Any
-) -> tuple[Vectors, Backward]:
-    uses_kernels = choice.chunks_take_kernels(hidden.device)
-    task = readout_task(*student_and_teacher((hidden, weight, bias), teacher, rest[-1], uses_kernels), *rest)
+def linear_readout(*args: Any) -> tuple[Vectors, Backward]:
+    """Takes a head's five operands in the place of the logits."""
+    operands, (teacher, *rest), uses_kernels = args[:5], args[5:], choice.chunks_take_kernels(args[0].device)
+    task = readout_task(*student_and_teacher(operands, teacher, rest[-1], uses_kernels), *rest)
     return _with_handle(task, *chunks.trace(task))
 
 

@@ -4,12 +4,14 @@ import thunder.torch as ltorch
 import torch
 from thunder import clang
 from thunder.core import dtypes, prims
+from thunder.core.compile_data import using_symbolic_values
 from thunder.core.langctxs import Languages, langctx
 from thunder.core.proxies import TensorProxy
 
-from thunder_lossfuse._core.tasks import compute_dtype
-from thunder_lossfuse._core.tensors import cast, torch_dtype
+from thunder_lossfuse._core.tasks import Shape, compute_dtype
+from thunder_lossfuse._core.tensors import are_static, cast, sliced, torch_dtype
 from thunder_lossfuse._thunder.traces.environment import is_gpu
+from thunder_lossfuse._thunder.traces.primitives import PAD
 from thunder_lossfuse._thunder.traces.registry import opaque, registry
 
 
@@ -63,7 +65,25 @@ def _differentiate_index_add(a: TensorProxy, index: TensorProxy, values: TensorP
     return result
 
 
+def _is_symbolic_slice(a: TensorProxy, starts: Shape, ends: Shape, strides: Shape | None = None) -> bool:
+    is_dense = are_static(*strides or ()) and all(each == 1 for each in strides or ())
+    return using_symbolic_values() and _are_floats(a) and is_dense
+
+
+_slice = opaque("lossfuse_slice", lambda *args: prims.slice_prim.meta(*args), lambda a, *bounds: sliced(a, bounds[:2]))
+
+
+def _differentiate_slice(a: TensorProxy, starts: Shape, ends: Shape, strides: Shape | None = None) -> TensorProxy:
+    """Thunder pads the gradient by the sizes of the call that was traced."""
+    result = _slice(a, starts, ends, strides)
+    prims.put_grad(a, PAD(prims.get_grad(result), a.shape, (starts, ends)))
+    return result
+
+
 def install() -> None:
+    registry.register_implementation(
+        prims.slice_prim, _slice, checker=_is_symbolic_slice, grad_transform=_differentiate_slice
+    )
     registry.register_implementation(prims.index_add, _index_add, grad_transform=_differentiate_index_add)
     registry.register_implementation(
         ltorch.logsigmoid,

@@ -13,7 +13,16 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, from_trace
 
 from thunder_lossfuse._core.options import ClassOptions, DivergenceOptions
-from thunder_lossfuse._core.tensors import are_static, broadcast_shape, cast, is_detached, padded, same_sizes
+from thunder_lossfuse._core.tensors import (
+    are_static,
+    broadcast_shape,
+    cast,
+    detached,
+    is_detached,
+    padded,
+    reshape,
+    same_sizes,
+)
 from thunder_lossfuse._recognition.logits import Logits, names_of, read_by
 from thunder_lossfuse._recognition.records import VIEWS, Kind, Known, Step
 from thunder_lossfuse._recognition.rows import Reshaping, Slicing
@@ -21,7 +30,6 @@ from thunder_lossfuse._thunder.operators.losses import LABEL_LOSSES, cross_entro
 from thunder_lossfuse._thunder.passes import refusals
 from thunder_lossfuse._thunder.traces.edits import in_place_of, recorded
 from thunder_lossfuse._thunder.traces.knowledge import Knowledge
-from thunder_lossfuse._thunder.traces.primitives import detached
 from thunder_lossfuse._thunder.traces.registry import is_operator, name_of
 from thunder_lossfuse._thunder.traces.sites import own_site, site_of, walk
 
@@ -80,8 +88,13 @@ def _may_absorb(loss: BoundSymbol, flow: Knowledge, step: Step, earlier: Logits)
             return loss.sym in LABEL_LOSSES and are_static(*step.source.shape, *result.shape)
         case Kind.PERMUTE:
             return loss.sym in LABEL_LOSSES
-        case Kind.SLICE:  # nvFuser would copy it. The rows that it cuts off are ignored instead, but are still read
-            return loss.sym in LABEL_LOSSES and 2 * math.prod(result.shape) > math.prod(step.source.shape)
+        case Kind.SLICE if are_static(*step.source.shape, *result.shape):
+            # nvFuser would copy it. The rows that it cuts off are ignored instead, but are still read.
+            return (
+                loss.sym in LABEL_LOSSES
+                and not earlier.classes
+                and 2 * math.prod(result.shape) > math.prod(step.source.shape)
+            )
         case Kind.SOFTMAX | Kind.LOG_SOFTMAX:
             is_whole_operand = loss.sym is kl_div and same_sizes(result.shape, broadcast_shape(*loss.args[:2]))
             fits = loss.sym is nll_loss or is_whole_operand
@@ -112,9 +125,10 @@ def labels_for(logits: Logits, labels: TensorProxy, ignore_index: int, flow: Kno
             taken = known.step.bounds if uncut and known.step else None
             given = uncut if uncut and taken else known
             labels = padded(given.tensor, row_map.before, row_map.bounds, ignore_index, taken)
+        elif isinstance(row_map, Reshaping) and (earlier := flow.known(labels).before(Kind.RESHAPE)):
+            labels = reshape(earlier.tensor, row_map.before)
         else:
-            earlier = flow.known(labels).before(Kind.RESHAPE) if isinstance(row_map, Reshaping) else None
-            labels = row_map.backwards(earlier.tensor if earlier else labels)
+            labels = row_map.backwards(labels, ignore_index)
     return labels
 
 

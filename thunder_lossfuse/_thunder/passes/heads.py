@@ -5,7 +5,7 @@ from thunder.core.symbol import BoundSymbol
 
 from thunder_lossfuse._core.options import HeadOptions
 from thunder_lossfuse._core.tensors import is_detached
-from thunder_lossfuse._recognition.layers import DETACHED, operands_of, why_no_class_loss
+from thunder_lossfuse._recognition.layers import DETACHED, layer_names, operands_of, why_no_class_loss
 from thunder_lossfuse._recognition.records import Known
 from thunder_lossfuse._thunder.operators.losses import cross_entropy, linear_cross_entropy
 from thunder_lossfuse._thunder.passes import refusals
@@ -33,9 +33,9 @@ def merge_head(loss: BoundSymbol, flow: Knowledge) -> TensorProxy | None:
         rounding=next(iter(logits.roundings), None),
         memory_budget=site.memory_budget or requested_budget(),
     )
-    site.fused[:0] = ["linear", *fused_steps(logits.skipped, flow)]
+    site.fused[:0] = [*layer_names(root.linear), *fused_steps(logits.skipped, flow)]
     labels = labels_for(logits, labels, options.ignore_index, flow)
-    result = linear_cross_entropy(*operands_of(root.linear), labels, class_weights, options)
+    result = linear_cross_entropy(*operands_of(root.linear, logits.classes), labels, class_weights, options)
     return logits.to_operand_rows(result) if options.reduction == "none" else result
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+from thunder.core.compile_data import using_symbolic_values
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, TraceTag
@@ -18,6 +19,7 @@ from thunder_lossfuse._thunder.passes.readouts.merge import with_readouts
 from thunder_lossfuse._thunder.passes.readouts.weights import with_known_weights
 from thunder_lossfuse._thunder.passes.refusals import note_whole_heads
 from thunder_lossfuse._thunder.passes.scalars import with_scalars_broadcast
+from thunder_lossfuse._thunder.passes.sizes import with_sizes_hoisted
 from thunder_lossfuse._thunder.traces.edits import with_operations
 from thunder_lossfuse._thunder.traces.gradient_flow import stop_gradients_at_detach
 from thunder_lossfuse._thunder.traces.sites import sites_within
@@ -45,6 +47,8 @@ def with_losses_fused(trace: TraceCtx) -> TraceCtx:
 
 
 def with_heads_fused(trace: TraceCtx) -> TraceCtx:
+    if using_symbolic_values():
+        trace = with_operations(trace, list(with_sizes_hoisted(trace)), _REWRITTEN)
     if merged := with_readouts(trace):
         trace = with_scalars_broadcast(_pruned(trace, merged))  # a reader's formula may hold one
         trace = _pruned(trace, with_known_weights(trace))

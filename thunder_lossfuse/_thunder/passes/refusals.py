@@ -54,11 +54,12 @@ def of_layer(logits: Known, flow: Knowledge) -> str | None:
     if (linear := logits.linear) is None:
         return Logits(logits, ()).obstacle
     product, device = linear.product.tensor, logits.tensor.device
-    if not logits.is_product and not flow.has_one_consumer(product):
-        return of_readers(product, flow, [flow.producer(logits.tensor)])
+    if shared := next((each for each in linear.skipped if not flow.has_one_consumer(each.tensor)), None):
+        return of_readers(shared.tensor, flow, [flow.producer(each.tensor) for each in (*linear.skipped, logits)])
     if reason := why_no_chunks(device):
         return reason
-    operands = [each.tensor for each in (linear.hidden, linear.weight, linear.bias) if each]
+    layers = linear, *(adapter for adapter, _ in linear.adapters)
+    operands = [each.tensor for layer in layers for each in (layer.hidden, layer.weight, layer.bias) if each]
     if any(type(each) is not TensorProxy or each.device != device for each in operands):
         return "an operand is a tensor subclass, or on another device"
     claimant = next((each for each in earlier_executors() if each.can_execute(flow.producer(product))), None)
@@ -115,7 +116,7 @@ def _reason(way: list[Known], operator: BoundSymbol, flow: Knowledge) -> str:
     """Finds the first obstacle after the layer, whose result `way` starts with."""
     if unknown := next((each for each in way if not (each.linear or each.before(*ADJUSTMENTS, *SOFTMAXES))), None):
         return unknown.obstacle
-    if reason := of_layer(way[0], flow) or _read_whole(operator, flow):
+    if reason := of_layer([each for each in way if each.linear][-1], flow) or _read_whole(operator, flow):
         return reason
     if shared := next((each for each in way if not flow.has_one_consumer(each.tensor)), None):
         return of_readers(shared.tensor, flow, [*(flow.producer(each.tensor) for each in way), operator])

@@ -1,6 +1,7 @@
 """Walks a trace with the recognition table."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import thunder.torch as ltorch
@@ -11,8 +12,9 @@ from thunder.core.compile_data import using_symbolic_values
 from thunder.core.proxies import NumberProxy, TensorProxy, pyval
 from thunder.core.symbol import BoundSymbol
 
+from thunder_lossfuse._core.tensors import are_static
 from thunder_lossfuse._recognition.logits import Logits
-from thunder_lossfuse._recognition.records import Known, Refusal
+from thunder_lossfuse._recognition.records import Kind, Known, Refusal
 from thunder_lossfuse._recognition.table import RULES, recognize, stands_between
 from thunder_lossfuse._thunder import internals
 from thunder_lossfuse._thunder.traces.dataflow import Dataflow, tensor_inputs, tensor_outputs
@@ -42,6 +44,16 @@ def _names_by_symbol() -> dict[Any, str]:
     return names
 
 
+def _with_symbolic_bounds(known: Known, work: Sequence[BoundSymbol]) -> Known:
+    """Takes those that Thunder has worked out for a slice."""
+    slices = [each.args for each in work if each.sym is prims.slice_prim]
+    if not (known.step and known.before(Kind.SLICE, Kind.INDEX)) or known.step.bounds or len(slices) != 1:
+        return known
+    _, starts, ends, strides = slices[0]
+    is_dense = are_static(*strides or ()) and all(each == 1 for each in strides or ())
+    return replace(known, step=replace(known.step, bounds=(starts, ends))) if is_dense else known
+
+
 class Knowledge(Dataflow):
     """The dataflow, and what the table knows of each tensor. It looks behind none that is named in `whole`."""
 
@@ -57,13 +69,15 @@ class Knowledge(Dataflow):
         for bsym in bsyms:
             given = {each.name for each in tensor_inputs(bsym)}
             results = [each for each in tensor_outputs(bsym) if each.name not in given]
+            # An unused result has become None.
+            places = {getattr(each, "name", None): place for place, each in enumerate(bsym.flat_outs)}
             for result in results if bsym.sym is not prims.unpack_trivial else ():
-                found = self._recognize(bsym, result) if result is results[-1] else stands_between(bsym.sym.name)
+                found = self._recognize(bsym, result, places[result.name])
                 if isinstance(found, Known) and result.name in self._whole:
                     found = Refusal(Logits(found, ()).obstacle)
                 self._known[result.name] = found if isinstance(found, Known) else found.of(result)
 
-    def _recognize(self, bsym: BoundSymbol, result: TensorProxy) -> Known | Refusal:
+    def _recognize(self, bsym: BoundSymbol, result: TensorProxy, place: int) -> Known | Refusal:
         name, args = self._names.get(bsym.sym), bsym.args
         if bsym.sym in internals.dtensor_symbols and bsym.subsymbols:
             args = bsym.subsymbols[0].args
@@ -71,13 +85,15 @@ class Knowledge(Dataflow):
             name = None
         if name is None:
             return stands_between(bsym.sym.name)
-        work = [each for each in walk(bsym) if not each.subsymbols and tensor_outputs(each)]
+        is_single = len(bsym.flat_outs) == 1
+        work = [each for each in walk(bsym) if not each.subsymbols and tensor_outputs(each)] if is_single else []
         if bsym.sym is prims.slice_prim:
             args = args[0], tuple(map(slice, *args[1:3], args[3] or [1] * result.ndim))
         elif [each.sym for each in work] == [prims.shallow_copy]:  # Thunder has found that it changes nothing
             name, args = "contiguous", work[0].args
         kwargs = {key: self._given(value) for key, value in bsym.kwargs.items() if value is not None}
-        return recognize(name, result, self._given(args), kwargs)
+        found = recognize(name, result, self._given(args), kwargs, place)
+        return _with_symbolic_bounds(found, work) if isinstance(found, Known) else found
 
     def _given(self, value: Any) -> Any:
         if type(value) in (tuple, list):

@@ -3,7 +3,9 @@
 A `thunder.torch` symbol such as `log_softmax` would be claimed by a default executor ahead of nvFuser.
 """
 
+import math
 from collections.abc import Callable
+from functools import cache
 
 import torch
 from thunder import clang
@@ -48,10 +50,20 @@ def sum_to_shape(tensor: TensorProxy, shape: Shape) -> TensorProxy:
     return clang.unsqueeze(summed, stretched)
 
 
+@tensors.detached.register(TensorProxy)
 def detached(tensor: TensorProxy) -> TensorProxy:
     copy = prims.shallow_copy(tensor)
     copy.tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
     return copy
+
+
+@tensors.in_each_row.register(TensorProxy)
+def _in_each_row(like: TensorProxy, values: TensorProxy | float, rows: Shape, dtype: torch.dtype) -> TensorProxy:
+    if not isinstance(values, TensorProxy):
+        return filled(rows, values, like, dtype)
+    values = tensors.cast(values if values.device == like.device else prims.device_put(values, like.device), dtype)
+    values = clang.reshape(values, values.shape[:-1])
+    return prims.broadcast_in_dim(values, tuple(rows), tuple(range(len(rows) - values.ndim, len(rows))))
 
 
 @tensors.not_recomputed.register(TensorProxy)
@@ -78,6 +90,28 @@ PAD: Symbol = opaque(
     tensors.padded,
     lambda *args: PAD(*args),
 )
+
+
+class Places:
+    """Row numbers. It is no dataclass, because Thunder would write the fields of one into the trace's source."""
+
+    def __init__(self, numbers: torch.Tensor) -> None:
+        self.on = cache(numbers.to)
+
+
+def _assembled(places: Places, rows: Shape, more: Shape, filler: int, *parts: torch.Tensor) -> torch.Tensor:
+    values = torch.cat([each.reshape(-1, *more) for each in parts])
+    result = values.new_full((math.prod(rows), *more), filler)
+    return result.index_copy_(0, places.on(values.device), values).view(*rows, *more)
+
+
+# Puts the parts' values into the rows that `places` has for them, and gives them no gradient.
+ASSEMBLE: Symbol = opaque(
+    "lossfuse_assemble",
+    lambda places, rows, more, filler, first, *_: TensorProxy(like=first, shape=(*rows, *more)),
+    _assembled,
+    lambda *args: ASSEMBLE(*args),
+)
 _check_labels = pass_through("lossfuse_check_labels", tensors.checked)
 
 tensors.padded.register(TensorProxy, PAD)
@@ -95,4 +129,8 @@ tensors.where.register(TensorProxy, clang.where)
 tensors.reshape.register(TensorProxy, clang.reshape)
 tensors.permute.register(TensorProxy, prims.transpose)
 tensors.exp.register(TensorProxy, prims.exp)
+tensors.log.register(TensorProxy, prims.log)
+tensors.side_by_side.register(
+    TensorProxy, lambda *parts: prims.cat(list(parts), parts[0].ndim - 1) if parts[1:] else parts[0]
+)
 tensors.current_value.register(NumberProxy, pyval)

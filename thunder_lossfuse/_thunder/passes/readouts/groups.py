@@ -7,12 +7,22 @@ from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 
-from thunder_lossfuse._core.tasks import MOST_STATISTICS, Scaling
+from thunder_lossfuse._core.tasks import MOST_STATISTICS
+from thunder_lossfuse._core.tensors import are_static, sizes
 from thunder_lossfuse._recognition.logits import Logits
-from thunder_lossfuse._recognition.readers import BOTH_TRAINED, OTHER_ROWS, TRAINED_CLASS_WEIGHTS
+from thunder_lossfuse._recognition.readers import (
+    BOTH_TRAINED,
+    OF_LOGITS,
+    OTHER_ROWS,
+    TOP_K,
+    TRAINED_CLASS_WEIGHTS,
+    TRAINED_MIXTURE,
+)
 from thunder_lossfuse._recognition.records import SOFTMAXES, Known, Linear, Reader
+from thunder_lossfuse._recognition.tangents import with_tangents
 from thunder_lossfuse._thunder.operators.losses import cross_entropy
 from thunder_lossfuse._thunder.passes import refusals
+from thunder_lossfuse._thunder.passes.readouts.layout import Layout
 from thunder_lossfuse._thunder.traces.dataflow import tensor_outputs
 from thunder_lossfuse._thunder.traces.gradient_flow import Gradients, has_effects
 from thunder_lossfuse._thunder.traces.knowledge import Knowledge
@@ -27,9 +37,10 @@ class Group:
     # The student's logits come first, and only they may get a gradient.
     roots: list[Known] = field(default_factory=list)
     layers: list[Linear | None] = field(default_factory=list)
-    distributions: list[tuple[Known, Scaling] | None] = field(default_factory=list)  # in the order of a `Readout`
+    layout: Layout = field(init=False)
     trained: list[Logits] = field(default_factory=list)  # those through which a gradient flows
     notes: list[str] = field(default_factory=list)
+    unsuited: list[Reader] = field(default_factory=list)  # without which the others may still have a readout
 
     @property
     def sites(self) -> list[Site]:
@@ -41,9 +52,9 @@ def find_groups(bsyms: Sequence[BoundSymbol], inputs: Sequence[object], flow: Kn
     """Starts with every reader, and gives some up until no tensor that a readout skips is needed elsewhere."""
     gradients, candidates, whole, knowledge = Gradients(bsyms, inputs), list(bsyms), set[str](), flow
     while True:
-        readers = {id(bsym): reader for bsym in candidates if (reader := _as_reader(bsym, knowledge))}
+        readers = {id(bsym): own for bsym in candidates if (own := _as_readers(bsym, knowledge, gradients))}
         needed, read_elsewhere = _needed(bsyms, readers)
-        wanted = [reader for reader in readers.values() if reader.result.tensor.name in needed]
+        wanted = [reader for own in readers.values() for reader in own if reader.result.tensor.name in needed]
         if exposed := [each for reader in wanted for each in reader.skipped if each.tensor.name in needed]:
             for known in exposed:
                 if known.step and known.step.kind in SOFTMAXES:
@@ -56,32 +67,39 @@ def find_groups(bsyms: Sequence[BoundSymbol], inputs: Sequence[object], flow: Kn
         if not given_up:
             return groups
         for group in given_up:
-            for site in group.sites[:1]:
+            for site in [] if group.unsuited else group.sites[:1]:
                 site.notes += group.notes
-            own = {*map(id, group.operations[: len(group.readers)])}
-            candidates = [bsym for bsym in candidates if id(bsym) not in own]
+            left = {id(flow.producer(reader.result.tensor)) for reader in group.unsuited or group.readers}
+            candidates = [bsym for bsym in candidates if id(bsym) not in left]
 
 
-def _as_reader(bsym: BoundSymbol, flow: Knowledge) -> Reader | None:
-    results = tensor_outputs(bsym)
-    reader = flow.known(results[-1]).reader if results and not any(map(flow.consumers, results[:-1])) else None
-    if reader is None or flow.producer(results[-1]) is not bsym:
-        return None
-    constants, device = [each.tensor for each in reader.constants], results[-1].device
-    are_plain = all(type(each) is TensorProxy and (not each.ndim or each.device == device) for each in constants)
-    return reader if are_plain else None
+def _as_readers(bsym: BoundSymbol, flow: Knowledge, gradients: Gradients) -> list[Reader]:
+    """Returns one for each result that is used, or none if any of those needs the operation."""
+    results = [each for each in tensor_outputs(bsym) if flow.consumers(each) and flow.producer(each) is bsym]
+    readers = [reader for each in results if (reader := flow.known(each).reader)]
+    constants = [each.tensor for reader in readers for each in reader.constants]
+    if len(readers) < len(results):
+        return []
+    if not all(type(each) is TensorProxy and (not each.ndim or each.device == results[0].device) for each in constants):
+        return []
+    return [
+        with_tangents(each, lambda factor: gradients.is_trained(factor.tensor))
+        if gradients.is_reached(each.result.tensor)
+        else each
+        for each in readers
+    ]
 
 
-def _needed(bsyms: Sequence[BoundSymbol], readers: dict[int, Reader]) -> tuple[set[str], set[str]]:
+def _needed(bsyms: Sequence[BoundSymbol], readers: dict[int, list[Reader]]) -> tuple[set[str], set[str]]:
     """Returns the names that are needed once the readers read their roots, and those that something else reads."""
     needed, read_elsewhere = set[str](), set[str]()
     for bsym in reversed(bsyms):
         if not has_effects(bsym) and not any(each.name in needed for each in bsym.flat_proxy_outs):
             continue
         operands = () if bsym.sym is prims.shape else bsym.flat_proxy_args
-        if reader := readers.get(id(bsym)):
-            needed.update(each.root.tensor.name for each in reader.logits)
-            operands = [each.tensor for each in reader.constants]
+        if own := readers.get(id(bsym)):
+            needed.update(each.root.tensor.name for reader in own for each in reader.logits)
+            operands = [each.tensor for reader in own for each in reader.constants]
         read_elsewhere.update(each.name for each in operands)
         needed.update(each.name for each in operands)
     return needed, read_elsewhere
@@ -104,9 +122,13 @@ def _operations(readers: list[Reader], flow: Knowledge) -> list[BoundSymbol]:
 def _is_planned(group: Group, flow: Knowledge, gradients: Gradients, read_elsewhere: set[str]) -> bool:
     """Fills in the group, and says whether a readout can take it and is worth having."""
     readers, first = group.readers, group.operations[0]
-    if all(value.name in ("argmax", "logit") for reader in readers for value in reader.values):
+    values = [value for reader in readers for value in reader.values]
+    if all(
+        value.name in ("argmax", "logit") and not (value.width and _is_vocabulary(value.p.root)) for value in values
+    ):
         return False
-    if len(readers) == 1 and first.sym is cross_entropy:  # it has kernels and chunks of its own
+    is_lone_loss = len(readers) == 1 and first.sym is cross_entropy  # it has kernels and chunks of its own
+    if is_lone_loss and not values[0].p.row_scale:
         return False
     reached = [each for reader in readers if gradients.is_reached(reader.result.tensor) for each in reader.logits]
     group.trained = [each for each in reached if not each.is_detached and gradients.is_trained(each.root.tensor)]
@@ -121,30 +143,46 @@ def _is_planned(group: Group, flow: Knowledge, gradients: Gradients, read_elsewh
     group.roots = list(reasons) if group.trained else sorted(reasons, key=lambda root: bool(reasons[root]))
     student = group.roots[0]
     group.layers = [None if reasons[student] or reasons[root] else root.linear for root in group.roots]
-    for root in filter(reasons.get, group.roots):
+    group.unsuited = [reader for reader in readers if not _suits(reader, has_head=group.layers[0] is not None)]
+    # The layer behind a root that a reader makes, as `topk` does, may yet be fused with that reader.
+    for root in (each for each in group.roots if reasons[each] and not each.reader):
         group.notes += refusals.notes(reasons[root], root.tensor, flow)
-    if len(readers) == 1 and is_operator(first.sym) and not readers[0].skipped and group.layers[0] is None:
+    is_alone = len(readers) == 1 and is_operator(first.sym) and (is_lone_loss or not readers[0].skipped)
+    if group.unsuited or (is_alone and group.layers[0] is None):
         return False
 
-    distributions = list(dict.fromkeys((each.root, each.scaling) for each in everything))
-    own, teachers = ([each for each in distributions if (each[0] is student) == is_own] for is_own in (True, False))
-    group.distributions = [*own, None][:2] + [*teachers, None][:1]
-    if reason := _why_whole(group, gradients, len(own) > 2 or len(teachers) > 1):
+    group.layout = Layout(readers, student, group.trained)
+    if reason := _why_whole(group, gradients, everything):
         group.notes = [refusals.WHOLE + reason]
     return reason is None
 
 
-def _why_whole(group: Group, gradients: Gradients, has_more_distributions: bool) -> str | None:
-    values = [(value, reader) for reader in group.readers for value in reader.values]
-    class_weights = {reader.class_weights for value, reader in values if value.name == "log_prob_sum"}
+def _is_vocabulary(root: Known) -> bool:
+    """Any other layer, such as the router of a mixture of experts, is not worth chunks without a loss."""
+    return root.linear is not None and sizes(root.shape)[-1] > sizes(root.linear.hidden.shape)[-1]
+
+
+def _suits(reader: Reader, has_head: bool) -> bool:
+    if reader.name in (TOP_K, OF_LOGITS):
+        return has_head and _is_vocabulary(reader.logits[0].root)
+    return has_head or (are_static(*reader.logits[0].root.shape) and not any(value.width for value in reader.values))
+
+
+def _why_whole(group: Group, gradients: Gradients, everything: Sequence[Logits]) -> str | None:
+    readers = group.readers
+    class_weights = {each.class_weights for each in readers for value in each.values if value.name == "log_prob_sum"}
     if len({each.root for each in group.trained}) > 1:
         return BOTH_TRAINED
-    if has_more_distributions:
+    if len({(each.root, each.classes) for each in everything}) > len(group.roots):
+        return "their readers cut the classes differently. Cut them once, first"
+    if group.layout.has_too_many_distributions:
         return "they are read at more than two temperatures, or beside more than one teacher's logits"
-    if len(values) > MOST_STATISTICS or len(class_weights) > 1:
-        return f"they have more than {MOST_STATISTICS} readers, or two smoothed losses with different class weights"
-    if any(not each.has_rows_of(reader.logits[0]) for reader in group.readers for each in reader.logits[1:]):
+    if len(group.layout.statistics) > MOST_STATISTICS or len(class_weights) > 1:
+        return f"a row has more than {MOST_STATISTICS} readers, or two smoothed losses have different class weights"
+    if any(not each.has_rows_of(reader.logits[0]) for reader in readers for each in reader.logits[1:]):
         return OTHER_ROWS
-    if any(reader.class_weights and gradients.is_trained(reader.class_weights.tensor) for reader in group.readers):
+    if any(reader.class_weights and gradients.is_trained(reader.class_weights.tensor) for reader in readers):
         return TRAINED_CLASS_WEIGHTS
+    if any(gradients.is_trained(each.tensor) for reader in readers for each in reader.mixture_weights):
+        return TRAINED_MIXTURE
     return None

@@ -33,6 +33,7 @@ _OPENED = {
         *("view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "transpose", "permute", "movedim", "t"),
         *("add", "sub", "neg", "mul", "true_divide", "div", "pow", "square"),
         *("sum", "mean", "where", "masked_fill", "unsqueeze", "expand"),
+        *("stack", "cat"),
     )
 }
 _COPIES = (prims.shallow_copy, prims.convert_element_type, prims.stride_order, tie)
@@ -67,7 +68,9 @@ def _find_tail(
     """Finds the longest tail, since the upstream gradient of a later scalar is more often 1."""
     start, pairs = flow.position(operator.output[-1]), zip(operator.output, operator.args[-1].statistics, strict=False)
     frontier = {value.name: value for value, statistic in pairs if statistic.has_gradient}
-    carriers, unmixed = set(frontier), set(frontier)  # each element of an unmixed tensor is one of the values
+    carriers = set(frontier)
+    # Each element of an unmixed tensor is one of the values that can have a slope.
+    unmixed = {name for name, value in frontier.items() if value.ndim < operator.args[0].ndim}
     dependent = {each.name for each in tensor_outputs(operator)}
     linear: list[BoundSymbol] = []
     constants: dict[str, BoundSymbol] = {}
@@ -111,7 +114,7 @@ def _is_linear(prim: BoundSymbol, carriers: set[str], unmixed: set[str], depende
     names = [getattr(each, "name", None) for each in prim.args]
     if prim.sym is prims.slice_prim:
         return all(stride == 1 for stride in prim.args[3] or ())
-    if prim.sym in (*_MOVES, prims.add, prims.sub, prims.neg, prims.sum):
+    if prim.sym in (*_MOVES, prims.add, prims.sub, prims.neg, prims.sum, prims.cat):
         return prim.sym is not tie or names[1] not in carriers
     if prim.sym is prims.pow:
         return names[0] in unmixed and not isinstance(prim.args[1], TensorProxy) and pyval(prim.args[1]) == 2
@@ -134,12 +137,21 @@ class _Transposer:
                     self._pass_back(prim, power, gradient)
 
     def _pass_back(self, prim: BoundSymbol, power: int, gradient: TensorProxy) -> None:
+        if prim.sym is prims.cat:
+            return self._pass_to_parts(prim.args[0], prim.args[1], power, gradient)
         places = [at for at, each in enumerate(prim.args) if getattr(each, "name", None) in self._tail.carriers]
         if prim.sym is prims.pow or (prim.sym is prims.mul and len(places) == 2):
             self._add(prim.args[0], 1, gradient * 2.0)
             return
         for place in places:
             self._add(prim.args[place], power, self._transposed(prim, place, gradient))
+
+    def _pass_to_parts(self, parts: Sequence[TensorProxy], dim: int, power: int, gradient: TensorProxy) -> None:
+        start = 0
+        for part in parts:
+            if part.name in self._tail.carriers:
+                self._add(part, power, clang.slice_in_dim(gradient, start, start + part.shape[dim], dim=dim))
+            start += part.shape[dim]
 
     def _add(self, carrier: TensorProxy, power: int, gradient: TensorProxy) -> None:
         earlier = self.found.get((carrier.name, power))

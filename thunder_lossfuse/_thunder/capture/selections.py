@@ -1,0 +1,166 @@
+"""`x[mask]` under `thunder.jit`, which cannot trace a shape that depends on values.
+
+All rows stay, beside the mask, until a sum, a mean or a loss leaves the others out. Whatever would see the number of
+rows raises, as Thunder itself does at the index.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+import thunder.torch as ltorch
+import torch
+from thunder.core import dtypes
+from thunder.core.proxies import TensorProxy
+
+from thunder_lossfuse._core.tasks import compute_dtype
+from thunder_lossfuse._core.tensors import same_sizes, torch_dtype
+from thunder_lossfuse._thunder import internals
+from thunder_lossfuse._thunder.capture.functions import TORCH_FUNCTIONS
+from thunder_lossfuse._thunder.traces.registry import pass_through
+
+Capture = Callable[..., Any]  # traces `capture(function of torch, *args, **kwargs)`
+_OPERATORS = ("add", "sub", "mul", "truediv")
+_POINTWISE = (
+    *("float", "to", "contiguous", "clone", "detach", "exp", "log", "tanh", "square", "clamp", "masked_fill"),
+    *(f"__{each}__" for each in (*_OPERATORS, *(f"r{each}" for each in _OPERATORS), "neg", "pow", "eq", "ne")),
+    *(f"__{each}__" for each in ("lt", "le", "gt", "ge")),
+)
+_ALONG_A_DIMENSION = ("gather", "argmax", "sum", "mean", "unsqueeze", "squeeze")
+_SOFTMAXES = ("softmax", "log_softmax", "logsumexp")
+
+
+def _refuse(what: str) -> NoReturn:
+    raise NotImplementedError(
+        f"thunder.jit cannot trace {what} after an index by a mask, since the number of rows is unknown. "
+        "Multiply by the mask, or use defer_logits"
+    )
+
+
+def _checked_masks(mask: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    return mask if mask.equal(other) else _refuse("an operation on the rows of two different masks")
+
+
+_same_masks = pass_through("lossfuse_same_masks", _checked_masks)
+
+
+class Selected:
+    def __init__(self, values: TensorProxy, mask: TensorProxy, capture: Capture) -> None:
+        self.all_rows, self.mask, self.capture = values, mask, capture
+        self.dtype, self.device, self.ndim = torch_dtype(values), values.device, values.ndim
+
+    def __getattr__(self, name: str) -> Any:
+        _refuse(name)
+
+    def __len__(self) -> int:
+        _refuse("len")
+
+    def __iadd__(self, _: Any) -> "Selected":
+        _refuse("a write in place")
+
+    __isub__ = __imul__ = __itruediv__ = __ipow__ = __iadd__
+
+    def like(self, values: TensorProxy, is_narrow: bool = False) -> "Selected":
+        """A narrow tensor gets harmless values in the other rows, which also stops any NaN on its way back."""
+        return Selected(
+            self.filled(values, int(dtypes.is_float_dtype(values.dtype))) if is_narrow else values,
+            self.mask,
+            self.capture,
+        )
+
+    def filled(self, values: TensorProxy, filler: int) -> TensorProxy:
+        return ltorch.masked_fill(values, ~self.mask.reshape(-1, *[1] * (values.ndim - 1)), filler)
+
+    def total(self, values: TensorProxy, count: Any = None) -> TensorProxy:
+        """Sums the values in the rows that are selected, and divides by the `count`."""
+        is_float = dtypes.is_float_dtype(values.dtype)
+        wide = compute_dtype(torch_dtype(values)) if is_float else torch.int64
+        rows = ltorch.sum(values, tuple(range(1, values.ndim)), dtype=wide) if values.ndim > 1 else values.to(wide)
+        total = self.filled(rows, 0).sum()
+        total = total if count is None else total / count
+        return total.to(values.dtype) if is_float else total
+
+    def count(self, values: TensorProxy) -> TensorProxy:
+        return self.mask.sum() * math.prod(values.shape[1:])
+
+
+def is_mask(key: Any) -> bool:
+    return type(key) is TensorProxy and key.dtype is dtypes.bool8 and key.ndim > 0
+
+
+def selected(capture: Capture, tensor: TensorProxy, mask: TensorProxy) -> Selected:
+    if not same_sizes(mask.shape, tensor.shape[: mask.ndim]):
+        raise IndexError(f"The shape of the mask {mask.shape} does not match that of the tensor, {tensor.shape}")
+    # Copies, as the program may write to either afterwards.
+    rows = Selected(tensor.flatten(0, mask.ndim - 1).clone(), mask.flatten().clone(), capture)
+    return rows.like(rows.all_rows, is_narrow=rows.ndim == 1 or not dtypes.is_float_dtype(tensor.dtype))
+
+
+def _in_all_rows(
+    args: Sequence[Any], kwargs: dict[str, Any], is_pointwise: bool
+) -> tuple[Selected, list[Any], dict[str, Any]]:
+    """Returns one of the selections, and the arguments with all their rows."""
+    given = *args, *kwargs.values()
+    first, *others = (each for each in given if isinstance(each, Selected))
+    for other in others:
+        if other.mask.name != first.mask.name:
+            first = Selected(first.all_rows, _same_masks(first.mask, other.mask), first.capture)
+    has_rows = any(isinstance(each, TensorProxy) and each.ndim >= first.ndim for each in given)
+    if has_rows or (is_pointwise and any(each.ndim != first.ndim for each in others)):
+        _refuse("an operation with a tensor of other rows")
+
+    def plain(value: Any) -> Any:
+        return value.all_rows if isinstance(value, Selected) else internals.pinned(value)
+
+    return first, [*map(plain, args)], {name: plain(value) for name, value in kwargs.items()}
+
+
+def call_method(name: str, /, *given: Any, **named: Any) -> Any:
+    if name in _SOFTMAXES:
+        return call_loss(getattr(torch.Tensor, name), given, named)
+    rows, (values, *args), kwargs = _in_all_rows(given, named, name in _POINTWISE)
+    if name in _POINTWISE:
+        return rows.like(getattr(values, name)(*args, **kwargs))
+    if name in ("sum", "mean") and not (args or kwargs):
+        return rows.total(values, rows.count(values) if name == "mean" else None)
+    dim = args[0] if args else kwargs.get("dim")
+    if type(dim) is not int or dim % (values.ndim + (name == "unsqueeze")) == 0:
+        _refuse(f"this {name}")
+    return rows.like(getattr(values, name)(*args, **kwargs), is_narrow="squeeze" not in name)
+
+
+def call_loss(callee: Callable[..., Any], given: Sequence[Any], named: dict[str, Any]) -> Any:
+    function = TORCH_FUNCTIONS.get(callee) or _refuse(callee.__name__)
+    rows, args, kwargs = _in_all_rows(given, named, is_pointwise=function.loss == "kl_div")
+    plain = function.parse(args, kwargs).plain
+    (input, second, *rest), options = plain.args, dict(plain.keywords)
+    if not all(
+        any(each is own.all_rows for own in (*given, *named.values()) if isinstance(own, Selected))
+        for each in plain.args[: 1 if function.loss in _SOFTMAXES else 2]
+    ):
+        _refuse("a loss with a tensor of other rows")
+    run = partial(rows.capture, plain.func)
+    if function.loss in _SOFTMAXES:
+        if type(second) is not int or second % input.ndim == 0:
+            _refuse(f"this {function.loss}")
+        return rows.like(run(*plain.args, **options), is_narrow=function.loss == "logsumexp" and not rest[0])
+    if function.loss == "kl_div":
+        size_average, reduce, reduction, log_target = rest
+        if (size_average, reduce) != (None, None) or reduction not in ("none", "sum", "mean", "batchmean"):
+            _refuse("this kl_div")
+        terms = run(input, second, reduction="none", log_target=log_target)
+        counts = {"sum": None, "mean": rows.count(terms), "batchmean": rows.mask.sum()}
+        return rows.like(terms) if reduction == "none" else rows.total(terms, counts[reduction])
+    if dtypes.is_float_dtype(second.dtype):
+        _refuse("a cross-entropy with probabilities")
+    loss = run(input, rows.filled(second.to(torch.int64), options["ignore_index"]), *rest, **options)
+    return rows.like(loss, is_narrow=True) if options["reduction"] == "none" else loss
+
+
+def _method(name: str) -> Callable[..., Any]:
+    return lambda *args, **kwargs: call_method(name, *args, **kwargs)
+
+
+for _name in (*_POINTWISE, *_ALONG_A_DIMENSION, *_SOFTMAXES):
+    setattr(Selected, _name, _method(_name))

@@ -1,0 +1,157 @@
+"""What TRL's two chunked functions return, from our head. The parameters are theirs."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from thunder_lossfuse._core.losses import head_of
+from thunder_lossfuse._core.tasks import (
+    MOST_CLASSES_FOR_ARGMAX,
+    STUDENT,
+    Head,
+    Readout,
+    Scaling,
+    Statistic,
+    is_moderate,
+)
+from thunder_lossfuse._ops import eligibility
+from thunder_lossfuse._ops.definitions import functions
+from thunder_lossfuse._ops.distillation import terms_for
+from thunder_lossfuse._trl import habits
+
+_ENTROPY = Statistic("cross_entropy", q=STUDENT)
+_LOGGED = {
+    "entropy": (_ENTROPY,),
+    "mean_logits": (Statistic("log_prob_sum"), Statistic("logsumexp")),
+    "is_top1": (Statistic("argmax"),),
+}
+_TILE_TOKENS, _TILE_CLASSES = 4096, 32768  # of the logits that TRL holds at once
+
+
+class Unsuited(Exception):
+    """Its argument is the reason why TRL's own function must take the call."""
+
+
+def _scaling(scale: float, cap: float | None, temperature: float) -> Scaling:
+    scaling = Scaling(scale / temperature) if cap is None else Scaling(scale / cap, cap / temperature)
+    if not is_moderate(scaling.scale) or not is_moderate(scaling.cap or 1):
+        raise Unsuited("the logits' scale is 0, or far from 1")
+    return scaling
+
+
+def _check(*operands: Tensor | None) -> None:
+    given = [each for each in operands if each is not None]
+    if any(hasattr(each, "ds_id") for each in given):
+        raise Unsuited("DeepSpeed's ZeRO-3 frees the head's weight before the backward pass")
+    if not eligibility.runs_in_chunks(*given) or len(given[1]) > MOST_CLASSES_FOR_ARGMAX:
+        raise Unsuited("the head's operands are of a subclass, or on a device without our kernels")
+
+
+class Heads:
+    def __init__(self, memory_budget: int | None) -> None:
+        self._budget, self._habits = memory_budget, defaultdict[Hashable, habits.Habit](habits.Habit)
+
+    def log_probs(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        temperature: float,
+        chunk_size: int,
+        final_logit_softcapping: float | None,
+        logit_scale: float,
+        outputs: tuple[str, ...],
+        support_ids: Tensor | None,
+        score_ids: Tensor | None,
+    ) -> tuple[Tensor | None, ...]:
+        """Returns the log-probabilities, entropy, log Σp², mean logit, whether the label wins, and the ids' scores."""
+        _check(hidden, weight, bias, targets, support_ids, score_ids)
+        scaling = _scaling(logit_scale, final_logit_softcapping, temperature)
+        logged = [each for name, statistics in _LOGGED.items() if name in outputs for each in statistics]
+        ids = [each for each in (support_ids, score_ids) if each is not None]
+        labels = torch.column_stack((targets, *(each.clamp(min=0) for each in ids))) if ids else targets
+        first = Statistic("log_prob", label=0, **{"width": labels.shape[1]} if ids else {"weight": 0})  # type: ignore[arg-type]
+
+        def task_of(*operands: Any) -> Readout:
+            return Readout(self._head(operands, 2), (first, *logged), torch.float32, scaling, labels=(labels,))
+
+        habit = self._habits[outputs, weight.shape]
+        log_probs, *values = habits.read(task_of, () if ids else (1.0,), habit, hidden, weight, bias)
+        found, scores = dict(zip([each.name for each in logged], values, strict=True)), None
+        if ids:
+            log_probs, scores = _among_ids(log_probs, targets, support_ids, score_ids)
+        with torch.no_grad():
+            mean = found["log_prob_sum"] / len(weight) + found["logsumexp"] if "mean_logits" in outputs else None
+            squares = (
+                self._log_sum_of_squares((hidden, weight, bias), scaling) if "log_sum_sq_probs" in outputs else None
+            )
+        wins = found["argmax"] == targets if "is_top1" in outputs else None
+        return log_probs, found.get("cross_entropy"), squares, mean, wins, scores
+
+    def _log_sum_of_squares(self, operands: tuple[Any, ...], scaling: Scaling) -> Tensor:
+        """In a pass of its own, so that the log-probabilities have the bits of a reference model's."""
+        doubled = replace(scaling, cap=2 * scaling.cap) if scaling.cap else Scaling(2 * scaling.scale)
+        statistics = Statistic("logsumexp"), Statistic("logsumexp", p=1)
+        task = Readout(self._head(operands, 2), statistics, torch.float32, scaling, doubled)
+        plain, of_squares = habits.read(lambda *_: task, (), habits.Habit(), *operands)
+        return of_squares - 2 * plain
+
+    def divergence(
+        self,
+        student_hidden: Tensor,
+        student_weight: Tensor,
+        student_bias: Tensor | None,
+        teacher_hidden: Tensor,
+        teacher_weight: Tensor,
+        teacher_bias: Tensor | None,
+        beta: float,
+        temperature: float,
+        student_logit_scale: float,
+        student_final_logit_softcapping: float | None,
+        teacher_logit_scale: float,
+        teacher_final_logit_softcapping: float | None,
+    ) -> tuple[Tensor, Tensor]:
+        """Returns each token's divergence, and the student's entropy."""
+        student = student_hidden, student_weight, student_bias
+        teacher = [None if each is None else each.detach() for each in (teacher_hidden, teacher_weight, teacher_bias)]
+        _check(*student, teacher_hidden, teacher_weight, teacher_bias)
+        scaling = _scaling(student_logit_scale, student_final_logit_softcapping, temperature)
+        teacher_scaling = _scaling(teacher_logit_scale, teacher_final_logit_softcapping, temperature)
+        statistics, shares, numbers = terms_for(beta)
+        constants = tuple(
+            student_hidden.new_full(student_hidden.shape[:1], each, dtype=torch.float32) for each in numbers
+        )
+
+        def task_of(*operands: Any) -> Readout:
+            other = replace(self._head(teacher, 0), budget=None).frozen()
+            settings = (*statistics, _ENTROPY), torch.float32, scaling, None, other, teacher_scaling
+            return Readout(self._head(operands, 8), *settings, constants=constants)
+
+        divergence, entropy = habits.read(task_of, shares, self._habits[beta, student_weight.shape], *student)
+        return divergence, entropy.detach()
+
+    def _head(self, operands: Any, tile_bytes: int) -> Head:
+        """By default it takes the scratch memory that TRL would: a tile of logits, and the gradients in fp32."""
+        hidden, weight, _ = operands
+        tile = min(len(hidden), _TILE_TOKENS) * _TILE_CLASSES * tile_bytes
+        budget = self._budget or tile + 4 * (weight.numel() if weight.requires_grad else hidden.numel())
+        dtype = functions().autocast_dtype(hidden.device.type) or hidden.dtype
+        return head_of(operands, dtype, budget, eligibility.uses_kernels(hidden))
+
+
+def _among_ids(values: Tensor, targets: Tensor, support: Tensor | None, scored: Tensor | None) -> tuple[Tensor, Any]:
+    """Takes the log-probabilities of the labels and of both ids, which -1 pads. A support renormalises them."""
+    counts = [0 if each is None else each.shape[1] for each in (support, scored)]
+    at_label, in_support, scores = values.split([1, *counts], 1)
+    if support is not None:
+        is_other = (support >= 0) & (support != targets[:, None])
+        # The lowest float, as a support of the label alone would give the gradient of -inf a NaN.
+        others = in_support.masked_fill(~is_other, torch.finfo(values.dtype).min).logsumexp(1, keepdim=True)
+        at_label, scores = F.logsigmoid(at_label - others), scores - torch.logaddexp(at_label, others)
+    return at_label[:, 0].clone(), None if scored is None else scores.masked_fill(scored < 0, 0.0)
