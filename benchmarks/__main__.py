@@ -18,6 +18,7 @@ SUITES = {
     "functional": 1,
     "from_hidden": 5,
     "post_training": 2,
+    "features": 3,
     "paths": 2,
     "models": 5,
     "fine_tuning": 7,
