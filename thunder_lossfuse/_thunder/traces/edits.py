@@ -7,7 +7,7 @@ from typing import Any
 from thunder.core import prims
 from thunder.core.compile_data import get_compile_data
 from thunder.core.langctxs import Languages, langctx
-from thunder.core.proxies import variableify
+from thunder.core.proxies import TensorProxy, variableify
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, TraceProvenance, from_trace, tracectx
 from thunder.core.transform_common import Transform
@@ -86,6 +86,27 @@ def in_order(bsyms: Sequence[BoundSymbol], given: Sequence[BoundSymbol]) -> list
         if waiting and waiting[-1] is bsym and id(bsym) in fixed:
             return None
     return None if waiting else ordered
+
+
+def without_repeats(bsyms: Sequence[BoundSymbol], given: Sequence[BoundSymbol]) -> list[BoundSymbol]:
+    """Computes once what new prims repeat.
+
+    Thunder copies repeats into several nvFuser regions in any order, and then fails on a cycle when it merges them.
+    """
+    old = {name for bsym in given for name in _made_by(bsym)}
+    first: dict[Any, TensorProxy] = {}
+    renamed, kept = {}, []
+    for bsym in bsyms:
+        if any(variableify(each) in renamed for each in bsym.flat_proxy_args):
+            bsym = bsym.from_bsym_swap_proxies(renamed)
+        made = bsym.output
+        if bsym.sym.is_prim and isinstance(made, TensorProxy) and _made_by(bsym) - old:
+            earlier = first.setdefault((bsym.rhs, made.dtype, frozenset(made.tags)), made)
+            if earlier is not made:
+                renamed[variableify(made)] = earlier
+                continue
+        kept.append(bsym)
+    return kept
 
 
 def _made_by(bsym: BoundSymbol) -> set[str]:

@@ -23,7 +23,7 @@ from thunder_lossfuse._thunder.operators.readout import linear_readout, readout
 from thunder_lossfuse._thunder.passes import refusals
 from thunder_lossfuse._thunder.passes.absorb import fused_steps
 from thunder_lossfuse._thunder.passes.readouts.groups import Group, find_groups
-from thunder_lossfuse._thunder.traces.edits import in_order, in_place_of, recorded
+from thunder_lossfuse._thunder.traces.edits import in_order, in_place_of, recorded, without_repeats
 from thunder_lossfuse._thunder.traces.environment import requested_budget
 from thunder_lossfuse._thunder.traces.knowledge import Knowledge
 from thunder_lossfuse._thunder.traces.primitives import ASSEMBLE, Places, filled
@@ -44,7 +44,7 @@ def with_readouts(trace: TraceCtx) -> list[BoundSymbol] | None:
         else:
             bsyms = ordered
             site.fused, site.notes = _names(group, site, flow), group.notes
-    return None if bsyms is trace.bound_symbols else bsyms
+    return None if bsyms is trace.bound_symbols else without_repeats(bsyms, trace.bound_symbols)
 
 
 def _names(group: Group, site: Site, flow: Knowledge) -> list[str]:
