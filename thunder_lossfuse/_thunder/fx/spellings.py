@@ -17,6 +17,8 @@ def respell(graph: torch.fx.Graph) -> None:
             node.target, node.args = torch.transpose, (node.args[0], -2, -1)
         elif node.target is torch.ops.aten.numpy_T:
             node.target, node.args = torch.permute, (node.args[0], tuple(reversed(range(example_of(node).ndim))))
+        elif node.target is torch.rsub and len(node.args) == 2 and not node.kwargs:  # `1 - x` under a function mode
+            node.target, node.args = operator.sub, node.args[::-1]
         elif node.target is torch.sym_sum:  # the length of a slice whose size is symbolic
             terms = node.args[0] if isinstance(node.args[0], (tuple, list)) else node.args
             if len(terms) == 2:
