@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from thunder_lossfuse._deferred.metas import Layout, meta_result
 from thunder_lossfuse._platform import torch_internals
 
 _Lazy = TypeVar("_Lazy", bound="Lazy")
@@ -263,11 +264,8 @@ def _recorded(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> La
     if length > _LONGEST_RECIPE or depth > _DEEPEST_RECIPE:
         raise Needed
     on_meta = kwargs | {"device": _META} if "device" in kwargs else kwargs
-    meta_args, meta_kwargs = replaced(Tensor, _meta_of, args, on_meta)
-    if traits.writes:
-        meta_args[0] = torch.empty_like(meta_args[0])
-    meta = operation(*meta_args, **meta_kwargs)
-    if not isinstance(meta, Tensor):
+    meta = meta_result(operation, *replaced(Tensor, _layout_of, args, on_meta))
+    if meta is None:
         raise Needed
     operands = replaced(Tensor, _as_operand, args, kwargs)
     if not traits.writes:
@@ -285,8 +283,8 @@ def _as_operand(tensor: Any) -> _Operand | Constant:
     return _Operand(tensor.memory.recipe, tensor.meta) if isinstance(tensor, Lazy) else Constant.of(tensor)  # type: ignore[arg-type]
 
 
-def _meta_of(tensor: Tensor) -> Tensor:
-    return tensor.meta if isinstance(tensor, Lazy) else tensor.to(_META)
+def _layout_of(tensor: Tensor) -> Layout:
+    return Layout.of(tensor.meta if isinstance(tensor, Lazy) else tensor)
 
 
 def _run(operation: Any, operands: tuple[Any, Any], reason: str) -> Tensor:

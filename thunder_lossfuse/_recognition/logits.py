@@ -254,4 +254,12 @@ def for_readout(operand: Logits) -> Logits | None:
 
 def logits_of(known: Any, normalized: Kind | None = None) -> Logits | None:
     """Finds the logits behind a tensor that holds them, or that holds this kind of softmax of them."""
-    return for_readout(Logits(known, (), normalized=normalized)) if is_matrix(known) else None
+    may_fit = isinstance(known, Known) and (normalized is None or _has_softmax(known)) and is_matrix(known)
+    return for_readout(Logits(known, (), normalized=normalized)) if may_fit else None
+
+
+def _has_softmax(known: Known) -> bool:
+    """Spares most rules the unwinding, which a loop over deferred logits repeats for each row."""
+    while (step := known.step) and step.kind is not Kind.NORMALIZATION and step.kind not in SOFTMAXES:
+        known = step.source
+    return step is not None
