@@ -41,8 +41,9 @@ def layer_inputs(rows=ROWS, dtype=torch.float32):
     return labels, *head
 
 
-def factors(rank=4, dtype=torch.float32):
-    return [(torch.randn(shape) / 2).to(dtype).requires_grad_() for shape in ((rank, 16), (43, rank))]
+def factors(rank=4):
+    """In fp32, with values that a bf16 head holds exactly: it rounds an adapter's weight, as autocast would."""
+    return [(torch.randn(shape) / 2).bfloat16().float().requires_grad_() for shape in ((rank, 16), (43, rank))]
 
 
 def adapted(layer, hidden, weight, bias, *adapters):

@@ -33,7 +33,10 @@ def assert_alike(place, args, trained, upstream=torch.randn_like):
     for function in (ours()[place], THEIRS[place]):
         torch.manual_seed(1)
         results = function.apply(*args)
-        outputs, inputs = [results[each] for each in trained], [each for each in args[:3] if each.requires_grad]
+        outputs, inputs = (
+            [results[each] for each in trained],
+            [each for each in args[:3] if each is not None and each.requires_grad],
+        )
         found.append((results, torch.autograd.grad(outputs, inputs, [*map(upstream, outputs)])))
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
 
@@ -67,8 +70,8 @@ def test_divergences(eager_device, beta, upstream):
 
 
 def test_a_loss_that_has_been_a_plain_sum_takes_three_gemms(eager_device, as_a_large_head):
-    hidden, weight, bias, labels = head_inputs(ignored=0)
-    args = hidden, weight, bias.detach(), labels, 1.0, 16, None, 1.0, ("entropy", "is_top1"), None, None
+    hidden, weight, _, labels = head_inputs(ignored=0)
+    args = hidden, weight, None, labels, 1.0, 16, None, 1.0, ("entropy", "is_top1"), None, None
     even, uneven, zeros = (lambda each: torch.full_like(each, -0.3)), torch.randn_like, torch.zeros_like
     steps = even, even, zeros, uneven, even, even, even
     run = lambda upstream: ours()[0].apply(*args)[0].backward(upstream(torch.empty(24)))  # noqa: E731
