@@ -185,7 +185,10 @@ def test_an_entropy_whose_upstream_gradient_may_be_zero(in_gemm, factor, expecte
         ("none", "haB", 72, ["sums", "rows"]),
         ("sum", "B", 8, ["rows"]),
         extended("mean", "a", 8, ["rows"]),
-        ("mean", "haB", 4, []),
+        extended("mean", "aB", 16, ["rows"]),
+        extended("none", "haB", 24, ["sums", "rows"]),
+        extended("sum", "haB", 32, ["rows"]),
+        extended("mean", "haB", 4, []),
     ],
 )
 def test_an_adapter(in_gemm, monkeypatch, reduction, trained, rank, expected):

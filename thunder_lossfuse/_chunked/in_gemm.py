@@ -12,6 +12,7 @@ from thunder_lossfuse._core.tasks import ChunkedTask, CrossEntropy, Head, Readou
 from thunder_lossfuse._core.tensors import cast
 from thunder_lossfuse._kernels import readable
 from thunder_lossfuse._kernels.head import BIAS_COLUMNS, STATISTICS, UNIFORM_ROWS, Extras, Smoothing
+from thunder_lossfuse._kernels.head.adapter import both_gradients
 from thunder_lossfuse._kernels.head.product import Product
 from thunder_lossfuse._kernels.head.rows import RowWork, Targets
 
@@ -94,7 +95,10 @@ class SweepsInGemm:
             with_more = plan.part_of(buffer, count + more, classes) if more else chunk
             if more:
                 smoothing.add_rows(with_more, states, coefficients, scaled_states, scaled_ones)
-            if scaled_states is not None:
+            if adapter and scaled_states is not None and plan.rank_in_one_read(head):
+                total = both_gradients(chunk, scaled_states, adapter[1], for_weight, adds=part.start > 0)
+                work.finish(coefficients, total, layers.pop()[2:], rows.index, part.start)
+            elif scaled_states is not None:
                 products.weight_gradient(with_more, scaled_states, for_weight, adds=part.start > 0)
             if scaled_ones is not None:
                 products.weight_gradient(with_more, scaled_ones, for_bias, adds=part.start > 0)

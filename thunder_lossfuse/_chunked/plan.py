@@ -11,7 +11,7 @@ import torch
 from thunder_lossfuse._chunked.products import suits_gemm
 from thunder_lossfuse._chunked.rows import Rows
 from thunder_lossfuse._core.tasks import Head, Tensor, compute_dtype
-from thunder_lossfuse._kernels.head import TILE_CLASSES
+from thunder_lossfuse._kernels.head import ADAPTER_CLASSES, HIGHEST_RANK_IN_ONE_READ, TILE_CLASSES
 
 # A row of logits takes a multiple of this many elements, so that each starts at a cache line whatever V is.
 _LINE = 128
@@ -93,6 +93,7 @@ def chunks(head: Head, rows: Rows, teacher: Tensor | None, in_gemm: bool = False
     logit_bytes, state_bytes = _bytes(head, rows, head.gradient_dtypes[0], teacher)
     if in_gemm:  # beside the states are their scaled copy, and then their gradient in fp32
         state_bytes = _sums_bytes(head, rows, extras) + 4 * head.hidden.shape[-1]
+        state_bytes += 4 * rank_in_one_read(head) * -(-head.shape[-1] // ADAPTER_CLASSES)
     row_bytes = padded(head.shape[-1]) * logit_bytes + state_bytes
     size = budget // row_bytes
     if dtype is None or count <= _MOST_NARROW_CHUNKS * size:
@@ -104,6 +105,12 @@ def chunks(head: Head, rows: Rows, teacher: Tensor | None, in_gemm: bool = False
     if size >= _FEWEST_ROWS[head.device.type]:
         return Chunks(_evenly(count, size), sum_dtype)
     return Chunks(_evenly(count, (budget + gradient_bytes) // row_bytes), None)  # the gradient does not exist yet
+
+
+def rank_in_one_read(head: Head) -> int:
+    """Returns the adapter's rank if one kernel gives both its gradients, or else 0."""
+    rank = head.adapter_weight.shape[1] if head.adapter_weight is not None and all(head.gradient_dtypes[3:]) else 0
+    return rank if rank <= HIGHEST_RANK_IN_ONE_READ else 0
 
 
 def blocks(head: Head, rows: Rows, teacher: Tensor | None) -> Blocks:

@@ -25,6 +25,10 @@ class Tiles(TensorDescriptor):
         pass
 
 
+def in_tiles(matrix: Tensor, *tile: int) -> Tiles:
+    return Tiles(matrix, list(matrix.shape), [matrix.stride(0), 1], list(tile))
+
+
 def starter(binary: CompiledKernel, device: int) -> Start:
     """Its tensors should be given as addresses, or Triton asks the driver about each."""
     binary[1, 1, 1]  # loads it, also after an attempt that ran out of memory

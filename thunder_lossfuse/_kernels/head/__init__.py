@@ -13,6 +13,9 @@ BIAS_COLUMNS = 8  # of the matrix of ones whose GEMM sums the bias's gradient: t
 LARGEST_CAP = 128.0  # the kernels' tanh errs by about 2^-23 of the cap, however small the logit
 MOST_SMOOTHING = 0.2  # beyond it, the target cancels so much of a flat softmax that the rounding of e shows
 UNIFORM_ROWS = 2  # that smoothing adds to a chunk
+# One kernel gives both gradients of an adapter. Each program takes this many classes, and leaves a part of a sum. Above
+# this rank, writing and reading the parts takes longer than a second read of the chunk.
+ADAPTER_CLASSES, HIGHEST_RANK_IN_ONE_READ = 256, 32
 
 # The columns of a row's statistics: the logit at the label, the shift before and after an overflow has raised it,
 # the sum of e without the label and with it, and under smoothing the mean logit.

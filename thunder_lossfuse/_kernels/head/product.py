@@ -220,15 +220,11 @@ class Product:
 
 
 def _factors(states: Tensor, weight: Tensor) -> tuple[direct.Tiles, direct.Tiles]:
-    return _in_tiles(states, head.TILE_ROWS, _TILE_WIDTH), _in_tiles(weight, head.TILE_CLASSES, _TILE_WIDTH)
+    return direct.in_tiles(states, head.TILE_ROWS, _TILE_WIDTH), direct.in_tiles(weight, head.TILE_CLASSES, _TILE_WIDTH)
 
 
 def _target(matrix: Tensor) -> direct.Tiles:
-    return _in_tiles(matrix, head.TILE_ROWS, head.TILE_CLASSES // 2)
-
-
-def _in_tiles(matrix: Tensor, *tile: int) -> direct.Tiles:
-    return direct.Tiles(matrix, list(matrix.shape), [matrix.stride(0), 1], list(tile))
+    return direct.in_tiles(matrix, head.TILE_ROWS, head.TILE_CLASSES // 2)
 
 
 @cache
