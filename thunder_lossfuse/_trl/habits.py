@@ -5,7 +5,7 @@ gradient that was prepared takes three GEMMs in all. If it does not, that gradie
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -23,14 +23,21 @@ class Habit:
 
     even_steps: int = 0
     wrong_guesses: int = 0
+    unread: list[Tensor] = field(default_factory=list)  # extremes, for which the backward pass need not have waited
 
-    @property
     def expects_even(self) -> bool:
+        while self.unread:
+            self.note(self.unread.pop(0))
         return self.even_steps >= 2**self.wrong_guesses
 
-    def note(self, is_even: bool, was_expected: bool) -> None:
-        self.even_steps = self.even_steps + 1 if is_even else 0
-        self.wrong_guesses += was_expected and not is_even
+    def note(self, extremes: Tensor, was_expected: bool = False) -> bool:
+        """Says whether the upstream gradients were even. Zeros say nothing of the loss."""
+        lowest, highest = extremes.tolist()
+        is_even = bool(lowest == highest)
+        if lowest or highest:
+            self.even_steps = self.even_steps + 1 if is_even else 0
+            self.wrong_guesses += was_expected and not is_even
+        return is_even
 
 
 def read(task_of: Callable[..., Readout], shares: Sequence[float], habit: Habit, *operands: Any) -> tuple[Tensor, ...]:
@@ -55,14 +62,13 @@ class _Read(torch.autograd.Function):
         task = replace(task, logits=task.logits.with_gradients(wanted))
         # A frozen head prepares the gradient of each token anyway, if one statistic has it.
         ctx.could_sum = count > 0 and (any(wanted[1:]) or (wanted[0] and count > 1))
-        ctx.is_sum = ctx.could_sum and ctx.habit.expects_even
+        ctx.is_sum = ctx.could_sum and ctx.habit.expects_even()
         values, *for_backward = passes.forward(_as_sum(task, ctx.shares) if ctx.is_sum else task)
         ctx.set_materialize_grads(False)
         save(ctx, task, *for_backward)
         if count > 1:
-            return torch.stack([each * share for each, share in zip(values, ctx.shares, strict=False)]).sum(0), *values[
-                count:
-            ]
+            terms = [each * share for each, share in zip(values, ctx.shares, strict=False)]
+            return torch.stack(terms).sum(0), *values[count:]
         return values
 
     @staticmethod
@@ -72,12 +78,11 @@ class _Read(torch.autograd.Function):
         main, *others = upstreams if shares else (None, *upstreams)
         is_alone, nothing = main is not None and all(each is None for each in others), (link.new_ones(()), ())
         if main is not None and ctx.could_sum:
-            lowest, highest = torch.stack(main.aminmax()).tolist()
-            if lowest or highest:  # zeros say nothing of the loss
-                ctx.habit.note(is_alone and lowest == highest, ctx.is_sum)
-            if is_alone and lowest == highest:
-                earlier = (link, prepared) if ctx.is_sum else nothing
-                return None, *passes.backward(_as_sum(task, shares), main[0], *earlier)
+            extremes = torch.stack(main.aminmax()) if is_alone else torch.arange(2)  # which count as uneven
+            if not ctx.is_sum:
+                ctx.habit.unread.append(extremes)
+            elif ctx.habit.note(extremes, was_expected=True):
+                return None, *passes.backward(_as_sum(task, shares), main[0], link, prepared)
         weights = [] if main is None else [main if share == 1 else main * share for share in shares]
         statistics = [replace(each, weight=None) if main is None else each for each in task.statistics[: len(shares)]]
         for each, upstream in zip(task.statistics[len(shares) :], others, strict=True):
