@@ -1,4 +1,4 @@
-"""Direct preference optimisation. Run with `python -m examples.dpo`."""
+"""Direct preference optimisation of a LoRA on the frozen head. Run with `python -m examples.dpo`."""
 
 import copy
 
@@ -8,7 +8,19 @@ from torch import Tensor, nn
 
 from examples.tiny_model import language_model, random_tokens, train
 
-BETA = 0.1
+BETA, RANK, ALPHA = 0.1, 8, 32
+
+
+class LoRA(nn.Module):
+    def __init__(self, base: nn.Linear) -> None:
+        super().__init__()
+        self.base = base.requires_grad_(False)
+        self.down = nn.Linear(base.in_features, RANK, bias=False, device=base.weight.device)
+        self.up = nn.Linear(RANK, base.out_features, bias=False, device=base.weight.device)
+        nn.init.zeros_(self.up.weight)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.base(hidden) + self.up(self.down(hidden)) * (ALPHA / RANK)
 
 
 def sequence_log_probs(model: nn.Module, tokens: Tensor, is_answer: Tensor) -> Tensor:
@@ -17,9 +29,10 @@ def sequence_log_probs(model: nn.Module, tokens: Tensor, is_answer: Tensor) -> T
 
 
 class DPO(nn.Module):
-    def __init__(self, policy: nn.Module) -> None:
+    def __init__(self, model: nn.Sequential) -> None:
         super().__init__()
-        self.policy, self.reference = policy, copy.deepcopy(policy).requires_grad_(False)
+        self.reference = copy.deepcopy(model).requires_grad_(False)
+        self.policy = nn.Sequential(*model[:-1], LoRA(model[-1]))
 
     def forward(self, tokens: Tensor, is_answer: Tensor) -> Tensor:
         """The first half of the batch is preferred to the second."""

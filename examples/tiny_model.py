@@ -12,10 +12,10 @@ VOCABULARY = 1000
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def language_model(width: int) -> nn.Module:
-    """From tokens to the logits of each next token."""
-    layers = nn.Embedding(VOCABULARY, width), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, VOCABULARY)
-    return nn.Sequential(*layers).to(DEVICE)
+def language_model(width: int, padding: int = 0) -> nn.Sequential:
+    """From tokens to the logits of each next token, and of `padding` more classes."""
+    body = nn.Embedding(VOCABULARY, width), nn.Linear(width, width), nn.Tanh()
+    return nn.Sequential(*body, nn.Linear(width, VOCABULARY + padding)).to(DEVICE)
 
 
 def random_tokens(*shape: int) -> Tensor:

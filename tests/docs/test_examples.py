@@ -8,7 +8,7 @@ from examples import tiny_model
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("name", "heads"), [("dpo", 2), ("grpo", 1), ("distillation", 1)])
+@pytest.mark.parametrize(("name", "heads"), [("dpo", 2), ("grpo", 1), ("distillation", 1), ("stored_top_k", 1)])
 def test_example(device, name, heads, monkeypatch, capsys):
     monkeypatch.setattr(tiny_model, "DEVICE", device)
     main = import_module(f"examples.{name}").main
