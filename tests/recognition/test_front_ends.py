@@ -372,7 +372,7 @@ def test_writes_to_deferred_logits(eager_device, write, whole):
     deferred.check(program, *layer_inputs(), whole=whole)
 
 
-@pytest.mark.parametrize("program", [readers.loop_over_rows, readers.loop_with_temperatures])
+@pytest.mark.parametrize("program", [readers.loop_over_rows, helpers.extended(readers.loop_with_temperatures)])
 @pytest.mark.parametrize("front_end", ["thunder", "deferred"])
 def test_a_loop_over_many_rows_costs_what_one_reader_does(as_a_large_head, front_end, program):
     hidden, weight, _, labels = head_inputs((14, 4), 64, 1024, ignored=0)

@@ -96,7 +96,7 @@ class SweepsInGemm:
             if more:
                 smoothing.add_rows(with_more, states, coefficients, scaled_states, scaled_ones)
             if adapter and scaled_states is not None and plan.rank_in_one_read(head):
-                total = both_gradients(chunk, scaled_states, adapter[1], for_weight, adds=part.start > 0)
+                total: Tensor | None = both_gradients(chunk, scaled_states, adapter[1], for_weight, adds=part.start > 0)
                 work.finish(coefficients, total, layers.pop()[2:], rows.index, part.start)
             elif scaled_states is not None:
                 products.weight_gradient(with_more, scaled_states, for_weight, adds=part.start > 0)

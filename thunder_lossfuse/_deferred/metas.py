@@ -1,6 +1,6 @@
 """Remembers what an operation gives on meta tensors. torch works many out in Python, at up to 0.3 ms a call."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -33,7 +33,7 @@ def _result(operation: Any, args: Any, values: Any, names: tuple[str, ...], _: t
     return Layout.of(result) if isinstance(result, Tensor) else None
 
 
-def _frozen(value: Any) -> Hashable:
+def _frozen(value: Any) -> Any:
     """Keeps each type, since 1, 1.0 and True are equal keys."""
     return type(value), tuple(map(_frozen, value)) if type(value) in (list, tuple) else value
 

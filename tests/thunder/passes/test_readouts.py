@@ -30,7 +30,7 @@ from thunder_lossfuse import explain
 PROGRAMS = WITH_LABELS | WITH_A_TEACHER
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", [extended(each) if re.search("loop|in parts", each) else each for each in PROGRAMS])
 def test_from_logits(device, name):
     check(from_logits(PROGRAMS[name]), *logit_inputs()[: 2 if name in WITH_LABELS else 3], uses="readout", scale=1.0)
 
@@ -41,7 +41,9 @@ def test_from_hidden_states(default_device, name):
     check(from_hidden((PROGRAMS | ONLY_FROM_HIDDEN)[name]), *args, uses="linear_readout", scale=1.0)
 
 
-@pytest.mark.parametrize("name", ["DPO", "logged entropy", "predictions", "a mask and cross-entropy", "Jensen-Shannon"])
+@pytest.mark.parametrize(
+    "name", [extended("DPO"), "logged entropy", "predictions", extended("a mask and cross-entropy"), "Jensen-Shannon"]
+)
 def test_under_thunderfx(default_device, name):
     args = inputs()[: 4 if name in WITH_LABELS else 7]
     check(from_hidden(PROGRAMS[name]), *args, uses="linear_readout", via="thunderfx", scale=1.0)

@@ -95,7 +95,7 @@ def without_repeats(bsyms: Sequence[BoundSymbol], given: Sequence[BoundSymbol]) 
     """
     old = {name for bsym in given for name in _made_by(bsym)}
     first: dict[Any, TensorProxy] = {}
-    renamed, kept = {}, []
+    renamed, kept = dict[Any, TensorProxy](), []
     for bsym in bsyms:
         if any(variableify(each) in renamed for each in bsym.flat_proxy_args):
             bsym = bsym.from_bsym_swap_proxies(renamed)
