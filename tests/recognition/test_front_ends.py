@@ -192,7 +192,7 @@ LEARNED = {
 }
 
 
-@pytest.mark.parametrize(("name", "shape"), zip(LEARNED, [(), (4, 1, 1), (*ROWS, 1)] * 4, strict=True))
+@pytest.mark.parametrize(("name", "shape"), [*zip(LEARNED, [(), (4, 1, 1), (*ROWS, 1)] * 4, strict=True)])
 def test_a_learned_temperature(check, name, shape):
     def program(layer, temperature, labels, *heads):
         return LEARNED[name](layer(*heads[:3]), labels, layer(*heads[3:]), temperature)
