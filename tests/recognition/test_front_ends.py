@@ -308,6 +308,7 @@ REDUCED = {
     "writes afterwards": _written_afterwards,
     "cross-entropy": lambda z, y, t: F.cross_entropy(z[y > 9] / 2, y[y > 9], _class_weights(z)),
     "a ratio": _ratio,
+    "a second mask": lambda z, y, t: z[m := y >= 0].logsumexp(-1).masked_fill((y > 20)[m], 0.0).sum(),
     "metrics": lambda z, y, t: (flat_loss(z, y), z[m := y >= 0].mean(), (z[m].argmax(-1) == y[m]).float().sum()),
     "both models": lambda z, y, t: F.kl_div(F.log_softmax(z[m := y >= 0], -1), t[m].softmax(-1), reduction="batchmean"),
     "terms": SELECTED["terms"],
@@ -317,6 +318,48 @@ REDUCED = {
 @pytest.mark.parametrize("name", REDUCED)
 def test_selection_by_a_mask_and_then_a_sum(check, name):
     check(lambda layer, y, *heads: REDUCED[name](layer(*heads[:3]), y, layer(*heads[3:])), *readers.inputs(ROWS))
+
+
+def _kl(z, t, **options):
+    return F.kl_div(z.log_softmax(-1), t.detach().softmax(-1), **options)
+
+
+# `x` has the padding in the rows that the mask leaves out, and `s` is a learned number.
+PADDED = {
+    "a logarithm": (0.0, lambda z, y, x, m, s: x[m].log().sum()),
+    "a ratio": (0.0, lambda z, y, x, m, s: (x[m] / x[m].square()).mean()),
+    "a softmax": (-torch.inf, lambda z, y, x, m, s: x[m].softmax(-1).square().sum()),
+    "a probability": (torch.nan, lambda z, y, x, m, s: readers.at(x[m].softmax(-1), y[m]).sum()),
+    "a learned temperature": (torch.nan, lambda z, y, x, m, s: F.cross_entropy(x[m] / s, y[m])),
+    "a factor for each class": (torch.nan, lambda z, y, x, m, s: (x[m] * (_class_weights(x) * s)).mean()),
+    "a teacher": (-torch.inf, lambda z, y, x, m, s: (_kl(z[m], x[m], reduction="none") * s).sum()),
+    "temperatures": (0.0, lambda z, y, x, m, s: readers.log_probs(z[m] / x[..., :1][m], y[m]).sum()),
+    "a pole at the filler": (1.0, lambda z, y, x, m, s: ((z[m].logsumexp(-1) - 1).log() * s).sum()),
+    "integers as a base": (1.0, lambda z, y, x, m, s: (y.clamp(min=-1).add(1)[m] ** s).mean()),
+    "indices": (1.0, lambda z, y, x, m, s: z[m].gather(-1, ((y + 2)[m] - 2).unsqueeze(-1)).mean()),
+}
+
+
+@pytest.mark.parametrize("name", PADDED)
+def test_the_rows_that_a_mask_leaves_out_reach_no_gradient(check, name):
+    padding, loss = PADDED[name]
+
+    def program(layer, labels, padded, number, *head):
+        logits = layer(*head)
+        return loss(logits, labels, padded, labels >= 0, number) + flat_loss(logits, labels) + number * 0.0
+
+    labels, *head = layer_inputs()
+    padded = (torch.rand(*ROWS, 43) + 0.5).masked_fill(labels[..., None] < 0, padding).requires_grad_()
+    assert (labels < 0).any()
+    check(program, labels, padded, torch.tensor(0.8, requires_grad=True), *head)
+
+
+@pytest.mark.parametrize(
+    "program", [lambda z, y: z.mean() * z[y >= 0], lambda z, y: torch.exp(z[y >= 0])], ids=["operator", "function"]
+)
+def test_thunder_says_where_it_takes_selected_rows(program):
+    with pytest.raises((ValueError, NotImplementedError), match="by a mask"):
+        helpers.compiled_with_lossfuse(program)(*readers.logit_inputs(ROWS)[:2])
 
 
 @pytest.mark.parametrize(

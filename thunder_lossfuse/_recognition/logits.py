@@ -12,7 +12,7 @@ from thunder_lossfuse._core.tasks import UNSCALED, Dims, Scaling, Tensor, is_mod
 from thunder_lossfuse._core.tensors import are_static, in_each_row, inverse, is_empty, same_sizes, sizes
 from thunder_lossfuse._recognition import rows
 from thunder_lossfuse._recognition.records import ADJUSTMENTS, SOFTMAXES, Kind, Known, Step
-from thunder_lossfuse._recognition.rows import Permuting, Reshaping, RowMap, Selecting, Slicing
+from thunder_lossfuse._recognition.rows import Filling, Permuting, Reshaping, RowMap, Selecting, Slicing
 from thunder_lossfuse._recognition.table import stands_between
 
 CLASSES_MIXED = "a view mixes the classes with another dimension. Keep the layer's outputs as the classes"
@@ -150,6 +150,8 @@ class Logits:
         """Returns them with the settings that the step's source needs, or None if no settings give the same values."""
         if step.kind in (Kind.SAME, Kind.UPCAST, Kind.DOWNCAST):
             return self
+        if step.kind is Kind.FILL:
+            return None if 0 in self.dims else replace(self, row_maps=(Filling(step.other.tensor), *self.row_maps))
         if step.kind in (Kind.RESHAPE, Kind.PERMUTE, Kind.SLICE, Kind.INDEX, Kind.SELECTION):
             return self._before_view(step) if len(self.dims) == 1 else None
         if step.kind in _CONVERSIONS:

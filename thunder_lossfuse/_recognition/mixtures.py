@@ -19,7 +19,7 @@ def mixture_of(known: Any, is_logarithm: bool, stacked_in: int | None = None) ->
         return None
     if stacked_in is None and (logits := logits_of(known, Kind.LOG_SOFTMAX if is_logarithm else Kind.SOFTMAX)):
         return Mixture((Part(logits),), is_logarithm)
-    found = known.mixture or mixture_of(known.before(Kind.SAME, Kind.UPCAST), is_logarithm, stacked_in)
+    found = known.mixture or mixture_of(known.before(Kind.SAME, Kind.UPCAST, Kind.FILL), is_logarithm, stacked_in)
     if found is None or (found.is_logarithm, found.stacked_in) != (is_logarithm, stacked_in):
         return None
     parts = (replace(each, logits=replace(each.logits, skipped=(*each.logits.skipped, known))) for each in found.parts)

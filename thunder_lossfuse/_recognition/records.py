@@ -70,6 +70,7 @@ class Kind(enum.Enum):
     SLICE = "slice"
     INDEX = "index"  # a slice that also drops dimensions
     SELECTION = "mask"
+    FILL = "masked rows"  # in place of a selection: the rows that it leaves out stay, and any values will do there
     SCALE = "scale"
     ROW_SCALE = "temperature"  # by a tensor
     TANH = "soft cap"
@@ -85,9 +86,10 @@ class Kind(enum.Enum):
 
 
 VIEWS = (Kind.SAME, Kind.RESHAPE, Kind.PERMUTE, Kind.SLICE)
+SOME_ROWS = (Kind.INDEX, Kind.SELECTION, Kind.FILL)
 SOFTMAXES = (Kind.SOFTMAX, Kind.LOG_SOFTMAX)
 # What may stand between a linear layer and the softmax of its logits.
-ADJUSTMENTS = (*VIEWS, Kind.INDEX, Kind.SELECTION, Kind.UPCAST, Kind.DOWNCAST, Kind.SCALE, Kind.ROW_SCALE, Kind.TANH)
+ADJUSTMENTS = (*VIEWS, *SOME_ROWS, Kind.UPCAST, Kind.DOWNCAST, Kind.SCALE, Kind.ROW_SCALE, Kind.TANH)
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ class Step:
     dims: Dims = ()  # of a softmax, its classes; of a view, the source's dimension for each of the result's
     bounds: Bounds | None = None  # of a slice, unless it skips elements or has a symbolic size
     scaling: Scaling | None = UNSCALED  # of a scale or a softmax; None if the factor is no ordinary constant
-    other: Any = None  # what is subtracted, the factor of a row scale, or the indices of a selection
+    other: Any = None  # what is subtracted, the factor of a row scale, the indices of a selection, or a fill's mask
     divides: bool = False
 
 

@@ -12,7 +12,17 @@ from typing import Any, TypeVar
 import torch
 
 from thunder_lossfuse._core.tasks import Bounds, Dims, Shape, Tensor
-from thunder_lossfuse._core.tensors import are_static, inverse, padded, permute, reshape, sizes, sliced
+from thunder_lossfuse._core.tensors import (
+    are_static,
+    inverse,
+    padded,
+    permute,
+    reshape,
+    sizes,
+    sliced,
+    torch_dtype,
+    where,
+)
 
 _Item = TypeVar("_Item")
 
@@ -69,7 +79,22 @@ class Selecting:
         return values.new_full((*self.before, *more), filler).index_put_(self.indices, values)
 
 
-RowMap = Reshaping | Permuting | Slicing | Selecting
+@dataclass(frozen=True, eq=False)
+class Filling:
+    """The rows that are left out may hold NaN, and so may their upstream gradients. Neither gets through."""
+
+    is_left_out: Tensor  # along the first dimension
+
+    def forwards(self, values: Tensor) -> Tensor:
+        if not torch_dtype(values).is_floating_point:
+            return values
+        return where(reshape(self.is_left_out, (values.shape[0], *[1] * (values.ndim - 1))), 1.0, values)
+
+    def backwards(self, values: Tensor, filler: int = 0) -> Tensor:
+        return values
+
+
+RowMap = Reshaping | Permuting | Slicing | Selecting | Filling
 
 
 def forwards(row_maps: Iterable[RowMap], values: Tensor) -> Tensor:

@@ -66,6 +66,11 @@ def _slice(result: Known, source: Known, key: Any) -> Step | None:
     return Step(kind, source, dims, ([each[0] for each in bounds], [each[1] for each in bounds]))
 
 
+@rule("lossfuse_fill")
+def _filled(result: Known, source: Known, is_left_out: Known, filler: Any) -> Step:
+    return Step(Kind.FILL, source, other=is_left_out)
+
+
 def _along(result: Known, source: Known, dim: Any, part: Any) -> Step | None:
     return _slice(result, source, (*[slice(None)] * (dim % source.ndim), part)) if are_static(dim) else None
 

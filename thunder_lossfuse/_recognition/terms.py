@@ -11,7 +11,7 @@ from thunder_lossfuse._core.tasks import StatisticName, Tensor
 from thunder_lossfuse._core.tensors import sizes, where
 from thunder_lossfuse._recognition.logits import Logits, for_readout, is_matrix, logits_of, read_by
 from thunder_lossfuse._recognition.mixtures import compared_with
-from thunder_lossfuse._recognition.records import Kind, Known, RowValue, Terms
+from thunder_lossfuse._recognition.records import SOME_ROWS, Kind, Known, RowValue, Terms
 from thunder_lossfuse._recognition.table import is_one, rule
 
 
@@ -26,7 +26,7 @@ def terms_of(known: Any) -> Terms | None:
 
 def _in_other_rows(known: Known) -> Terms | None:
     """Looks behind a view or a selection that keeps the classes whole and last."""
-    source = known.before(Kind.RESHAPE, Kind.PERMUTE, Kind.SLICE, Kind.INDEX, Kind.SELECTION)
+    source = known.before(Kind.RESHAPE, Kind.PERMUTE, Kind.SLICE, *SOME_ROWS)
     if source is None or known.step is None or not (terms := terms_of(source)):
         return None
     view = Logits(known, (known.ndim - 1,)).before(known.step)

@@ -2,6 +2,9 @@
 
 All rows stay, beside the mask, until a sum, a mean or a loss leaves the others out. Whatever would see the number of
 rows raises, as Thunder itself does at the index.
+
+The other rows may come to hold anything, and 0·NaN is NaN. So each way back from them to a tensor of the program
+passes a fill.
 """
 
 import math
@@ -18,6 +21,7 @@ from thunder_lossfuse._core.tasks import compute_dtype
 from thunder_lossfuse._core.tensors import same_sizes, torch_dtype
 from thunder_lossfuse._thunder import internals
 from thunder_lossfuse._thunder.capture.functions import TORCH_FUNCTIONS
+from thunder_lossfuse._thunder.traces.knowledge import with_harmless_rows
 from thunder_lossfuse._thunder.traces.registry import pass_through
 
 Capture = Callable[..., Any]  # traces `capture(function of torch, *args, **kwargs)`
@@ -38,6 +42,10 @@ def _refuse(what: str) -> NoReturn:
     )
 
 
+def _is_float(value: Any) -> bool:
+    return isinstance(value, TensorProxy) and dtypes.is_float_dtype(value.dtype)
+
+
 def _checked_masks(mask: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     return mask if mask.equal(other) else _refuse("an operation on the rows of two different masks")
 
@@ -53,6 +61,10 @@ class Selected:
     def __getattr__(self, name: str) -> Any:
         _refuse(name)
 
+    def __repr__(self) -> str:
+        """Thunder quotes this when it gets one as an operand."""
+        return "a selection by a mask, which thunder.jit takes only in a loss, in its methods or left of a tensor,"
+
     def __len__(self) -> int:
         _refuse("len")
 
@@ -61,20 +73,21 @@ class Selected:
 
     __isub__ = __imul__ = __itruediv__ = __ipow__ = __iadd__
 
-    def like(self, values: TensorProxy, is_narrow: bool = False) -> "Selected":
-        """A narrow tensor gets harmless values in the other rows, which also stops any NaN on its way back."""
-        return Selected(
-            self.filled(values, int(dtypes.is_float_dtype(values.dtype))) if is_narrow else values,
-            self.mask,
-            self.capture,
-        )
+    def like(self, values: TensorProxy) -> "Selected":
+        return Selected(values, self.mask, self.capture)
+
+    def harmless(self, values: TensorProxy) -> TensorProxy:
+        return with_harmless_rows(values, self._others(values))
 
     def filled(self, values: TensorProxy, filler: int) -> TensorProxy:
-        return ltorch.masked_fill(values, ~self.mask.reshape(-1, *[1] * (values.ndim - 1)), filler)
+        return ltorch.masked_fill(values, self._others(values), filler)
+
+    def _others(self, values: TensorProxy) -> TensorProxy:
+        return ~self.mask.reshape(-1, *[1] * (values.ndim - 1))
 
     def total(self, values: TensorProxy, count: Any = None) -> TensorProxy:
         """Sums the values in the rows that are selected, and divides by the `count`."""
-        is_float = dtypes.is_float_dtype(values.dtype)
+        is_float = _is_float(values)
         wide = compute_dtype(torch_dtype(values)) if is_float else torch.int64
         rows = ltorch.sum(values, tuple(range(1, values.ndim)), dtype=wide) if values.ndim > 1 else values.to(wide)
         total = self.filled(rows, 0).sum()
@@ -93,8 +106,8 @@ def selected(capture: Capture, tensor: TensorProxy, mask: TensorProxy) -> Select
     if not same_sizes(mask.shape, tensor.shape[: mask.ndim]):
         raise IndexError(f"The shape of the mask {mask.shape} does not match that of the tensor, {tensor.shape}")
     # Copies, as the program may write to either afterwards.
-    rows = Selected(tensor.flatten(0, mask.ndim - 1).clone(), mask.flatten().clone(), capture)
-    return rows.like(rows.all_rows, is_narrow=rows.ndim == 1 or not dtypes.is_float_dtype(tensor.dtype))
+    rows = Selected(values := tensor.flatten(0, mask.ndim - 1), mask.flatten().clone(), capture)
+    return rows.like(rows.harmless(values))
 
 
 def _in_all_rows(
@@ -120,6 +133,9 @@ def call_method(name: str, /, *given: Any, **named: Any) -> Any:
     if name in _SOFTMAXES:
         return call_loss(getattr(torch.Tensor, name), given, named)
     rows, (values, *args), kwargs = _in_all_rows(given, named, name in _POINTWISE)
+    if name in _POINTWISE and any(map(_is_float, (*given, *named.values()))):
+        # That operand's gradient is a sum over all rows.
+        return rows.like(rows.harmless(getattr(rows.harmless(values), name)(*args, **kwargs)))
     if name in _POINTWISE:
         return rows.like(getattr(values, name)(*args, **kwargs))
     if name in ("sum", "mean") and not (args or kwargs):
@@ -127,7 +143,9 @@ def call_method(name: str, /, *given: Any, **named: Any) -> Any:
     dim = args[0] if args else kwargs.get("dim")
     if type(dim) is not int or dim % (values.ndim + (name == "unsqueeze")) == 0:
         _refuse(f"this {name}")
-    return rows.like(getattr(values, name)(*args, **kwargs), is_narrow="squeeze" not in name)
+    if name == "gather":
+        args, kwargs = [dim, rows.filled(kwargs.pop("index") if "index" in kwargs else args[1], 0)], {}
+    return rows.like(getattr(values, name)(*args, **kwargs))
 
 
 def call_loss(callee: Callable[..., Any], given: Sequence[Any], named: dict[str, Any]) -> Any:
@@ -144,7 +162,7 @@ def call_loss(callee: Callable[..., Any], given: Sequence[Any], named: dict[str,
     if function.loss in _SOFTMAXES:
         if type(second) is not int or second % input.ndim == 0:
             _refuse(f"this {function.loss}")
-        return rows.like(run(*plain.args, **options), is_narrow=function.loss == "logsumexp" and not rest[0])
+        return rows.like(run(*plain.args, **options))
     if function.loss == "kl_div":
         size_average, reduce, reduction, log_target = rest
         if (size_average, reduce) != (None, None) or reduction not in ("none", "sum", "mean", "batchmean"):
@@ -152,10 +170,10 @@ def call_loss(callee: Callable[..., Any], given: Sequence[Any], named: dict[str,
         terms = run(input, second, reduction="none", log_target=log_target)
         counts = {"sum": None, "mean": rows.count(terms), "batchmean": rows.mask.sum()}
         return rows.like(terms) if reduction == "none" else rows.total(terms, counts[reduction])
-    if dtypes.is_float_dtype(second.dtype):
+    if _is_float(second):
         _refuse("a cross-entropy with probabilities")
     loss = run(input, rows.filled(second.to(torch.int64), options["ignore_index"]), *rest, **options)
-    return rows.like(loss, is_narrow=True) if options["reduction"] == "none" else loss
+    return rows.like(loss) if options["reduction"] == "none" else loss
 
 
 def _method(name: str) -> Callable[..., Any]:

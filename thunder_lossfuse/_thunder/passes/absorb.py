@@ -86,7 +86,7 @@ def _may_absorb(loss: BoundSymbol, flow: Knowledge, step: Step, earlier: Logits)
             return is_private  # or else the gradients must be summed before they are rounded
         case Kind.RESHAPE:  # nvFuser is half as fast when the logits are reshaped inside its kernel
             return loss.sym in LABEL_LOSSES and are_static(*step.source.shape, *result.shape)
-        case Kind.PERMUTE:
+        case Kind.PERMUTE | Kind.FILL:  # the labels of filled rows are ignored
             return loss.sym in LABEL_LOSSES
         case Kind.SLICE if are_static(*step.source.shape, *result.shape):
             # nvFuser would copy it. The rows that it cuts off are ignored instead, but are still read.

@@ -7,10 +7,11 @@ from typing import Any
 import thunder.torch as ltorch
 import torch
 import torch.nn.functional as F
-from thunder.core import prims
+from thunder.core import dtypes, prims
 from thunder.core.compile_data import using_symbolic_values
 from thunder.core.proxies import NumberProxy, TensorProxy, pyval
 from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import get_tracectx
 
 from thunder_lossfuse._core.tensors import are_static
 from thunder_lossfuse._recognition.logits import Logits
@@ -33,6 +34,14 @@ _PRIMS = {
     prims.linear: "linear",
     prims.matmul: "matmul",
 }
+_FILL = "lossfuse_fill"
+
+
+def with_harmless_rows(values: TensorProxy, is_left_out: TensorProxy) -> TensorProxy:
+    """Fills the rows that a selection leaves out, and so stops their gradients. A loss may look behind it."""
+    filled = ltorch.masked_fill(values, is_left_out, True if values.dtype is dtypes.bool8 else 1)
+    get_tracectx().peek_scope()[-1].tags.add(_FILL)
+    return filled
 
 
 def _names_by_symbol() -> dict[Any, str]:
@@ -78,7 +87,8 @@ class Knowledge(Dataflow):
                 self._known[result.name] = found if isinstance(found, Known) else found.of(result)
 
     def _recognize(self, bsym: BoundSymbol, result: TensorProxy, place: int) -> Known | Refusal:
-        name, args = self._names.get(bsym.sym), bsym.args
+        is_fill = bsym.sym is ltorch.masked_fill and _FILL in bsym.tags
+        name, args = _FILL if is_fill else self._names.get(bsym.sym), bsym.args
         if bsym.sym in internals.dtensor_symbols and bsym.subsymbols:
             args = bsym.subsymbols[0].args
         elif any(type(each) is not TensorProxy for each in (result, *tensor_inputs(bsym)[:1])):
