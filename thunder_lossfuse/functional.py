@@ -136,15 +136,15 @@ def linear_cross_entropy(
     numbers = arguments.constants(ignore_index, label_smoothing, scale, softcap, memory_budget)
     ignore_index, label_smoothing, scale, softcap, memory_budget = numbers
     arguments.check_settings(scale, softcap, memory_budget)
-    operands = [each for each in (input, linear_weight, linear_bias) if each is not None]
-    given = [*operands, target, *(() if weight is None else (weight,))]
+    operands = arguments.given(input, linear_weight, linear_bias)
+    given = [*operands, target, *arguments.given(weight)]
     arguments.check_tensors("linear_cross_entropy", *given)
     dtype, low_rank = arguments.operand_dtype(operands), arguments.adapter_operands(adapter, input, linear_weight)
     settings = ignore_index, reduction, label_smoothing, scale, softcap, dtype, memory_budget, uses_kernels(input)
     args = from_hidden.Arguments(input, linear_weight, linear_bias, low_rank[0], low_rank[1], target, weight, *settings)
     if process_group is not None or sharded.splits_head(linear_weight):
         return sharded.linear_cross_entropy(args, process_group)
-    if eligibility.runs_in_chunks(*given, *(low_rank if adapter else ())) and eligibility.suit_chunks(args):
+    if eligibility.runs_in_chunks(*given, *arguments.given(*low_rank)) and eligibility.suit_chunks(args):
         return from_hidden.cross_entropy(*args)
     return from_hidden.cross_entropy_in_torch(*args)
 

@@ -150,6 +150,7 @@ StatisticName = Literal[
     "kl_div",  # the same, but a logit of -inf in p contributes 0
     "mixture",  # Σ p·(log p - log(a·p + b·q))
 ]
+CLASS_VALUED = ("argmax", "top")  # so they have no gradient
 # The logits that p and q can come from: the student's under `scaling` or `second_scaling`, and the teacher's.
 STUDENT, RESCALED_STUDENT, TEACHER = range(3)
 # The columns of a readout's statistics. Before these stand the max and the Σ exp(z - max) of each of those three.
@@ -224,7 +225,7 @@ class Readout:
 
     @property
     def result_dtypes(self) -> list[torch.dtype]:
-        return [torch.int64 if each.name in ("argmax", "top") else self.dtype for each in self.statistics]
+        return [torch.int64 if each.name in CLASS_VALUED else self.dtype for each in self.statistics]
 
     @property
     def result_shapes(self) -> list[Shape]:

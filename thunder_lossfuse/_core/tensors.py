@@ -24,6 +24,11 @@ def are_static(*sizes: Any) -> bool:
     return all(type(size) is int for size in sizes)
 
 
+def are_dense(strides: Shape | None) -> bool:
+    """Whether a slice with these strides skips nothing, in any call."""
+    return all(are_static(each) and each == 1 for each in strides or ())
+
+
 def sizes(shape: Shape) -> tuple[int, ...]:
     """Gives a symbolic size's value in the call that is traced. See `same_sizes`."""
     return tuple([size if type(size) is int else current_value(size) for size in shape])

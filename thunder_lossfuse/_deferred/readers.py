@@ -12,6 +12,7 @@ from thunder_lossfuse._chunked import passes
 from thunder_lossfuse._chunked.sweeps import Gradients
 from thunder_lossfuse._core.losses import head_task
 from thunder_lossfuse._core.options import ClassOptions
+from thunder_lossfuse._core.tasks import CLASS_VALUED
 from thunder_lossfuse._core.tensors import cast
 from thunder_lossfuse._deferred.given import Given, Teacher
 from thunder_lossfuse._deferred.head import Head, Share
@@ -46,8 +47,7 @@ def _trains(logits: Logits, result: Known) -> bool:
 
 def _note(loss: str, operands: Sequence[Logits], heads: Heads) -> None:
     roots = dict.fromkeys(each.root for each in operands if each.root in heads)
-    named = zip(roots, ("linear", "teacher's linear"), strict=False)
-    layers = [each for root, name in named if root.linear for each in layer_names(root.linear, name)]
+    layers = layer_names(*(root.linear for root in roots))
     steps = dict.fromkeys([*layers, *(name for each in operands for name in names_of(each.skipped))])
     for call in dict.fromkeys(heads[root].call for root in roots):
         call.journal.note_fused(loss, list(steps), call.operands.uses_kernels)
@@ -125,14 +125,12 @@ class Reading:
 
     @cached_property
     def _asked(self) -> list[Quantity]:
-        reader, asked = self._reader, []
-        tensors = *reader.skipped, reader.result, *(each.root for each in reader.logits)
-        dtype = torch.float64 if any(each.dtype is torch.float64 for each in tensors) else torch.float32
+        reader, dtype, asked = self._reader, self._reader.dtype, []
         label, first = self._request.label, self._students[0]
         label = None if label is None else Vector([(self._rows[first], _flat(label, first.operand.ndim - 1))])
         for value, student in zip(reader.values, self._students, strict=True):
             sides = [Side(each.scaling, _is_teachers(each, student), bool(each.row_scale)) for each in value.logits]
-            is_trained = value.tangent is None and value.name not in ("argmax", "top")
+            is_trained = value.tangent is None and value.name not in CLASS_VALUED
             quantity = Quantity(
                 Formula(value.name, dtype, sides[0], sides[1] if value.q else None, value.width, value.tangent),
                 self._teacher(value, student),

@@ -149,8 +149,10 @@ def why_no_class_loss(logits: Logits) -> str | None:
     return None
 
 
-def layer_names(linear: Linear, name: str = "linear") -> list[str]:
-    return [name, "adapter"] if linear.adapters else [name]
+def layer_names(*layers: Linear | None) -> list[str]:
+    """For `explain`. It takes the student's layer and then the teacher's, or None for one that is not fused."""
+    named = zip(layers, ("linear", "teacher's linear"), strict=False)
+    return [each for layer, name in named if layer for each in ([name, "adapter"] if layer.adapters else [name])]
 
 
 def operands_of(linear: Linear, classes: tuple[int, int] | None = None) -> list[Tensor | None]:

@@ -231,6 +231,12 @@ class Reader:
         return [*self.own_constants, *factors, *self.mixture_weights]
 
     @property
+    def dtype(self) -> torch.dtype:
+        """Of its statistics."""
+        tensors = *self.skipped, self.result, *(each.root for each in self.logits)
+        return torch.float64 if any(each.dtype is torch.float64 for each in tensors) else torch.float32
+
+    @property
     def mixture_weights(self) -> list[Known]:
         return [each for value in self.values for part in value.parts for each in part.tensors]
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from thunder_lossfuse._core.tasks import Tensor
+from thunder_lossfuse._core.tasks import CLASS_VALUED, Tensor
 from thunder_lossfuse._core.tensors import detached, reshape, torch_dtype, where
 from thunder_lossfuse._recognition import rows
 from thunder_lossfuse._recognition.logits import Logits
@@ -16,7 +16,7 @@ def with_tangents(reader: Reader, is_trained: Callable[[Known], bool] = lambda _
         (place, side, logits)
         for place, value in enumerate(reader.values)
         for side, logits in enumerate(value.logits)
-        if value.name not in ("argmax", "top") and logits.row_scale
+        if value.name not in CLASS_VALUED and logits.row_scale
         if logits.trains_row_scale and is_trained(logits.row_scale.factor)
     ]
     if reader.result.is_detached or not learned:

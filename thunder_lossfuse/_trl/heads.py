@@ -12,6 +12,7 @@ from torch import Tensor
 from thunder_lossfuse._core.losses import head_of
 from thunder_lossfuse._core.tasks import (
     MOST_CLASSES_FOR_ARGMAX,
+    RESCALED_STUDENT,
     STUDENT,
     Head,
     Readout,
@@ -19,7 +20,7 @@ from thunder_lossfuse._core.tasks import (
     Statistic,
     is_moderate,
 )
-from thunder_lossfuse._ops import eligibility
+from thunder_lossfuse._ops import arguments, eligibility
 from thunder_lossfuse._ops.definitions import functions
 from thunder_lossfuse._ops.distillation import terms_for
 from thunder_lossfuse._trl import habits
@@ -45,7 +46,7 @@ def _scaling(scale: float, cap: float | None, temperature: float) -> Scaling:
 
 
 def _check(*operands: Tensor | None) -> None:
-    given = [each for each in operands if each is not None]
+    given = arguments.given(*operands)
     if any(hasattr(each, "ds_id") for each in given):
         raise Unsuited("DeepSpeed's ZeRO-3 frees the head's weight before the backward pass")
     if not eligibility.runs_in_chunks(*given) or len(given[1]) > MOST_CLASSES_FOR_ARGMAX:
@@ -74,7 +75,7 @@ class Heads:
         _check(hidden, weight, bias, targets, support_ids, score_ids)
         scaling = _scaling(logit_scale, final_logit_softcapping, temperature)
         logged = [each for name, statistics in _LOGGED.items() if name in outputs for each in statistics]
-        ids = [each for each in (support_ids, score_ids) if each is not None]
+        ids = arguments.given(support_ids, score_ids)
         labels = torch.column_stack((targets, *(each.clamp(min=0) for each in ids))) if ids else targets
         first = Statistic("log_prob", label=0, **{"width": labels.shape[1]} if ids else {"weight": 0})  # type: ignore[arg-type]
 
@@ -97,7 +98,7 @@ class Heads:
     def _log_sum_of_squares(self, operands: tuple[Any, ...], scaling: Scaling) -> Tensor:
         """In a pass of its own, so that the log-probabilities have the bits of a reference model's."""
         doubled = replace(scaling, cap=2 * scaling.cap) if scaling.cap else Scaling(2 * scaling.scale)
-        statistics = Statistic("logsumexp"), Statistic("logsumexp", p=1)
+        statistics = Statistic("logsumexp"), Statistic("logsumexp", RESCALED_STUDENT)
         task = Readout(self._head(operands, 2), statistics, torch.float32, scaling, doubled)
         plain, of_squares = habits.read(lambda *_: task, (), habits.Habit(), *operands)
         return of_squares - 2 * plain

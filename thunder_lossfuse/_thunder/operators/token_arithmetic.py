@@ -9,7 +9,7 @@ from thunder.core.langctxs import Languages, langctx
 from thunder.core.proxies import TensorProxy
 
 from thunder_lossfuse._core.tasks import Shape, compute_dtype
-from thunder_lossfuse._core.tensors import are_static, cast, sliced, torch_dtype
+from thunder_lossfuse._core.tensors import are_dense, cast, sliced, torch_dtype
 from thunder_lossfuse._thunder.traces.environment import is_gpu
 from thunder_lossfuse._thunder.traces.primitives import PAD
 from thunder_lossfuse._thunder.traces.registry import opaque, registry
@@ -66,8 +66,7 @@ def _differentiate_index_add(a: TensorProxy, index: TensorProxy, values: TensorP
 
 
 def _is_symbolic_slice(a: TensorProxy, starts: Shape, ends: Shape, strides: Shape | None = None) -> bool:
-    is_dense = are_static(*strides or ()) and all(each == 1 for each in strides or ())
-    return using_symbolic_values() and _are_floats(a) and is_dense
+    return using_symbolic_values() and _are_floats(a) and are_dense(strides)
 
 
 _slice = opaque("lossfuse_slice", lambda *args: prims.slice_prim.meta(*args), lambda a, *bounds: sliced(a, bounds[:2]))

@@ -7,7 +7,7 @@ from thunder.core.proxies import NumberProxy, TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
-from thunder_lossfuse._core.tensors import are_static
+from thunder_lossfuse._core.tensors import are_dense, are_static
 from thunder_lossfuse._thunder.traces.sites import walk
 
 
@@ -30,8 +30,7 @@ def with_sizes_hoisted(trace: TraceCtx) -> Iterator[BoundSymbol]:
 
 def _makers_of_sizes(bsym: BoundSymbol) -> list[BoundSymbol]:
     """A slice and a reshape name their results' sizes anew, with no operation for that."""
-    strides = bsym.args[3] or () if bsym.sym is prims.slice_prim and len(bsym.args) > 3 else ()
-    if bsym.sym is prims.slice_prim and are_static(*strides) and all(each == 1 for each in strides):
+    if bsym.sym is prims.slice_prim and all(map(are_dense, bsym.args[3:])):
         starts, ends = bsym.args[1:3]
     elif bsym.sym is prims.reshape:
         starts, ends = [0] * bsym.output.ndim, bsym.args[1]

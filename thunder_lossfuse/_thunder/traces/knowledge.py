@@ -13,7 +13,7 @@ from thunder.core.proxies import NumberProxy, TensorProxy, pyval
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import get_tracectx
 
-from thunder_lossfuse._core.tensors import are_static
+from thunder_lossfuse._core.tensors import are_dense
 from thunder_lossfuse._recognition.logits import Logits
 from thunder_lossfuse._recognition.records import Kind, Known, Refusal
 from thunder_lossfuse._recognition.table import RULES, recognize, stands_between
@@ -59,8 +59,7 @@ def _with_symbolic_bounds(known: Known, work: Sequence[BoundSymbol]) -> Known:
     if not (known.step and known.before(Kind.SLICE, Kind.INDEX)) or known.step.bounds or len(slices) != 1:
         return known
     _, starts, ends, strides = slices[0]
-    is_dense = are_static(*strides or ()) and all(each == 1 for each in strides or ())
-    return replace(known, step=replace(known.step, bounds=(starts, ends))) if is_dense else known
+    return replace(known, step=replace(known.step, bounds=(starts, ends))) if are_dense(strides) else known
 
 
 class Knowledge(Dataflow):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from thunder_lossfuse._core.tasks import Statistic
+from thunder_lossfuse._core.tasks import CLASS_VALUED, Statistic
 from thunder_lossfuse._core.tensors import are_static, sizes
 from thunder_lossfuse._recognition.logits import Logits
 from thunder_lossfuse._recognition.records import Known, Part, Reader, RowValue
@@ -76,7 +76,7 @@ class Layout:
 
     def _place_of(self, value: RowValue, reader: Reader) -> int:
         places = [self._places[each] for each in value.logits]
-        trains = [each in self._trained and value.name not in ("argmax", "top") for each in value.logits]
+        trains = [each in self._trained and value.name not in CLASS_VALUED for each in value.logits]
         has_gradient = any(trains) and value.tangent is None
         trains = trains if value.tangent is None else [side == value.tangent for side in range(len(places))]
         statistic = Statistic(

@@ -48,8 +48,7 @@ def with_readouts(trace: TraceCtx) -> list[BoundSymbol] | None:
 
 
 def _names(group: Group, site: Site, flow: Knowledge) -> list[str]:
-    named = zip(group.layers, ("linear", "teacher's linear"), strict=False)
-    layers = [each for layer, name in named if layer for each in layer_names(layer, name)]
+    layers = layer_names(*group.layers)
     skipped = [each for reader in group.readers for logits in reader.logits for each in logits.skipped]
     steps = fused_steps([each for each in skipped if not each.before(*SOFTMAXES)], flow)
     inner = [name for each in group.sites for name in each.fused]
@@ -60,8 +59,7 @@ def _names(group: Group, site: Site, flow: Knowledge) -> list[str]:
 class _Merger:
     def __init__(self, group: Group, site: Site) -> None:
         self._group, self._site, self._rows = group, site, group.roots[0].shape[:-1]
-        dtypes = [each.dtype for reader in group.readers for each in (*reader.skipped, reader.result, *group.roots)]
-        self._dtype = torch.float64 if torch.float64 in dtypes else torch.float32
+        self._dtype = reduce(torch.promote_types, (reader.dtype for reader in group.readers))
         self._requests: dict[Reader, Request] = {}
 
     def trace(self, scratch: TraceCtx) -> dict[int, list[BoundSymbol]]:
