@@ -132,7 +132,7 @@ STEPS = {
 }
 
 
-@pytest.mark.parametrize("examples", [8, extended(80)])
+@pytest.mark.parametrize("examples", [15, extended(80)])
 def test_random_chains_before_a_loss(examples):
     """Every size is the same, so that a mix-up of dimensions shows in the numbers and not in a shape."""
 

@@ -41,9 +41,7 @@ def test_from_hidden_states(default_device, name):
     check(from_hidden((PROGRAMS | ONLY_FROM_HIDDEN)[name]), *args, uses="linear_readout", scale=1.0)
 
 
-@pytest.mark.parametrize(
-    "name", [extended("DPO"), "logged entropy", "predictions", extended("a mask and cross-entropy"), "Jensen-Shannon"]
-)
+@pytest.mark.parametrize("name", ["DPO", "logged entropy", "predictions", "a mask and cross-entropy", "Jensen-Shannon"])
 def test_under_thunderfx(default_device, name):
     args = inputs()[: 4 if name in WITH_LABELS else 7]
     check(from_hidden(PROGRAMS[name]), *args, uses="linear_readout", via="thunderfx", scale=1.0)
