@@ -1,0 +1,55 @@
+"""Rows that follow each other are read and joined without an index."""
+
+import itertools
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from thunder_lossfuse._deferred.vectors import Rows, Vector, summed
+from thunder_lossfuse._recognition.rows import Reshaping, Slicing
+
+CPU = torch.device("cpu")
+
+
+@st.composite
+def sliced_rows(draw, shape):
+    """Some views of the rows, and the numbers of those that they leave."""
+    numbers, maps = torch.arange(math.prod(shape)).view(shape), []
+    for flattens in draw(st.lists(st.booleans(), max_size=3)):
+        before = numbers.shape
+        if flattens:
+            numbers = numbers.flatten()
+            maps.append(Reshaping(before, numbers.shape))
+        else:
+            parts = [draw(st.sampled_from([*itertools.combinations(range(size + 1), 2)][::-1])) for size in before]
+            numbers = numbers[tuple(slice(*each) for each in parts)]
+            maps.append(Slicing(before, tuple(zip(*parts, strict=True))))
+    return Rows(shape, maps, CPU), numbers.flatten()
+
+
+shapes = st.lists(st.integers(1, 3), min_size=1, max_size=3).map(tuple)
+
+
+@settings(max_examples=200)
+@given(shapes.flatmap(lambda shape: st.lists(sliced_rows(shape), min_size=1, max_size=4)))
+def test_any_slices_read_and_sum_their_own_rows(readers):
+    values = torch.randn(readers[0][0].total, 2)
+    expected = torch.zeros_like(values)
+    for rows, numbers in readers:
+        assert rows.of(values).equal(values[numbers])
+        expected[numbers] += values[numbers]
+    torch.testing.assert_close(summed([Vector([(rows, rows.of(values))]) for rows, _ in readers]), expected)
+
+
+@pytest.mark.parametrize(
+    ("turns", "needs_an_index"), [((0, 1, 2), False), ((2, 0, 1), False), ((0, 1), True), ((0, 1, 1, 2), True)]
+)
+def test_a_loop_over_all_rows_makes_no_index(turns, needs_an_index):
+    values = torch.randn(3, 4)
+    readers = [Rows((3, 4), [Slicing((3, 4), ((turn, 0), (turn + 1, 4)))], CPU) for turn in turns]
+    total = summed([Vector([(rows, rows.of(values.flatten()))]) for rows in readers])
+    assert total.equal((values * torch.tensor(turns).bincount(minlength=3)[:, None]).flatten())
+    assert any("index" in vars(rows) for rows in readers) == needs_an_index
