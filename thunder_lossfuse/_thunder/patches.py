@@ -24,6 +24,7 @@ from thunder.core.symbol import Symbol
 from thunder.core.trace import TraceCtx, from_trace
 from thunder.core.transform_common import Transform
 from thunder.executors.passes import transform_for_execution
+from thunder.extend import FusionExecutor
 
 from thunder_lossfuse._thunder import internals
 
@@ -99,6 +100,18 @@ def catch_index(applies: Callable[[Any], bool], index: Callable[[TensorProxy, An
     for each in (applies, index):  # or the interpreter would trace them
         internals.add_global_lookaside(each, each)
     TensorProxy.__getitem__ = method
+
+
+def add_refusal(
+    executor: FusionExecutor, symbol: Symbol, refuses: Callable[..., bool], applies: Callable[[], bool]
+) -> None:
+    """Tightens another executor's checker. To claim a prim is not enough: that executor takes whatever contains it."""
+    stock = executor.implmap[symbol.id].checker
+
+    def checker(*args: Any, **kwargs: Any) -> bool:
+        return not (applies() and refuses(*args, **kwargs)) and stock(*args, **kwargs)
+
+    executor.register_supported(symbol, checker)
 
 
 def around_splitter(split: Callable[..., Any]) -> None:

@@ -6,10 +6,13 @@ from typing import Any
 
 import thunder.torch as ltorch
 from thunder.core.trace import TraceCtx
+from thunder.extend import get_executor
 
 from thunder_lossfuse._thunder import internals, patches
+from thunder_lossfuse._thunder.backends import cuts
 from thunder_lossfuse._thunder.capture import selections, source
 from thunder_lossfuse._thunder.capture.dispatch import lookaside
+from thunder_lossfuse._thunder.nvfuser import NVFUSER
 from thunder_lossfuse._thunder.passes.order import with_comments_and_rescues, with_heads_fused, with_losses_fused
 from thunder_lossfuse._thunder.repairs.boundary import with_ordinary_results
 from thunder_lossfuse._thunder.repairs.memory import UnsupportedWriteError
@@ -63,6 +66,8 @@ def install() -> None:
     patches.after_tracing(_after_tracing)
     patches.after_tracing_custom_functions(_after_tracing_a_custom_function)
     patches.spare_random_links()
+    if nvfuser := get_executor(NVFUSER):
+        cuts.keep_from(nvfuser)
     patches.catch_index(
         lambda key: registry in active_executors() and selections.is_mask(key),
         lambda tensor, mask: selections.selected(lookaside, tensor, mask),
