@@ -1,55 +1,96 @@
 """One call of a head, and the state that all the tensors made from its logits share."""
 
 import weakref
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from thunder_lossfuse._core import tasks
 from thunder_lossfuse._deferred.journal import Journal
-from thunder_lossfuse._deferred.lazy import ChangedError, Lazy
-from thunder_lossfuse._deferred.operands import Operands
+from thunder_lossfuse._deferred.lazy import Lazy
+from thunder_lossfuse._deferred.recipes import Memory, viewed
+from thunder_lossfuse._deferred.watchers import Watchers
 from thunder_lossfuse._platform import torch_internals
 
-_KEPT = "those of an earlier call are still held, and are smaller than the copy of the weight that they need"
+_KEPT = "those of an earlier call are still held, and are smaller than the copies of the operands that they need"
 
 
 class Call:
-    def __init__(self, operands: Operands, journal: Journal, trains: bool) -> None:
+    def __init__(self, operands: tasks.Head, journal: Journal, trains: bool) -> None:
+        """Nothing else writes to the `operands`."""
         self.operands, self.journal, self.trains = operands, journal, trains
         self.saved_tensor_hooks = torch_internals.saved_tensor_hooks()
         # A checkpoint's second run must save what its first did, whatever has happened between them.
         self.expects_sharing = trains and journal.shares_backward and self.saved_tensor_hooks is None
         self.expected_formulas = journal.later_formulas[trains]
         self.later_formulas = journal.later_formulas[trains] = {}  # that readers ask for after the first
-        self.awaits_backward = trains  # its own or a student's, whose nodes hold the operands
         self.is_whole = False  # from then on, everything runs as in eager
-        self.is_watched = False  # the program asks for the gradient of the logits themselves
-        self.stand_ins: list[weakref.ref[Lazy]] = []
+        self.watchers = Watchers()
         self.logsumexps: list[Any] = []  # that have been handed out
-        journal.awaits_backward |= trains
-        if len(journal.last_calls) == 2 and (kept := journal.last_calls[0]()):
-            kept.shrink()
-        journal.last_calls.append(weakref.ref(self))
+        self._stand_ins: list[weakref.ref[Lazy]] = []
+        self._memories: weakref.WeakSet[Memory] = weakref.WeakSet()
+        self._backward_passes: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
+        journal.add_call(self, operands.weight, trains)
+        self._step = journal.steps
 
-    def logits(self, reason: str) -> Tensor:
-        head = self.operands.checked()
+    def add_stand_in(self, stand_in: Lazy) -> None:
+        self._stand_ins.append(weakref.ref(stand_in))
+        self._memories.add(stand_in.memory)
+
+    def add_backward(self, differentiate: Callable[..., Any]) -> None:
+        """The call is needed for as long as a node holds this function."""
+        self._backward_passes.add(differentiate)
+
+    def logits(self, reason: str, view: Tensor | None = None) -> Tensor:
+        """Computes them all, or only those that the meta tensor `view` picks from them."""
+        piece = None if view is None else _piece(self.operands, view)
+        if piece is not None and reason is _KEPT:
+            return piece
         if not self.is_whole:
-            self.journal.note_whole(reason, self.trains)
+            self.journal.note_whole(reason, self.trains and reason is not _KEPT)
             self.is_whole = True
-        return F.linear(head.hidden, head.weight, head.bias)
+        if piece is not None:
+            return piece
+        return viewed(F.linear(*self.operands.operands), view)
 
-    def shrink(self) -> None:
-        """Computes logits that a program collects, if that frees a larger copy of the weight."""
-        if not self.awaits_backward and self.operands.are_larger_than_logits():
-            for each in self._living():
-                with suppress(ChangedError):  # a read of them will raise it
-                    each.as_ordinary(_KEPT)
+    def release(self) -> None:
+        """Computes what the program still holds of the logits, if that frees larger operands."""
+        # A checkpoint's second run would not do the same, so its calls wait for their backward pass to end.
+        if self._backward_passes or (self.saved_tensor_hooks is not None and self._step == self.journal.steps):
+            return
+        hidden, weight, _ = self.operands.operands
+        kept = [each for each in self._memories if each.recipe]
+        operand_bytes = hidden.nbytes + (0 if self.journal.is_latest(weight) else weight.nbytes)
+        if sum(each.recipe.meta.nbytes for each in kept if each.recipe) < operand_bytes:
+            for each in kept:
+                each.compute(_KEPT)
+            for stand_in in self._living():
+                stand_in.fill(_KEPT)
 
     def wants_dense_gradient(self) -> bool:
-        """`backward(inputs=...)` tells no subclass, but leaves this flag."""
-        return self.is_watched or any(each.retains_grad for each in self._living())
+        """`backward(inputs=...)` tells no subclass, but sets `retains_grad`."""
+        return bool(self.watchers) or any(each.retains_grad for each in self._living())
 
     def _living(self) -> list[Lazy]:
-        return [each for ref in self.stand_ins if (each := ref()) is not None]
+        return [each for ref in self._stand_ins if (each := ref()) is not None]
+
+
+def _piece(head: tasks.Head, view: Tensor) -> Tensor | None:
+    """Multiplies only the rows and the classes that a view has. Returns None if it runs from one row into the next."""
+    classes = head.shape[-1]
+    first_row, first_class = divmod(view.storage_offset(), classes)
+    row_strides, class_strides = zip(*(divmod(each, classes) for each in view.stride() or (0,)), strict=True)
+    shape = view.shape or (1,)
+    width = 1 + sum((size - 1) * stride for size, stride in zip(shape, class_strides, strict=True))
+    if not view.numel() or first_class + width > classes:
+        return None
+    hidden = head.hidden.reshape(-1, head.hidden.shape[-1])
+    row_shape = [size if stride else 1 for size, stride in zip(shape, row_strides, strict=True)]
+    rows = torch.arange(len(hidden), device=hidden.device).as_strided(row_shape, row_strides, first_row)
+    own = slice(first_class, first_class + width)
+    logits = F.linear(hidden[rows], head.weight[own], None if head.bias is None else head.bias[own]).contiguous()
+    strides = [own * bool(row) + by for own, row, by in zip(logits.stride(), row_strides, class_strides, strict=False)]
+    return logits.as_strided(shape, strides).reshape(view.shape)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from thunder_lossfuse._chunked.products import pieces
 from thunder_lossfuse._core.tasks import compute_dtype
-from thunder_lossfuse._deferred.lazy import Constant, Needed
+from thunder_lossfuse._deferred.lazy import Needed
 from thunder_lossfuse._deferred.quantities import Formula
 from thunder_lossfuse._deferred.vectors import Rows, numbers
 from thunder_lossfuse._recognition.logits import Logits, is_matrix
@@ -22,7 +22,7 @@ from thunder_lossfuse._recognition.records import Kind, Known, Step
 class Given(Known):
     """The logits of which the `source` is taken to be a softmax."""
 
-    source: Constant
+    source: Tensor
     holds_logarithms: bool
 
 
@@ -32,7 +32,7 @@ def as_softmax(known: Known, kind: Kind, other: Known) -> Known:
     if tensor.is_meta or not is_matrix(known) or known.shape != other.shape or not known.is_detached:
         return known
     meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-    root = Given(meta, True, source=Constant.of(tensor), holds_logarithms=kind is Kind.LOG_SOFTMAX)
+    root = Given(meta, True, source=tensor, holds_logarithms=kind is Kind.LOG_SOFTMAX)
     return Known(meta, True, step=Step(kind, root, (tensor.ndim - 1,)))
 
 
@@ -40,7 +40,7 @@ class Teacher:
     """A copy of given logits, in the rows of a student's head."""
 
     def __init__(self, given: Given, student: Logits) -> None:
-        source, self.number = given.source.value().detach(), next(numbers)
+        source, self.number = given.source.detach(), next(numbers)
         *rows, classes = source.shape
         index = student.to_root_rows(torch.arange(math.prod(rows), device=source.device).view(rows))
         matrix, wide = source.reshape(-1, classes), compute_dtype(source.dtype)
@@ -57,7 +57,7 @@ class Teacher:
             raise Needed("the tensor beside them holds neither probabilities nor their logarithms")
         self._logits, self._log_sums = logits.view(*index.shape, classes), log_sums
 
-    def operands(self, compares: bool) -> Tensor:
+    def operands(self) -> Tensor:
         return self._logits
 
     def corrected(self, formula: Formula, value: Tensor, rows: Rows) -> Tensor:

@@ -57,13 +57,13 @@ class Head:
             self._cuts[classes] = replace(self, classes=classes)
         return self._cuts[classes] if classes else self
 
-    def operands(self, compares: bool = True) -> tasks.Head:
-        head = self.call.operands.checked(compares)
+    def operands(self) -> tasks.Head:
+        head = self.call.operands
         if self.bias is not None:
             dtypes = *head.gradient_dtypes[:2], self.bias.dtype if self.trains_bias else None
             head = replace(head, bias=self.bias, gradient_dtypes=dtypes)
         if self.adapters:
-            head = _with_adapters(head, [(each.operands(compares), scale) for each, scale in self.adapters])
+            head = _with_adapters(head, [(each.operands(), scale) for each, scale in self.adapters])
         if self.classes:
             names = ("hidden", "weight", "bias", "adapter_hidden", "adapter_weight")
             head = replace(head, **dict(zip(names, of_classes(head.operands, self.classes), strict=False)))
@@ -103,7 +103,7 @@ class Head:
             formulas += [Formula("cross_entropy", surprise.dtype, own, own)]
         teacher = next((each.teacher for each in missing if each.teacher), None)
         scales = {side: scale for each in missing for side, scale in each.distributions}
-        classes = self.operands(compares=False).shape[-1] if formulas else 0
+        classes = self.operands().shape[-1] if formulas else 0
         return [
             Quantity(each, teacher if each.needs_teacher else None, row_scales=tuple(map(scales.get, each.sides)))
             for each in formulas
@@ -143,8 +143,8 @@ class Head:
         return logit if formula.name == "logit" else (logit - largest) - total.log()
 
     def _readout(self, group: Sequence[Quantity], weights: Sequence[Tensor] = ()) -> Readout:
-        head = self.operands(compares=not weights)
-        teacher = next((each.teacher.operands(compares=not weights) for each in group if each.teacher), None)
+        head = self.operands()
+        teacher = next((each.teacher.operands() for each in group if each.teacher), None)
         if isinstance(teacher, tasks.Head):
             states = {"hidden": teacher.hidden, "adapter_hidden": teacher.adapter_hidden}
             in_rows = {name: each.reshape(*head.shape[:-1], -1) for name, each in states.items() if each is not None}
@@ -164,7 +164,7 @@ class Head:
         parts, upstreams = self._sorted_out(self._shares.pop(torch_internals.backward_pass(), []))
         parts += self._ready.pop(torch_internals.backward_pass(), [])
         for (start, end), cut in self._cuts.items():
-            margins = start, self.call.operands.checked(compares=False).shape[-1] - end
+            margins = start, self.call.operands.shape[-1] - end
             parts += [_in_all_classes(each, margins) for each in cut.gradients()]
         for group in grouped(upstreams):
             task = self._readout(group, [upstreams[each] for each in group])

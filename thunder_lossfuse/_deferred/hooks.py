@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from thunder_lossfuse._deferred.interception import GRAPH_BREAK, HiddenStates, Settings
+from thunder_lossfuse._deferred.interception import GRAPH_BREAK, Interception
 from thunder_lossfuse._deferred.journal import Journal
 from thunder_lossfuse._platform import torch_internals
 
@@ -19,9 +19,8 @@ class Deferral:
     """A module's settings and hooks. A pickled model names this class and the two hooks, so they must not move."""
 
     def __init__(self, module: nn.Module, memory_budget: int | None) -> None:
-        self.__setstate__(
-            (memory_budget, [module.register_forward_pre_hook(before), module.register_forward_hook(after)])
-        )
+        handles = [module.register_forward_pre_hook(before), module.register_forward_hook(after, prepend=True)]
+        self.__setstate__((memory_budget, handles))
         setattr(module, _ATTRIBUTE, self)
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -29,6 +28,7 @@ class Deferral:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         (self.memory_budget, self._handles), self.journal = state, Journal()
+        torch_internals.call_also_after_errors(self._handles[1])
         _follow_replacements()
 
     def remove_from(self, module: nn.Module) -> None:
@@ -42,18 +42,25 @@ def deferrals(model: object) -> list[tuple[nn.Module, Deferral]]:
     return [(each, vars(each)[_ATTRIBUTE]) for each in modules if _ATTRIBUTE in vars(each)]
 
 
-def linear_layers(head: nn.Module) -> list[nn.Module]:
-    """A wrapper, such as PEFT's, may hold several layers that make logits. They are as wide as its last."""
+def hooked_modules(head: nn.Module) -> list[nn.Module]:
+    """A wrapper, such as PEFT's, may call several layers that make logits, or multiply by their weight itself."""
+    return list(dict.fromkeys([head, *_widest_layers(head)]))
+
+
+def _widest_layers(head: nn.Module) -> list[nn.Linear]:
+    """Those that make logits are as wide as the last."""
     layers = [head] if isinstance(head, nn.Linear) else [each for each in head.modules() if isinstance(each, nn.Linear)]
     return [each for each in layers if each.out_features == layers[-1].out_features]
 
 
-def before(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    return None if _is_exporting() else _marked(module, args)
+def before(module: nn.Module, args: tuple[Any, ...]) -> None:
+    if not _is_exporting():
+        _enter(module, args)
 
 
-def after(module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-    return None if _is_exporting() else _unmarked(module, output)
+def after(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+    if not _is_exporting():
+        _leave(module, output)
 
 
 @torch.compiler.assume_constant_result
@@ -63,23 +70,40 @@ def _is_exporting() -> bool:
 
 
 @torch.compiler.disable(reason=GRAPH_BREAK)
-def _marked(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    deferral: Deferral = vars(module)[_ATTRIBUTE]
-    deferral.journal.is_unexplained = True
-    if not args or type(args[0]) not in (Tensor, nn.Parameter) or torch.jit.is_tracing():
-        return None
-    is_sharded = torch_internals.is_managed_by_fsdp(module)
-    settings = Settings(deferral.journal, deferral.memory_budget, is_sharded, torch.is_grad_enabled())
-    return HiddenStates.of(args[0], settings), *args[1:]
+def _enter(module: nn.Module, args: tuple[Any, ...]) -> None:
+    """Quantisation copies the hooks to a module that has no settings."""
+    deferral: Deferral | None = vars(module).get(_ATTRIBUTE)
+    if deferral is None or not args or not _is_real(args[0]):
+        return
+    for outer in _interceptions():
+        outer.is_delegated = True
+        if outer.module is module:  # a KeyboardInterrupt has skipped the other hook
+            torch_internals.remove_function_mode(outer)
+    inner = [] if isinstance(module, nn.Linear) else _widest_layers(module)
+    classes = inner[-1].out_features if inner else None
+    Interception(module, args[0], classes, deferral.journal, deferral.memory_budget).__enter__()
 
 
 @torch.compiler.disable(reason=GRAPH_BREAK)
-def _unmarked(module: nn.Module, output: Any) -> Tensor | None:
-    journal = vars(module)[_ATTRIBUTE].journal
-    if journal.is_unexplained:
-        journal.begin_call()
-        journal.note_whole(_NO_PRODUCT, bool(getattr(output, "requires_grad", False)))
-    return output.plain if type(output) is HiddenStates else None
+def _leave(module: nn.Module, output: Any) -> None:
+    """The `output` is None if the head has raised."""
+    own = next((each for each in _interceptions() if each.module is module), None)
+    if own is not None:
+        torch_internals.remove_function_mode(own)
+    deferral: Deferral | None = vars(module).get(_ATTRIBUTE)
+    has_run = output is not None if own else _is_real(output)
+    if deferral and has_run and not (own and (own.has_product or own.is_delegated)):
+        deferral.journal.begin_call()
+        deferral.journal.note_whole(_NO_PRODUCT, bool(getattr(output, "requires_grad", False)))
+
+
+def _is_real(value: object) -> bool:
+    """Tracers get the plain head. Thunder's interpreter answers `isinstance` for its proxies as for tensors."""
+    return issubclass(type(value), Tensor) and not torch_internals.is_traced(value) and not torch.jit.is_tracing()
+
+
+def _interceptions() -> list[Interception]:
+    return [each for each in torch_internals.function_modes() if isinstance(each, Interception)]
 
 
 @cache
@@ -90,6 +114,6 @@ def _follow_replacements() -> None:
 def _hand_over(parent: nn.Module, name: str, new: nn.Module | None) -> None:
     """Follows a head that is replaced, as by `resize_token_embeddings`, or wrapped with an adapter."""
     old = torch_internals.child(parent, name)
-    if old is not None and _ATTRIBUTE in vars(old) and new is not None and _ATTRIBUTE not in vars(new):
-        for layer in (each for each in linear_layers(new) if _ATTRIBUTE not in vars(each)):
+    if old is not None and _ATTRIBUTE in vars(old) and new is not None and _widest_layers(new):
+        for layer in (each for each in hooked_modules(new) if _ATTRIBUTE not in vars(each)):
             Deferral(layer, vars(old)[_ATTRIBUTE].memory_budget)

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import threading
 import warnings
 import weakref
 from collections import Counter, deque
@@ -9,27 +10,66 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
+from torch import Tensor
+
 from thunder_lossfuse._core.report import Row
 from thunder_lossfuse._deferred.quantities import Formula
 from thunder_lossfuse._platform import torch_internals
+
+_REVISITED = 2  # earlier calls at each new one, so that none waits long and a long list of them costs no time
+
+
+class _History(threading.local):
+    """Another thread's calls may be in use, so each has its own."""
+
+    def __init__(self) -> None:
+        self.latest_call: weakref.ref[Any] | None = None
+        self.latest_weight: weakref.ref[Tensor] | None = None
+        self.earlier_calls: deque[weakref.ref[Any]] = deque()
 
 
 class Journal:
     def __init__(self) -> None:
         self.rows: Counter[Row] | None = None  # None until the head is called
-        self.awaits_backward = False
-        self.is_unexplained = False  # the head has been entered, and has not come to a linear layer yet
+        self.steps = 0  # that have ended in a backward pass
         # Eager cannot look ahead, so the last call's readers are expected again.
         self.later_formulas: dict[bool, dict[Formula, None]] = {False: {}, True: {}}  # by whether the call trains
         self.shares_backward = False  # the gradient was not a cross-entropy's alone, so that should not prepare it
-        self.last_calls: deque[weakref.ref[Any]] = deque(maxlen=2)
+        self._awaits_backward = False
+        self._history = _History()
         self._warned: set[str] = set()
 
     def begin_call(self) -> None:
         """A step lasts until a backward pass, or for one call that needs none."""
-        if self.rows is None or (not self.awaits_backward and torch_internals.backward_pass() < 0):
+        is_recomputed = torch_internals.backward_pass() >= 0
+        if self.rows is None or not (self._awaits_backward or is_recomputed):
             self.rows = Counter()
-        self.is_unexplained = False
+        if not is_recomputed:
+            self._release_earlier_calls()
+
+    def add_call(self, call: Any, weight: Tensor, trains: bool) -> None:
+        history = self._history
+        if history.latest_call:
+            history.earlier_calls.append(history.latest_call)
+        history.latest_call, history.latest_weight = weakref.ref(call), weakref.ref(weight)
+        self._awaits_backward |= trains
+
+    def is_latest(self, weight: Tensor) -> bool:
+        """Whether the last call has this copy of the weight too."""
+        return self._history.latest_weight is not None and self._history.latest_weight() is weight
+
+    def end_step(self) -> None:
+        self.steps, self._awaits_backward = self.steps + 1, False
+
+    def _release_earlier_calls(self) -> None:
+        """The latest is spared, since a loop holds its output until the next call returns."""
+        calls, alive = self._history.earlier_calls, []
+        while calls and len(alive) < _REVISITED:
+            # The newest first, which is the likeliest to have become due, and then the oldest.
+            if (call := (ref := calls.popleft() if alive else calls.pop())()) is not None:
+                call.release()
+                alive.append(ref)
+        calls.extend(alive)
 
     def note_fused(self, loss: str, steps: Sequence[str], uses_kernels: bool) -> None:
         self._note(Row(loss, os.path.basename(_users_line()), ", ".join(steps), "Triton" if uses_kernels else "torch"))

@@ -11,20 +11,21 @@ from thunder_lossfuse._chunked.sweeps import Gradients
 from thunder_lossfuse._core.tensors import cast
 from thunder_lossfuse._deferred.call import Call
 from thunder_lossfuse._deferred.head import Head, total
-from thunder_lossfuse._deferred.lazy import Memory, Needed
-from thunder_lossfuse._deferred.nodes import Deferred
-from thunder_lossfuse._deferred.operands import copy_trained_weights
+from thunder_lossfuse._deferred.lazy import Needed
+from thunder_lossfuse._deferred.nodes import Deferred, with_history_of
+from thunder_lossfuse._deferred.recipes import Memory
 from thunder_lossfuse._deferred.tracked import Tracked
-from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._recognition.layers import DETACHED, why_not_in_chunks
 from thunder_lossfuse._recognition.records import Kind, Known, Linear, Step
 
 
 def stand_in(kind: type[Tracked], call: Call, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tracked:
-    head, operands = Head(call), call.operands.checked(compares=False)
+    """`hidden` is the call's own copy, with its history."""
+    head, operands = Head(call), call.operands
     meta = torch.empty(operands.shape, dtype=operands.hidden.dtype, device="meta")
-    make = partial(kind.of, Memory(call.logits, meta), meta, operands.device)
-    differentiate = partial(_differentiate, head, hidden, weight)
+    make = partial(kind.of, Memory(call.logits, meta, operands.device), meta)
+    if call.trains:
+        call.add_backward(differentiate := partial(_differentiate, head, hidden, weight))
     result = Deferred.apply(make, differentiate, hidden, weight, bias) if call.trains else make()
     product = Known(result.described(), not call.trains)
     # The table reads nothing of the hidden states, so the product stands for them.
@@ -39,13 +40,13 @@ def stand_in(kind: type[Tracked], call: Call, hidden: Tensor, weight: Tensor, bi
 
 def _differentiate(head: Head, hidden: Tensor, weight: Tensor, dense: Tensor | None) -> Gradients:
     """`dense` is the gradient from whatever has read the whole logits."""
-    head.call.awaits_backward = head.call.journal.awaits_backward = False
-    torch_internals.after_backward_pass(copy_trained_weights)
+    head.call.journal.end_step()
     parts = head.gradients()
     if dense is not None:
-        operands = head.operands(compares=False)
-        # A second derivative needs the operands' history.
-        factors = (hidden, weight) if torch.is_grad_enabled() else (operands.hidden, operands.weight)
+        operands = head.operands()
+        factors = operands.hidden, operands.weight
+        if torch.is_grad_enabled():  # a second derivative needs their history
+            factors = hidden, with_history_of(weight, operands.weight.detach)
         states, matrix = (cast(each, dense.dtype) for each in factors)
         rows, (for_hidden, for_weight, for_bias) = dense.reshape(-1, len(matrix)), operands.gradient_dtypes
         parts.append(
@@ -96,9 +97,9 @@ def with_addends(result: Tracked, known: Known, heads: Mapping[Known, Head]) -> 
         return dense, None if for_bias is None or bias is None else for_bias.view(bias.shape)
 
     if not known.is_detached:
-        result = Deferred.apply(
-            partial(result.of, result.memory, result.meta, result.device), differentiate, result, bias
-        )
+        for call in (parent.call, *(each.call for each, _ in adapters)):
+            call.add_backward(differentiate)
+        result = Deferred.apply(partial(result.of, result.memory, result.meta), differentiate, result, bias)
     return result.track(known, {**heads, known: head})
 
 
@@ -114,6 +115,6 @@ def _stops_a_gradient(linear: Linear, known: Known) -> bool:
 def _hand_to(adapters: Sequence[tuple[Head, float]], for_hidden: Any = None, for_weight: Any = None) -> None:
     start = 0
     for adapter, scale in adapters:
-        own = slice(start, start := start + adapter.operands(compares=False).weight.shape[1])
+        own = slice(start, start := start + adapter.operands().weight.shape[1])
         for_states = None if for_hidden is None else for_hidden[..., own] * scale
         adapter.add_ready((for_states, None if for_weight is None else for_weight[:, own], None))

@@ -4,8 +4,7 @@ It works below autograd, so its history, views and writes are torch's own. It kn
 """
 
 import threading
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
@@ -14,10 +13,11 @@ import torch
 from torch import Tensor
 
 from thunder_lossfuse._deferred.metas import Layout, meta_result
+from thunder_lossfuse._deferred.recipes import Memory, Operand, run, run_in_place
+from thunder_lossfuse._deferred.trees import among, replaced
 from thunder_lossfuse._platform import torch_internals
 
 _Lazy = TypeVar("_Lazy", bound="Lazy")
-_Kind = TypeVar("_Kind")
 _META = torch.device("meta")
 _LONGEST_RECIPE, _DEEPEST_RECIPE = 256, 64  # operations, which bound the time and the recursion of computing one
 # These read the memory without an operation, or refuse a subclass.
@@ -26,34 +26,12 @@ _RAW_METHODS = (
     *("numpy", "tolist", "apply_", "map_", "map2_", "__dlpack__"),
     *("__repr__", "__format__", "__reduce_ex__", "__deepcopy__"),
 )
+# What torch raises for a bad call. A checkpoint ends its second run with an exception of another kind.
+_BAD_CALL = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 class Needed(Exception):
     """An operation cannot do without the values. Its argument, if any, is the reason."""
-
-
-class ChangedError(RuntimeError):
-    def __str__(self) -> str:
-        return (
-            f"thunder_lossfuse: {self.args[0]} changed after the call that used it, so defer_logits can no longer give "
-            "these logits or their gradient. Read them before the change"
-        )
-
-
-class Constant(NamedTuple):
-    """An ordinary operand that is read later."""
-
-    tensor: Tensor
-    version: int
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "Constant":
-        return cls(tensor.clone() if tensor.is_inference() else tensor, torch_internals.version(tensor))
-
-    def value(self, reason: str = "") -> Tensor:
-        if torch_internals.version(self.tensor) != self.version:
-            raise ChangedError("a tensor that is combined with the logits")
-        return self.tensor
 
 
 class _State(threading.local):
@@ -64,45 +42,6 @@ class _State(threading.local):
 _state = _State()
 
 
-class Memory:
-    """Stands for the storage that a lazy tensor shares with its views."""
-
-    def __init__(self, compute: Callable[[str], Tensor], meta: Tensor, length: int = 1, depth: int = 1) -> None:
-        """`compute` takes the reason why the values are needed."""
-        self.recipe: _Recipe | None = _Recipe(compute, meta, length, depth, weakref.ref(self))
-        self.value: Tensor | None = None
-        self.may_change = False  # it has been written, or an ordinary tensor views it
-
-
-class _Recipe(NamedTuple):
-    """Gives a memory's values of one time, also once that has changed or is gone."""
-
-    compute: Callable[[str], Tensor]
-    meta: Tensor
-    length: int
-    depth: int
-    memory: weakref.ref[Memory]
-
-    def value(self, reason: str) -> Tensor:
-        memory = self.memory()
-        if memory and memory.value is not None and not memory.may_change:
-            return memory.value
-        value, meta = self.compute(reason), self.meta
-        if value.stride() != meta.stride():  # the views count on these
-            value = value.new_empty_strided(meta.shape, meta.stride()).copy_(value)
-        if memory and memory.recipe is self:
-            memory.value, memory.recipe = value, None
-        return value
-
-
-class _Operand(NamedTuple):
-    recipe: _Recipe
-    meta: Tensor
-
-    def value(self, reason: str) -> Tensor:
-        return self.recipe.value(reason).as_strided(self.meta.shape, self.meta.stride(), self.meta.storage_offset())
-
-
 class Lazy(Tensor):
     """Its views are lazy too, as are the results and writes of operations during `recorded`. All else computes it."""
 
@@ -110,24 +49,30 @@ class Lazy(Tensor):
     memory: Memory
     has_data = False
     origin = ""  # the operation that made it
+    __torch_function__ = torch_internals.no_subclass_function
 
     @classmethod
-    def of(cls: type[_Lazy], memory: Memory, meta: Tensor, device: torch.device) -> _Lazy:
-        tensor = torch_internals.without_data(cls, meta, device)
+    def of(cls: type[_Lazy], memory: Memory, meta: Tensor) -> _Lazy:
+        _follow_data_assignments()
+        tensor = torch_internals.without_data(cls, meta, memory.device)
         tensor.meta, tensor.memory = meta, memory
         return tensor
 
     def fill(self, reason: str) -> None:
         """Gives it its values. From then on it is an ordinary tensor in all but its class."""
-        memory, meta = self.memory, self.meta
         if self.has_data:
             return
-        value = memory.recipe.value(reason) if memory.recipe else memory.value
-        assert value is not None
+        value, meta = self.memory.compute(reason), self.meta
         with _as_inferred_as(self), torch_internals.without_subclass_dispatch():
             data = torch.empty(0, dtype=value.dtype, device=value.device)
             self.data = data.set_(value.untyped_storage(), meta.storage_offset(), meta.shape, meta.stride())
         self.has_data = True
+
+    def copied(self) -> "Lazy":
+        """Returns a copy without a history. It must not have its values yet."""
+        operand, meta = _as_operand(self), torch.empty_like(self.meta)
+        compute = partial(run, torch.ops.aten.clone.default, ([operand], {}), meta)
+        return Lazy.of(Memory(compute, meta, self.memory.device), meta)
 
     def as_ordinary(self, reason: str) -> Tensor:
         """Returns a view of it that is of no subclass."""
@@ -167,6 +112,19 @@ for _name in filter(partial(hasattr, Tensor), _RAW_METHODS):
     setattr(Lazy, _name, _on_an_ordinary_view(_name))
 
 
+@cache
+def _follow_data_assignments() -> None:
+    """`other.data = lazy` takes its memory, and `lazy.data = other` replaces it. Neither is an operation."""
+
+    def expose(*tensors: Tensor) -> None:
+        with torch_internals.without_subclass_functions():
+            for each in among(Lazy, tensors):
+                each.fill("an assignment to data reads them")
+                each.memory.may_change = True
+
+    torch_internals.before_data_assignments(torch.compiler.disable(expose))
+
+
 @contextmanager
 def computing(reason: str) -> Iterator[None]:
     """Inside, each operation is torch's own and gives ordinary tensors."""
@@ -183,37 +141,10 @@ def recorded(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str
     _state.is_recording = True
     try:
         return function(*args, **kwargs)
-    except Exception as error:  # if the call is at fault, it raises eager's own error when it runs
+    except _BAD_CALL as error:  # if the call is at fault, it raises eager's own error when it runs
         raise Needed from error
     finally:
         _state.is_recording = False
-
-
-def among(kind: type[_Kind], values: Sequence[Any]) -> list[_Kind]:
-    """Looks into lists and tuples too. A pytree would take the host several times as long."""
-    found = []
-    for value in values:
-        if isinstance(value, kind):
-            found.append(value)
-        elif type(value) in (list, tuple):
-            found += among(kind, value)
-    return found
-
-
-def replaced(kind: Any, change: Callable[[Any], Any], args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    """Changes the arguments that `among` would find."""
-    named = dict(zip(kwargs, _changed(kind, change, kwargs.values()), strict=True)) if kwargs else kwargs
-    return _changed(kind, change, args), named
-
-
-def _changed(kind: Any, change: Callable[[Any], Any], values: Iterable[Any]) -> list[Any]:
-    changed = list(values)
-    for place, value in enumerate(changed):
-        if isinstance(value, kind):
-            changed[place] = change(value)
-        elif type(value) in (list, tuple):
-            changed[place] = type(value)(_changed(kind, change, value))
-    return changed
 
 
 class _Traits(NamedTuple):
@@ -245,7 +176,7 @@ def _view(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if any(each.dtype is not source.meta.dtype or each.is_neg() for each in metas):
         return None
     with _as_inferred_as(source):
-        views = [source.of(source.memory, each, source.device) for each in metas]
+        views = [source.of(source.memory, each) for each in metas]
     for each in views:
         each.origin = _traits(operation).name
     return views if metas is made else views[0]
@@ -269,35 +200,26 @@ def _recorded(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> La
         raise Needed
     operands = replaced(Tensor, _as_operand, args, kwargs)
     if not traits.writes:
-        return lazy[0].of(Memory(partial(_run, operation, operands), meta, length, depth), meta, device)
+        return lazy[0].of(Memory(partial(run, operation, operands, meta), meta, device, length, depth), meta)
     if (target := lazy[0]) is not args[0] or (earlier := target.memory.recipe) is None:
         raise Needed
     target.memory.recipe = earlier._replace(
-        compute=partial(_run_in_place, operation, operands), length=length, depth=depth
+        compute=partial(run_in_place, operation, operands), length=length, depth=depth
     )
     target.memory.may_change = True
     return target
 
 
-def _as_operand(tensor: Any) -> _Operand | Constant:
-    return _Operand(tensor.memory.recipe, tensor.meta) if isinstance(tensor, Lazy) else Constant.of(tensor)  # type: ignore[arg-type]
+def _as_operand(tensor: Tensor) -> Operand | Tensor:
+    """An ordinary tensor is read later, so the caller of `recorded` must give a copy."""
+    if not isinstance(tensor, Lazy):
+        return tensor
+    assert tensor.memory.recipe
+    return Operand(tensor.memory.recipe, tensor.meta)
 
 
 def _layout_of(tensor: Tensor) -> Layout:
     return Layout.of(tensor.meta if isinstance(tensor, Lazy) else tensor)
-
-
-def _run(operation: Any, operands: tuple[Any, Any], reason: str) -> Tensor:
-    args, kwargs = replaced((_Operand, Constant), lambda each: each.value(reason), *operands)
-    return operation(*args, **kwargs)
-
-
-def _run_in_place(operation: Any, operands: tuple[Any, Any], reason: str) -> Tensor:
-    """Returns all of the memory that the first operand views."""
-    (target, *others), kwargs = operands
-    whole, meta = target.recipe.value(reason), target.meta
-    _run(operation, ([whole.as_strided(meta.shape, meta.stride(), meta.storage_offset()), *others], kwargs), reason)
-    return whole
 
 
 def _as_inferred_as(tensor: Tensor) -> AbstractContextManager[Any]:

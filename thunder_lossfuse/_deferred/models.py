@@ -1,14 +1,15 @@
 """`defer_logits`: finds a model's head, and keeps the hooks on it."""
 
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
 from thunder_lossfuse._core.report import Row, table
-from thunder_lossfuse._deferred.hooks import Deferral, deferrals, linear_layers
+from thunder_lossfuse._deferred.hooks import Deferral, deferrals, hooked_modules
 from thunder_lossfuse._ops.arguments import check_budget
+from thunder_lossfuse._platform import torch_internals
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _USUAL_NAMES = ("lm_head", "output_projection", "embedding_decoder")  # the last two are FSMT's and Perceiver's
@@ -33,20 +34,32 @@ def defer_logits(model: _Model, *, head: nn.Module | str | None = None, memory_b
     check_budget(memory_budget)
     layers = [module for module, _ in deferrals(model)]
     if head is not None or not layers:
-        module = _found(model) if head is None else _named(model, head)
-        layers = linear_layers(module) or [module]
+        layers = hooked_modules(_found(model) if head is None else _named(model, head))
     restore_logits(model)
     for layer in layers:
         Deferral(layer, memory_budget)
+    _mark_for_dynamo(model, OrderedDict)
     return model
 
 
 def restore_logits(model: _Model) -> _Model:
     """Undoes `defer_logits`, if it was applied, and returns the model."""
     _check_model("restore_logits", model)
+    _mark_for_dynamo(model, dict)
     for module, deferral in deferrals(model):
         deferral.remove_from(module)
     return model
+
+
+def _mark_for_dynamo(model: nn.Module, container: type[dict[str, Any]]) -> None:
+    """Dynamo guards no hooks, so it would give a deferred model and a plain one of its class the same compiled code.
+
+    It does guard the type of each dictionary on its way to the head, even where the graph breaks at the head's call.
+    """
+    hooked = {module for module, _ in deferrals(model)}
+    names = [name.split(".") for name, each in model.named_modules(remove_duplicate=False) if each in hooked]
+    for name in {".".join(parts[:depth]) for parts in names for depth in range(len(parts) + 1)}:
+        torch_internals.set_container_type(model.get_submodule(name), container)
 
 
 def explain_deferred(model: object) -> str | None:

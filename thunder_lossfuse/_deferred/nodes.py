@@ -29,3 +29,12 @@ class Deferred(torch.autograd.Function):
             ctx.differentiate = None
         with torch_internals.without_subclass_functions():
             return None, None, *differentiate(*upstreams)
+
+
+def with_history_of(source: Tensor, make: Callable[[], Tensor]) -> Tensor:
+    """Returns what `make` does, as a tensor whose gradient goes to `source` as that is now."""
+    return Deferred.apply(make, _passed_on, source)
+
+
+def _passed_on(gradient: Tensor | None) -> list[Tensor | None]:
+    return [gradient]

@@ -1,83 +1,50 @@
-"""Keeps a head's operands as they were at its call, for as long as anything may still ask for its logits."""
+"""Gives a call of the head operands of its own, so that no later write changes its logits or their gradient."""
 
-import math
-import weakref
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from thunder_lossfuse._core.losses import head_of
+from thunder_lossfuse._core.snapshots import snapshot
 from thunder_lossfuse._core.tasks import Head
-from thunder_lossfuse._deferred.lazy import ChangedError
+from thunder_lossfuse._ops import eligibility
 from thunder_lossfuse._platform import torch_internals
 
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-_sharing_a_trained_weight: weakref.WeakSet["Operands"] = weakref.WeakSet()
+
+def owned_head(states: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, budget: int | None) -> Head:
+    """`states` are the call's own copy of the hidden states. The head multiplies in `dtype`."""
+    given = states, weight, bias
+    wanted = [each is not None and each.requires_grad and torch.is_grad_enabled() for each in given]
+    cast_weight, cast_bias = _as_eager_casts(weight, bias, dtype)
+    owned = snapshot(weight, cast_weight), None if cast_bias is None else cast_bias.detach().clone()
+    head = head_of((states.detach(), *owned), dtype, budget, eligibility.uses_kernels(states))
+    dtypes = [None if each is None else each.dtype if each.dtype is torch.float32 else dtype for each in given]
+    return replace(head, gradient_dtypes=tuple(dtypes)).with_gradients(wanted)
 
 
-class Operands:
-    """A trained weight is copied before anything may update it: after a backward pass, and before an optimizer's step.
-
-    Any other change raises an error. A write through `.data` shows only in the values, so a column is compared.
-    """
-
-    def __init__(self, head: Head, given: tuple[Tensor, Tensor, Tensor | None], weight_is_freed: bool) -> None:
-        """`head` has the `given` operands, detached, and cast if autocast asks for that."""
-        hidden, weight, bias = given
-        self.device, self.uses_kernels = head.device, head.uses_kernels
-        self._shares_weight = head.weight.dtype is weight.dtype and not weight_is_freed
-        copied = {"weight": head.weight} if head.weight.dtype is weight.dtype and weight_is_freed else {}
-        if torch_internals.viewed(hidden).grad_fn is None:  # they may be a buffer that is written again
-            copied["hidden"] = head.hidden
-        if bias is not None:
-            copied["bias"] = head.bias
-        self._head = head = replace(head, **{name: each.clone() for name, each in copied.items()}) if copied else head
-        self._versions = [torch_internals.version(head.hidden), torch_internals.version(head.weight)]
-        self._column = _column_of(head.weight) if self._shares_weight else None
-        self._column_at_call: Any = None if self._column is None else self._column.clone()
-        if self._shares_weight and weight.requires_grad:
-            _before_each_step()
-            _sharing_a_trained_weight.add(self)
-
-    def checked(self, compares: bool = True) -> Head:
-        """`compares` syncs the host."""
-        head = self._head
-        if torch_internals.version(head.hidden) != self._versions[0]:
-            raise ChangedError("the head's input")
-        is_written = torch_internals.version(head.weight) != self._versions[1]
-        if is_written or (compares and self._column is not None and not self._column.equal(self._column_at_call)):
-            raise ChangedError("the head's weight")
-        return head
-
-    def are_larger_than_logits(self) -> bool:
-        *rows, width = self._head.hidden.shape
-        return not self._shares_weight and math.prod(rows) < width
-
-    def copy_weight(self, copies: dict[Any, Tensor]) -> None:
-        weight = self._head.weight
-        if torch_internals.version(weight) == self._versions[1]:
-            key = weight.data_ptr(), weight.shape, weight.stride()
-            if key not in copies:
-                copies[key] = weight.clone()
-            self._head, self._column = replace(self._head, weight=copies[key]), _column_of(copies[key])
-            self._versions[1], self._shares_weight = 0, False
+def _as_eager_casts(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """Autocast keeps a parameter's cast until its block ends. A product of no rows shows which tensors it has."""
+    if weight.dtype is dtype and (bias is None or bias.dtype is dtype):
+        return weight, bias
+    no_rows = weight.new_empty(0, weight.shape[1], dtype=dtype)
+    with _LastProduct() as seen:
+        F.linear(no_rows, weight, bias)
+    return seen.weight, seen.bias
 
 
-def _column_of(weight: Tensor) -> Tensor:
-    """As integers, among which NaN equals itself."""
-    return weight.select(1, 0).view(_INTEGERS[weight.itemsize])
+class _LastProduct(torch_internals.DispatchMode):
+    """Sees a linear layer's operands after autocast."""
 
+    weight: Tensor
+    bias: Tensor | None
 
-@torch.compiler.disable
-def copy_trained_weights(*_: Any) -> None:
-    copies: dict[Any, Tensor] = {}
-    while _sharing_a_trained_weight:
-        _sharing_a_trained_weight.pop().copy_weight(copies)
-
-
-@cache
-def _before_each_step() -> None:
-    register_optimizer_step_pre_hook(copy_trained_weights)
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if operation is torch.ops.aten.linear.default:  # inference mode does not decompose it
+            self.weight, self.bias = (*args[1:], None)[:2]
+        elif operation in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+            self.weight, self.bias = args[-1].t(), args[0] if len(args) == 3 else None
+        return operation(*args, **kwargs or {})

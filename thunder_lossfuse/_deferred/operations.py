@@ -12,10 +12,12 @@ from thunder_lossfuse._core.tasks import row_shape
 from thunder_lossfuse._deferred import lazy, ordinary
 from thunder_lossfuse._deferred.head import Head
 from thunder_lossfuse._deferred.layers import with_addends
-from thunder_lossfuse._deferred.lazy import ChangedError, Needed, among, replaced
+from thunder_lossfuse._deferred.lazy import Needed
 from thunder_lossfuse._deferred.nodes import Deferred
 from thunder_lossfuse._deferred.readers import ClassLoss, Reading, why_no_head
+from thunder_lossfuse._deferred.replay import Replay
 from thunder_lossfuse._deferred.tracked import Tracked
+from thunder_lossfuse._deferred.trees import among, replaced
 from thunder_lossfuse._ops import eligibility
 from thunder_lossfuse._ops.factory import needs_torch
 from thunder_lossfuse._platform import torch_internals
@@ -24,8 +26,6 @@ from thunder_lossfuse._recognition.logits import read_by
 from thunder_lossfuse._recognition.records import Chosen, Kind, Known, Refusal
 from thunder_lossfuse._recognition.signatures import Function
 from thunder_lossfuse._recognition.table import recognize, stands_between
-
-_ASKED_FOR = "the program asks for their gradient, or for a second derivative"
 
 
 class Operation:
@@ -203,41 +203,20 @@ class Operation:
         """Adds the node that chooses between the fused gradient and eager's. `share` serves for a history."""
         if not result.is_floating_point() or not (share or result.requires_grad):
             return result
-        device = result.device.type
-        autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
-        versions = [torch_internals.version(each) for each in self._operands]
-        calls = [head.call for head in self._heads.values()]
-        for call in calls:
-            call.awaits_backward = True
+        calls, count = [head.call for head in self._heads.values()], len(self._operands)
+        replay = Replay(self._function, self._args, self._kwargs, self._operands)
 
         def differentiate(upstream: Tensor | None) -> list[Tensor | None]:
-            for call in calls:
-                call.awaits_backward = False
-            nothing: list[Tensor | None] = [None] * len(self._operands)
             if upstream is None:
-                return [None, *nothing]
-            is_watched = any(call.wants_dense_gradient() for call in calls)
-            if is_watched or needs_torch(upstream):
-                if versions != [torch_internals.version(each) for each in self._operands]:
-                    raise ChangedError("the tensor of the logits")
-                return [None, *self._gradients_in_eager(upstream, autocast)]
-            return [share(upstream) if share else upstream, *nothing]
+                return [None] * (1 + count)
+            if any(call.wants_dense_gradient() for call in calls) or needs_torch(upstream):
+                return [None, *replay.gradients(upstream)]
+            return [share(upstream) if share else upstream, *[None] * count]
 
+        for call in calls:
+            call.add_backward(differentiate)
         # The caller may change the result, which its history may have saved.
         return Deferred.apply(result.detach if share else result.clone, differentiate, result, *self._operands)
-
-    def _gradients_in_eager(self, upstream: Tensor, autocast: tuple[Any, ...]) -> list[Tensor | None]:
-        again = torch.is_grad_enabled()
-        with lazy.computing(_ASKED_FOR), torch.enable_grad():
-            # Views, so that the gradient stops at each operand, also if one was made from another.
-            views = {id(each): each.view_as(each) for each in self._operands}
-            args, kwargs = replaced(Tracked, lambda each: views[id(each)], self._args, self._kwargs)
-            with torch.autocast(*autocast):
-                result = self._function(*args, **kwargs)
-                result = (result[0] if isinstance(result, tuple) else result).view_as(upstream)
-            trained = [each for each in views.values() if each.requires_grad]
-            found = iter(torch.autograd.grad(result, trained, upstream, create_graph=again, allow_unused=True))
-        return [next(found) if each.requires_grad else None for each in views.values()]
 
 
 def _cast_of(source: Known, meta: Tensor) -> Known:

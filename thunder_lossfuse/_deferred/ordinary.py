@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import torch
@@ -32,11 +33,20 @@ class Logsumexp:
 
 
 def constant(tensor: Tensor, heads: Iterable[Head]) -> Known:
-    """Holds a copy, as it is read later, unless the tensor is as large as the logits."""
-    is_large = tensor.ndim > 1 and tensor.is_floating_point() and 1 < tensor.shape[-1] < tensor.numel()
-    total = next((each for head in heads for each in head.call.logsumexps if each.is_unsqueezed_in(tensor)), None)
-    is_detached = not (tensor.requires_grad and torch.is_grad_enabled())
-    return Known(tensor if is_large else tensor.clone(), is_detached, step=total and Step(Kind.UNSQUEEZE, total.known))
+    """Holds a copy, as it is read later."""
+    calls, step = [head.call for head in heads], None
+    if total := next((each for call in calls for each in call.logsumexps if each.is_unsqueezed_in(tensor)), None):
+        step = Step(Kind.UNSQUEEZE, total.known)
+        for call, each in product(calls, (tensor, torch_internals.viewed(tensor))):
+            call.watchers.add_tensor(each)
+    return Known(_copied(tensor), not (tensor.requires_grad and torch.is_grad_enabled()), step=step)
+
+
+def _copied(tensor: Tensor) -> Tensor:
+    """One that is expanded stays so, unless its gradient would then reach only the first of its repeats."""
+    if 0 not in tensor.stride() or tensor.requires_grad:
+        return tensor.clone()
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())].clone().expand(tensor.shape)
 
 
 def with_facts_for(name: str, args: Sequence[Any]) -> Sequence[Any]:

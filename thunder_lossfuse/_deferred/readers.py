@@ -12,7 +12,7 @@ from thunder_lossfuse._chunked import passes
 from thunder_lossfuse._chunked.sweeps import Gradients
 from thunder_lossfuse._core.losses import head_task
 from thunder_lossfuse._core.options import ClassOptions
-from thunder_lossfuse._core.tasks import CLASS_VALUED
+from thunder_lossfuse._core.tasks import CLASS_VALUED, with_head
 from thunder_lossfuse._core.tensors import cast
 from thunder_lossfuse._deferred.given import Given, Teacher
 from thunder_lossfuse._deferred.head import Head, Share
@@ -156,7 +156,7 @@ class Reading:
     def _constant(self, student: Logits, key: Hashable, rows: Rows, values: Callable[..., Tensor]) -> Vector:
         head = _head_of(student, self._heads)
         if key not in head.constants:
-            head.constants[key] = Vector([(rows, values(head.operands(compares=False).hidden).detach().reshape(-1))])
+            head.constants[key] = Vector([(rows, values(head.operands().hidden).detach().reshape(-1))])
         return head.constants[key]
 
     def _valid(self) -> Tensor | None:
@@ -204,13 +204,11 @@ class ClassLoss:
     ) -> None:
         self._logits, self._head, self._is_first = logits, head, not head.reads
         options = replace(options, dim=logits.dims[0], scaling=logits.scaling)
-        self._rounding = next(iter(logits.roundings), None)
-        self._task = head_task(logits.root.tensor, logits.to_root_rows(labels, options.ignore_index), weight, options)
+        operands = replace(head.operands(), rounding=next(iter(logits.roundings), None))
+        self._task = head_task(operands, logits.to_root_rows(labels, options.ignore_index), weight, options)
 
     def result(self, name: str, trains: bool) -> Tensor:
-        head = self._head
-        operands = replace(head.operands(), rounding=self._rounding)
-        task = replace(self._task, logits=operands if trains else operands.frozen())
+        head, task = self._head, self._task if trains else with_head(self._task, self._task.logits.frozen())
         result, self._link, *self._prepared = passes.forward(task)
         head.reads += 1
         _note(name, [self._logits], {self._logits.root: head})
@@ -227,6 +225,5 @@ class ClassLoss:
         self._head.add(Share(weighted, partial(self._gradients, upstream), is_first_class_loss))
 
     def _gradients(self, upstream: Tensor) -> Gradients:
-        task = replace(self._task, logits=replace(self._head.operands(compares=False), rounding=self._rounding))
-        upstream = upstream if task.sums else self._logits.to_root_rows(upstream)
-        return passes.backward(task, upstream, self._link, tuple(self._prepared))
+        upstream = upstream if self._task.sums else self._logits.to_root_rows(upstream)
+        return passes.backward(self._task, upstream, self._link, tuple(self._prepared))

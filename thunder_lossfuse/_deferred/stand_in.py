@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from thunder_lossfuse._deferred import lazy
-from thunder_lossfuse._deferred.lazy import Needed, among, replaced
+from thunder_lossfuse._deferred.lazy import Needed
 from thunder_lossfuse._deferred.operations import Operation
 from thunder_lossfuse._deferred.tracked import Tracked
+from thunder_lossfuse._deferred.trees import among, replaced
 from thunder_lossfuse._platform import torch_internals
-from thunder_lossfuse._recognition.signatures import FUNCTIONS
+from thunder_lossfuse._recognition.signatures import FUNCTIONS, Function
 from thunder_lossfuse._recognition.table import RULES
 
 _BUILT_IN = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
+_BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 _IN_PLACE = {f"{name}_": name for name in ("mul", "div", "true_divide", "tanh")} | {
     "__idiv__": "div",
     "__imul__": "mul",
@@ -37,25 +39,30 @@ class DeferredLogits(Tracked):
         if name == "__get__" and function.__self__ in (Tensor.T, Tensor.mT) and args[0].ndim > 1:
             is_last_two = function.__self__ is Tensor.mT or args[0].ndim == 2
             return args[0].transpose(-2, -1) if is_last_two else args[0].permute(*range(args[0].ndim)[::-1])
+        if function in _BACKWARD_PASSES:
+            return _backward_pass(function, args, kwargs)
         with torch_internals.without_subclass_functions():
             loss = FUNCTIONS.get(function)
             if (
                 not (loss or ((name in RULES or name in _IN_PLACE) and is_torchs(function, name)))
                 or kwargs.get("out") is not None
             ):
-                _watch_gradients(function, name, args, kwargs)
-                return function(*args, **kwargs)
+                return _with_watchers(function, name, args, kwargs)
             try:
-                operation = Operation(function, args, kwargs)
-                if name == "topk":
-                    return operation.top_k()
-                if name in _IN_PLACE:
-                    return operation.in_place(_IN_PLACE[name])
-                return operation.as_loss(loss) if loss else operation.by_name(name)
+                with torch_internals.unseen_by_checkpoints():
+                    return _fused(Operation(function, args, kwargs), name, loss)
             except Needed as needed:
                 reason = needed.args[0] if needed.args else f"{name.strip('_')} reads them"
             with lazy.computing(reason):
                 return function(*args, **kwargs)
+
+
+def _fused(operation: Operation, name: str, loss: Function | None) -> Any:
+    if name == "topk":
+        return operation.top_k()
+    if name in _IN_PLACE:
+        return operation.in_place(_IN_PLACE[name])
+    return operation.as_loss(loss) if loss else operation.by_name(name)
 
 
 def is_torchs(function: Any, name: str) -> bool:
@@ -72,11 +79,31 @@ def _max_by_argmax(input: Any = None, dim: Any = None, keepdim: bool = False, *o
     return torch.return_types.max((values, indices) if keepdim else (values.squeeze(dim), indices.squeeze(dim)))
 
 
-def _watch_gradients(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    watched: Sequence[Any] = ()
-    if name == "register_hook" and not torch_internals.is_fsdp_hook([*args, *kwargs.values()][-1]):
-        watched = args[:1]
-    elif function is Tensor.retain_grad or function is torch.autograd.grad:
-        watched = args[-1:]
-    for each in among(Tracked, watched):
-        each.watch()
+def _with_watchers(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Runs a function that the table does not know, and notes if it gives the program a way to see a gradient."""
+    result, attribute = function(*args, **kwargs), function.__self__ if name == "__get__" else None
+    is_hook = name == "register_hook" and not torch_internals.is_fsdp_hook([*args, *kwargs.values()][-1])
+    if is_hook or function is Tensor.retain_grad or attribute is Tensor.output_nr:  # the last is for a `GradientEdge`
+        _watch(args[:1])
+    elif attribute is Tensor.grad_fn:
+        for watchers in args[0].watchers():
+            watchers.add_node(result)
+    return result
+
+
+def _watch(tensors: Sequence[Any]) -> None:
+    for watchers in (watchers for each in among(Tracked, tensors) for watchers in each.watchers()):
+        watchers.is_certain = True
+
+
+def _backward_pass(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Leaves subclass functions on, since a checkpoint runs the head again. The arguments alone lose theirs."""
+    _watch(args[-1:] if function is torch.autograd.grad else ())
+    stand_ins = among(DeferredLogits, (*args, *kwargs.values()))
+    for each in stand_ins:
+        each.__class__ = Tracked  # type: ignore[assignment]
+    try:
+        return function(*args, **kwargs)
+    finally:
+        for each in stand_ins:
+            each.__class__ = DeferredLogits

@@ -10,6 +10,7 @@ from torch import Tensor
 from thunder_lossfuse._deferred.call import Call
 from thunder_lossfuse._deferred.head import Head
 from thunder_lossfuse._deferred.lazy import Lazy, Needed
+from thunder_lossfuse._deferred.watchers import Watchers
 from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._recognition.records import Kind, Known
 from thunder_lossfuse._recognition.table import stands_between
@@ -36,7 +37,7 @@ class Tracked(Lazy):
         self.known, self.heads, self.node, self.recipe = known, heads, self.grad_fn, self.memory.recipe
         self.calls = [weakref.ref(head.call) for head in heads.values()]
         for head in heads.values():
-            head.call.stand_ins.append(weakref.ref(self))
+            head.call.add_stand_in(self)
         return self
 
     def facts(self) -> Known:
@@ -47,8 +48,10 @@ class Tracked(Lazy):
             raise Needed(stands_between(self.origin).reason)
         hooks = torch_internals.saved_tensor_hooks()
         for head in self.heads.values():
-            if head.call.is_whole or head.call.is_watched:
-                raise Needed(_WATCHED if head.call.is_watched else "the teacher's or the student's are whole already")
+            if head.call.watchers.is_certain:
+                raise Needed(_WATCHED)
+            if head.call.is_whole:
+                raise Needed("the teacher's or the student's are whole already")
             if hooks != head.call.saved_tensor_hooks and hooks is not None:
                 raise Needed(_IN_A_CHECKPOINT)
         if self.recipe is not self.memory.recipe:
@@ -64,10 +67,9 @@ class Tracked(Lazy):
         """A view that is made under no_grad claims to need a gradient, and gets none."""
         return torch_internals.viewed(self) is self or not torch_internals.viewed(self).requires_grad
 
-    def watch(self) -> None:
-        """Makes its readers, earlier ones too, send their gradient through it."""
-        for call in filter(None, (each() for each in self.calls)):
-            call.is_watched = True
+    def watchers(self) -> list[Watchers]:
+        """Those of its calls. They make its readers, earlier ones too, send their gradient through it."""
+        return [call.watchers for ref in self.calls if (call := ref()) is not None]
 
     def fill(self, reason: str) -> None:
         super().fill(reason)

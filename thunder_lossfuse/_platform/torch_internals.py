@@ -1,14 +1,19 @@
 """Every private name of torch that the package uses. tests/platform/test_internals.py fails when one moves."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch.overrides import TorchFunctionMode
+from torch.utils import _python_dispatch
 
 DataDependentOutputError = DataDependentOutputException
+DispatchMode = _python_dispatch.TorchDispatchMode
+_NO_DATA = "Cannot access data pointer of deferred logits. Pass logits.as_subclass(torch.Tensor), which computes them"
 _CHUNKED_LOSSES = [f"torch_nn::_linear_cross_entropy_batch_chunked{end}" for end in ("", "_no_reduction")]
+_library = torch.library.Library("aten", "IMPL")
 _Tensor = TypeVar("_Tensor", bound=torch.Tensor)
 
 
@@ -78,13 +83,48 @@ def viewed(tensor: torch.Tensor) -> torch.Tensor:
 
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 without_subclass_dispatch = torch._C._DisableTorchDispatch
+no_subclass_function: Any = torch._C._disabled_torch_function_impl
+function_modes = torch.overrides._get_current_function_mode_stack
 # The number of the backward pass that is running, or -1.
 backward_pass = torch._C._current_graph_task_id
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
-def after_backward_pass(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+def backward_pass_has_inputs() -> bool:
+    """Whether it was asked for the gradients of chosen tensors, as by `autograd.grad`."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
+def remove_function_mode(mode: TorchFunctionMode) -> None:
+    """Takes it from any place in the stack, as other hooks may have entered modes since."""
+    later = []
+    while (top := torch.overrides._pop_mode()) is not mode:
+        later.append(top)
+    for each in reversed(later):
+        torch.overrides._push_mode(each)
+
+
+def unseen_by_checkpoints() -> AbstractContextManager[Any]:
+    """A selective checkpoint replays the operations of its first run, so it must see none that depend on a guess."""
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    is_selective = any(type(each).__module__ == "torch.utils.checkpoint" for each in modes)
+    return _python_dispatch._disable_current_modes() if is_selective else nullcontext()
+
+
+def before_data_assignments(callback: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
+    """Has `target.data = source` call `callback(target, source)` first, if either has a `__torch_dispatch__`.
+
+    The assignment asks this operator whether the two are alike, and only such tensors have this dispatch key.
+    """
+    operator, key = "aten::_has_compatible_shallow_copy_type", "PythonTLSSnapshot"
+    stock = torch.library.get_kernel(operator, key)
+
+    def kernel(keys: Any, target: torch.Tensor, source: torch.Tensor) -> Any:
+        callback(target, source)
+        with torch._C.DisableTorchFunction():
+            return stock.call_boxed(keys, target, source)
+
+    _library.impl(operator, kernel, key, with_keyset=True)
 
 
 def saved_tensor_hooks() -> object:
@@ -98,11 +138,11 @@ def version(tensor: torch.Tensor) -> int:
 
 
 def without_data(kind: type[_Tensor], like: torch.Tensor, device: torch.device) -> _Tensor:
-    """Makes a tensor with no memory. C++ code that asks for its address gets an error, but for the profiler."""
+    """Makes a tensor with no memory. C++ code that asks for its address gets an error."""
     tensor = torch.Tensor._make_wrapper_subclass(
         kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
     )
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    torch._C._set_storage_access_error_msg(tensor, _NO_DATA)
     return tensor
 
 
@@ -126,10 +166,25 @@ def is_fsdp_hook(hook: Any) -> bool:
     return str(getattr(function, "__module__", "")).startswith("torch.distributed.fsdp.")
 
 
-def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
-    return "_is_fsdp_managed_module" in vars(module)
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    """Its own or global ones, of any kind."""
+    return any(module._get_backward_hooks()) or bool(module._get_backward_pre_hooks())
+
+
+def call_also_after_errors(handle: torch.utils.hooks.RemovableHandle) -> None:
+    """Does for a registered forward hook what `always_call=True` does."""
+    always_called = handle.extra_dict_ref[1]()
+    if always_called is not None:
+        always_called[handle.id] = True
+
+
+def set_container_type(module: torch.nn.Module, kind: type[dict[str, Any]]) -> None:
+    """Changes the type of the dictionaries that hold its children and its parameters, which Dynamo guards."""
+    for name in ("_modules", "_parameters"):
+        if isinstance(held := vars(module).get(name), dict) and type(held) is not kind:
+            vars(module)[name] = kind(held)
 
 
 def child(module: torch.nn.Module, name: str) -> torch.nn.Module | None:
-    """Unlike `getattr`, it runs no code of the module's."""
-    return module._modules.get(name)
+    """Unlike `getattr`, it runs no code of the module's. A ScriptModule's children are in no real dictionary."""
+    return module._modules[name] if name in module._modules else None  # noqa: SIM401

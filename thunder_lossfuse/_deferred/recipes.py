@@ -1,0 +1,98 @@
+"""How the values of a lazy tensor are computed, once they are needed."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from thunder_lossfuse._deferred.trees import among, replaced
+
+# Takes the reason why the values are needed, and None or a meta tensor: a view of them, which is all that is needed.
+Compute = Callable[[str, Tensor | None], Tensor]
+_COPIES = (torch.ops.aten.clone.default, torch.ops.aten._to_copy.default)
+_LARGEST_PIECE = 0.5  # of a memory. For a larger view all is computed, which other views can then share.
+
+
+class Memory:
+    """Stands for the storage that a lazy tensor shares with its views."""
+
+    def __init__(self, compute: Compute, meta: Tensor, device: torch.device, length: int = 1, depth: int = 1) -> None:
+        self.recipe: Recipe | None = Recipe(compute, meta, length, depth, weakref.ref(self))
+        self.device = device
+        self.value: Tensor | None = None
+        self.may_change = False  # it has been written, or an ordinary tensor views it
+
+    def compute(self, reason: str) -> Tensor:
+        """The recipe has had its casts, and its history is the lazy tensor's."""
+        if self.recipe:
+            with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+                return self.recipe.value(reason)
+        assert self.value is not None
+        return self.value
+
+
+class Recipe(NamedTuple):
+    """Gives a memory's values of one time, also once that has changed or is gone."""
+
+    compute: Compute
+    meta: Tensor
+    length: int
+    depth: int
+    memory: weakref.ref[Memory]
+
+    def value(self, reason: str, view: Tensor | None = None) -> Tensor:
+        memory = self.memory()
+        if memory and memory.value is not None and not memory.may_change:
+            return viewed(memory.value, view)
+        is_wanted_whole = memory is not None and memory.recipe is self
+        if view is not None and not is_wanted_whole and view.numel() <= _LARGEST_PIECE * self.meta.numel():
+            return self.compute(reason, view)
+        value, meta = self.compute(reason, None), self.meta
+        if value.stride() != meta.stride() or value.storage_offset():  # the views count on these
+            value = value.new_empty_strided(meta.shape, meta.stride()).copy_(value)
+        if memory and is_wanted_whole:
+            memory.value, memory.recipe = value, None
+        return viewed(value, view)
+
+
+class Operand(NamedTuple):
+    """A lazy tensor as it was when an operation read it."""
+
+    recipe: Recipe
+    meta: Tensor
+
+    def value(self, reason: str) -> Tensor:
+        return self.recipe.value(reason, self.meta)
+
+
+def run(operation: Any, operands: tuple[Any, Any], result: Tensor, reason: str, view: Tensor | None) -> Tensor:
+    """A view of a pointwise operation's `result` needs only that view of its operands."""
+    if view is not None and _is_pointwise(operation, operands, result):
+        operands, view = replaced(Operand, lambda each: each._replace(meta=view), *operands), None
+    args, kwargs = replaced(Operand, lambda each: each.value(reason), *operands)
+    value = operation(*args, **kwargs)
+    if view is not None and value.stride() != result.stride():
+        value = value.new_empty_strided(result.shape, result.stride()).copy_(value)
+    return viewed(value, view)
+
+
+def run_in_place(operation: Any, operands: tuple[Any, Any], reason: str, view: Tensor | None) -> Tensor:
+    """Returns all of the memory that the first operand views, or this other view of it."""
+    (target, *others), kwargs = operands
+    whole = target.recipe.value(reason)
+    run(operation, ([viewed(whole, target.meta), *others], kwargs), target.meta, reason, None)
+    return viewed(whole, view)
+
+
+def _is_pointwise(operation: Any, operands: tuple[Any, Any], result: Tensor) -> bool:
+    """Whether each element of the result comes from the same place in the memories of its operands."""
+    given = [*operands[0], *operands[1].values()]
+    layouts = {(each.meta.shape, each.meta.stride(), each.meta.storage_offset()) for each in among(Operand, given)}
+    are_alike = layouts == {(result.shape, result.stride(), 0)} and not any(each.ndim for each in among(Tensor, given))
+    return are_alike and (torch.Tag.pointwise in operation.tags or operation in _COPIES)
+
+
+def viewed(values: Tensor, view: Tensor | None) -> Tensor:
+    return values if view is None else values.as_strided(view.shape, view.stride(), view.storage_offset())
