@@ -176,12 +176,13 @@ class Operation:
         head = self._heads.get(logits.root)
         if head is None or logits.normalized:
             raise Needed(why_no_head(logits) if head is None else "nll_loss reads them without a log_softmax")
-        head, trains = head.cut(logits.classes), torch.is_grad_enabled() and not operand.is_detached
+        has_gradient = torch.is_grad_enabled() and not operand.is_detached
+        head, trains = head.cut(logits.classes), has_gradient and not (logits.is_detached or logits.root.is_detached)
         heads, constants = self._heads, [each if each is None else Known(each, True) for each in (target, weight)]
 
         def as_reading() -> Reading | None:
             shape = target.shape if options.reduction == "none" else ()
-            meta = torch.empty(shape, dtype=options.dtype, device="meta", requires_grad=trains)
+            meta = torch.empty(shape, dtype=options.dtype, device="meta", requires_grad=has_gradient)
             found = recognize(f"lossfuse_{name}", meta, (operand, *constants, options), {})
             reader = found.reader if isinstance(found, Known) else None
             return Reading(reader, heads) if reader and reader.logits[0].root is logits.root else None
@@ -201,7 +202,9 @@ class Operation:
 
     def _differentiable(self, result: Tensor, share: Callable[[Tensor], None] | None = None) -> Tensor:
         """Adds the node that chooses between the fused gradient and eager's. `share` serves for a history."""
-        if not result.is_floating_point() or not (share or result.requires_grad):
+        # A view that is made under no_grad claims a gradient, and so does eager's result of it.
+        is_claimed = torch.is_grad_enabled() and any(each.requires_grad for each in self._operands)
+        if not result.is_floating_point() or not (share or result.requires_grad or is_claimed):
             return result
         calls, count = [head.call for head in self._heads.values()], len(self._operands)
         replay = Replay(self._function, self._args, self._kwargs, self._operands)

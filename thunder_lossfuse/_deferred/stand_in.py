@@ -41,7 +41,7 @@ class DeferredLogits(Tracked):
             return args[0].transpose(-2, -1) if is_last_two else args[0].permute(*range(args[0].ndim)[::-1])
         if function in _BACKWARD_PASSES:
             return _backward_pass(function, args, kwargs)
-        with torch_internals.without_subclass_functions():
+        with torch_internals.without_subclass_functions(), torch_internals.unseen_by_checkpoints():
             loss = FUNCTIONS.get(function)
             if (
                 not (loss or ((name in RULES or name in _IN_PLACE) and is_torchs(function, name)))
@@ -49,8 +49,7 @@ class DeferredLogits(Tracked):
             ):
                 return _with_watchers(function, name, args, kwargs)
             try:
-                with torch_internals.unseen_by_checkpoints():
-                    return _fused(Operation(function, args, kwargs), name, loss)
+                return _fused(Operation(function, args, kwargs), name, loss)
             except Needed as needed:
                 reason = needed.args[0] if needed.args else f"{name.strip('_')} reads them"
             with lazy.computing(reason):
@@ -71,10 +70,12 @@ def is_torchs(function: Any, name: str) -> bool:
 
 
 def _max_by_argmax(input: Any = None, dim: Any = None, keepdim: bool = False, *others: Any, **named: Any) -> Any:
-    """Returns None for any other form of `max`."""
+    """Returns None for any other form of `max`, or if it is not fused."""
     if others or named or type(dim) is not int or not isinstance(input, Tracked) or input.has_data or input.ndim < 2:
         return None
     indices = input.argmax(dim, keepdim=True)
+    if input.has_data:  # a real `gather` would save them, and so forbid a later write
+        return None
     values = input.gather(dim, indices)
     return torch.return_types.max((values, indices) if keepdim else (values.squeeze(dim), indices.squeeze(dim)))
 

@@ -105,7 +105,10 @@ def remove_function_mode(mode: TorchFunctionMode) -> None:
 
 
 def unseen_by_checkpoints() -> AbstractContextManager[Any]:
-    """A selective checkpoint replays the operations of its first run, so it must see none that depend on a guess."""
+    """A selective checkpoint skips the operations whose results it has kept, and finds those by counting.
+
+    So it must see none that depends on a guess, or that computes logits on the side.
+    """
     modes = _python_dispatch._get_current_dispatch_mode_stack()
     is_selective = any(type(each).__module__ == "torch.utils.checkpoint" for each in modes)
     return _python_dispatch._disable_current_modes() if is_selective else nullcontext()
