@@ -146,7 +146,8 @@ class Program(random.Random):
 
         def may_write():
             """eager drops a view's hooks at a write, and does not notice one to what it has saved through `data`."""
-            return not any("hook" in each or "retain" in each or each.endswith(".data") for each in lines)
+            has_hook = any("hook" in each or "retain" in each for each in lines)
+            return not (has_hook or any(each.endswith((".data", "inference_mode():")) for each in lines))
 
         def hook(name):
             """After a write, a view's `grad_fn` is another node than a new tensor's, and eager's logits may be one."""

@@ -29,7 +29,7 @@ class Deferral:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         (self.memory_budget, self._handles), self.journal = state, Journal()
         torch_internals.call_also_after_errors(self._handles[1])
-        _follow_replacements()
+        _prepare_torch()
 
     def remove_from(self, module: nn.Module) -> None:
         for handle in self._handles:
@@ -99,7 +99,7 @@ def _leave(module: nn.Module, output: Any) -> None:
 
 def _is_real(value: object) -> bool:
     """Tracers get the plain head. Thunder's interpreter answers `isinstance` for its proxies as for tensors."""
-    return issubclass(type(value), Tensor) and not torch_internals.is_traced(value) and not torch.jit.is_tracing()
+    return issubclass(type(value), Tensor) and not (torch_internals.is_traced(value) or torch_internals.is_tracing())
 
 
 def _interceptions() -> list[Interception]:
@@ -107,12 +107,15 @@ def _interceptions() -> list[Interception]:
 
 
 @cache
-def _follow_replacements() -> None:
+def _prepare_torch() -> None:
     register_module_module_registration_hook(_hand_over)
+    torch_internals.let_compiled_autograd_add_none()  # a fused reader sends None through the stand-ins' history
 
 
 def _hand_over(parent: nn.Module, name: str, new: nn.Module | None) -> None:
     """Follows a head that is replaced, as by `resize_token_embeddings`, or wrapped with an adapter."""
+    if torch.compiler.is_compiling():  # it runs for every module of the process, and Dynamo fails on a half-built one
+        return
     old = torch_internals.child(parent, name)
     if old is not None and _ATTRIBUTE in vars(old) and new is not None and _widest_layers(new):
         for layer in (each for each in hooked_modules(new) if _ATTRIBUTE not in vars(each)):

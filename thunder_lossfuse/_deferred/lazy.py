@@ -25,6 +25,7 @@ _RAW_METHODS = (
     *("data_ptr", "const_data_ptr", "untyped_storage", "storage", "share_memory_", "is_shared", "as_subclass"),
     *("numpy", "tolist", "apply_", "map_", "map2_", "__dlpack__"),
     *("__repr__", "__format__", "__reduce_ex__", "__deepcopy__"),
+    *("__float__", "__int__", "__complex__", "__bool__"),  # `torch.tensor` calls these with subclasses switched off
 )
 # What torch raises for a bad call. A checkpoint ends its second run with an exception of another kind.
 _BAD_CALL = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
@@ -77,6 +78,7 @@ class Lazy(Tensor):
     def as_ordinary(self, reason: str) -> Tensor:
         """Returns a view of it that is of no subclass."""
         with computing(reason):
+            self.fill(reason)
             return torch.ops.aten.alias.default(self)
 
     @classmethod

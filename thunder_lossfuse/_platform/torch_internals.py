@@ -1,5 +1,6 @@
 """Every private name of torch that the package uses. tests/platform/test_internals.py fails when one moves."""
 
+import importlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
@@ -67,6 +68,12 @@ def operations_are_observed() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0 or torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
+def is_tracing() -> bool:
+    """Whether `torch.jit.trace` or `make_fx` records the operations on real tensors."""
+    has_proxy_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    return has_proxy_mode or torch._C._get_tracing_state() is not None
+
+
 def stands_for_plain_tensor(example_value: Any) -> bool:
     """Whether Dynamo's example for a node is a dense tensor of no subclass."""
     return type(example_value) is torch._subclasses.FakeTensor and example_value.layout is torch.strided
@@ -93,6 +100,25 @@ keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 def backward_pass_has_inputs() -> bool:
     """Whether it was asked for the gradients of chosen tensors, as by `autograd.grad`."""
     return not torch.autograd._is_checkpoint_valid()
+
+
+def let_compiled_autograd_add_none() -> None:
+    """Older releases give two gradients of a tensor to `torch.add`, also if a custom function has returned None."""
+    compiled_autograd: Any = importlib.import_module("torch._dynamo.compiled_autograd")
+    if hasattr(compiled_autograd, "_accumulate_gradients"):
+        return
+    stock = compiled_autograd.AutogradCompilerInstance.accumulate
+
+    def accumulate(tracer: Any, first: Any, second: Any) -> Any:
+        result = stock(tracer, first, second)
+        tracer.to_proxy(result).node.target = _add_gradients
+        return result
+
+    compiled_autograd.AutogradCompilerInstance.accumulate = accumulate
+
+
+def _add_gradients(first: torch.Tensor | None, second: torch.Tensor | None) -> torch.Tensor | None:
+    return second if first is None else first if second is None else first + second
 
 
 def remove_function_mode(mode: TorchFunctionMode) -> None:
