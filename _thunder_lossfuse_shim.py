@@ -6,6 +6,8 @@ The module stands outside the package, which imports Thunder, so that the start-
 
 import importlib
 import importlib.util
+import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
@@ -19,6 +21,11 @@ _is_searching = False
 
 def import_thunder() -> None:
     """With the patches, also where the start-up hook is off."""
+    spec = importlib.util.find_spec("thunder")
+    if spec is not None and not _is_lightnings(spec):
+        if spec.origin != getattr(sys.modules["__main__"], "__file__", None):  # or the program would run twice
+            importlib.import_module("thunder")  # the error of a broken install says more than this one
+        raise ImportError(f"the name thunder belongs to another module, {spec.origin or 'a folder'}")
     with _patched_import():
         importlib.import_module("thunder")
 
@@ -33,10 +40,23 @@ def find_thunder() -> ModuleSpec | None:
         spec = importlib.util.find_spec("thunder")
     finally:
         _is_searching = False
-    if spec is None or type(spec.loader) is not SourceFileLoader:
+    if spec is None or type(spec.loader) is not SourceFileLoader or not _is_lightnings(spec):
         return None
     spec.loader = _Loader(spec.loader.name, spec.loader.path)
     return spec
+
+
+def _is_lightnings(spec: ModuleSpec) -> bool:
+    """A user's own module, or another project, may have the same name."""
+    folders = spec.submodule_search_locations or ()
+    return any(os.path.isfile(os.path.join(each, "core", "jit_ext.py")) for each in folders)
+
+
+def _torch_is_before(*release: int) -> bool:
+    """A build from source, such as 2.11.0a0+git, has its release's behaviour but sorts before it."""
+    import torch
+
+    return tuple(map(int, torch.__version__.split(".")[:2])) < release
 
 
 class _Loader(SourceFileLoader):
@@ -135,7 +155,7 @@ def keep_one_result_in_a_tuple() -> None:
 
     lookasides, operator = jit_ext._general_jit_lookaside_map, torch.ops.higher_order.autograd_function_apply
     stock = lookasides[operator]
-    if torch.__version__ < "2.11" or stock.__module__ == __name__:
+    if _torch_is_before(2, 11) or stock.__module__ == __name__:
         return
 
     def apply(*args: Any, **kwargs: Any) -> Any:
@@ -151,7 +171,7 @@ def leave_nested_functions_to_inductor() -> None:
     """Since torch 2.11 Dynamo's custom function has an argument at which Thunder hangs inside a checkpoint."""
     import torch
 
-    if torch.__version__ < "2.11":
+    if _torch_is_before(2, 11):
         return
     utils: Any = importlib.import_module("thunder.dynamo.utils")
     stock = utils.is_graphmodule_supported_by_thunder

@@ -142,6 +142,31 @@ print(thunder.jit(torch.exp)(torch.zeros(())).item(), thunderfx(lambda x: x + 2)
     assert started_with(site, script) == "1.0 2.0"
 
 
+@pytest.mark.parametrize("file", ["thunder.py", "thunder/__init__.py"])
+def test_a_users_own_module_of_that_name(site, tmp_path, file):
+    (tmp_path / file).parent.mkdir(exist_ok=True)
+    (tmp_path / file).write_text("SOUND = 'rumble'")
+    script = f"sys.path.insert(0, {str(tmp_path)!r})\nimport thunder\nprint(thunder.SOUND, 'torch' in sys.modules)"
+    assert started_with(site, script) == "rumble False"
+
+
+def test_a_program_of_that_name_does_not_run_twice(tmp_path, monkeypatch):
+    (tmp_path / "thunder.py").write_text("raise SystemExit")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "thunder")
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(tmp_path / "thunder.py"), raising=False)
+    with pytest.raises(ImportError, match=r"belongs to another module, .*thunder\.py"):
+        shim.import_thunder()
+
+
+@pytest.mark.parametrize(
+    ("version", "is_older"), [("2.11.0a0+git1234", False), ("2.10.1+cu128", True), ("3.0.0", False)]
+)
+def test_a_build_from_source_counts_as_its_release(monkeypatch, version, is_older):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    assert shim._torch_is_before(2, 11) == is_older
+
+
 def test_a_source_distribution_holds_the_hook(tmp_path):
     with tarfile.open(tmp_path / built("build_sdist", tmp_path)) as archive:
         names = {name.partition("/")[2] for name in archive.getnames()}
