@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, run_python
 
 WIDE_LOAD, WIDE_STORE = (re.compile(rf"{access}\.global\S*\.(v4\.b32|v2\.b64)") for access in ("ld", "st"))
 
@@ -45,7 +45,21 @@ def test_the_binaries(capability):
             assert f".target sm_{capability}" in binary["ptx"], name
             assert not re.search(r"\b(atom|red)\.", binary["ptx"]), f"{name} may give other bits on another run"
             assert binary["shared"] <= 48 * 1024, f"{name} needs more shared memory than every card has"
-    for name in ("llama3", "gpt2", "options", "a chunk of gpt2", "softmax", "z-loss", "a teacher"):
+    for name in ("llama3", "gpt2", "options", "a chunk of gpt2", "a wide chunk", "softmax", "z-loss", "a teacher"):
         assert all(WIDE_LOAD.search(each["ptx"]) and WIDE_STORE.search(each["ptx"]) for each in report[name]), name
     assert all(WIDE_LOAD.search(each["ptx"]) for each in report["distillation"] + report["bert, shifted"][:1])
     assert len(report["new row counts"]) == 4  # one for each kernel that the case calls
+
+
+def test_a_gpu_that_triton_cannot_compile_for_gets_torchs_operations():
+    script = """
+import contextlib, torch, triton, types
+from triton.backends.compiler import GPUTarget
+from thunder_lossfuse._kernels import why_unavailable
+torch.cuda.get_device_capability, torch.cuda.device = lambda _: (9, 0), lambda _: contextlib.nullcontext()
+for index, arch in enumerate((90, 990)):
+    triton.runtime.driver.set_active(types.SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", arch, 32)))
+    print(why_unavailable(torch.device("cuda", index)))
+"""
+    known, unknown = run_python(script, TRITON_INTERPRET="0").splitlines()
+    assert known == "None" and re.match(r"Triton .* cannot compile for sm_990 \(ptxas", unknown)

@@ -77,7 +77,8 @@ def why_unavailable(device: torch.device) -> str | None:
     if torch.cuda.get_device_capability(device) < (8, 0):
         return "the Triton kernels need compute capability 8.0"
     try:
-        triton.runtime.driver.active.get_current_target()
+        with torch.cuda.device(device):
+            target = triton.runtime.driver.active.get_current_target()
     except Exception as error:  # it builds its driver with a C compiler on first use
         return f"Triton cannot start ({error}). It needs Python's headers, and a C compiler on PATH or in CC"
-    return None
+    return module("probe").why_not_compiled(target)

@@ -15,6 +15,9 @@ from thunder_lossfuse._platform.versions import series
 Start = Callable[[int, Sequence[Any]], None]  # takes the number of programs, and the arguments
 
 _NO_SCRATCH, _NO_HOOKS = (None, None), (None, None, None)  # arguments of Triton's launcher
+# A direct launch has only the handle of a binary's function. Triton 3.9 unloads that when the binary is freed, as after
+# its cache is cleared.
+_loaded: list[CompiledKernel] = []
 _HINTED = 16  # Triton compiles apart for addresses and integers that are multiples of this
 
 
@@ -36,6 +39,7 @@ def starter(binary: CompiledKernel, device: int) -> Start:
     direct = DIRECT_LAUNCHES.get(series(triton.__version__))
     if direct is None or binary.run.global_scratch_size or binary.run.profile_scratch_size:
         return lambda programs, arguments: binary[programs, 1, 1](*arguments, stream=stream())
+    _loaded.append(binary)
     return direct(binary, stream)
 
 
