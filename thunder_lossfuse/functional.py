@@ -112,7 +112,7 @@ def linear_cross_entropy(
     linear_bias: Tensor | None = None,
     adapter: tuple[Tensor, Tensor] | None = None,
     weight: Tensor | None = None,
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     scale: float = 1.0,
@@ -128,19 +128,20 @@ def linear_cross_entropy(
         target: int64 labels of shape (...).
         adapter: adds `F.linear(*adapter)` to the logits, as LoRA does. Its shapes are (..., R) and (V, R).
         weight: class weights, of shape (V,).
+        ignore_index: None stands for -100, as in torch's function of this name.
         scale: multiplies the logits.
         softcap: then makes them `softcap * tanh(logits / softcap)`.
         memory_budget: bytes of scratch memory. Less is slower; None takes what full speed needs.
         process_group: its ranks hold consecutive shards of the weight and the bias, and all else alike.
     """
-    numbers = arguments.constants(ignore_index, label_smoothing, scale, softcap, memory_budget)
-    ignore_index, label_smoothing, scale, softcap, memory_budget = numbers
+    ignored = arguments.ignored_label(ignore_index)
+    label_smoothing, scale, softcap, memory_budget = arguments.constants(label_smoothing, scale, softcap, memory_budget)
     arguments.check_settings(scale, softcap, memory_budget)
     operands = arguments.given(input, linear_weight, linear_bias)
     given = [*operands, target, *arguments.given(weight)]
     arguments.check_tensors("linear_cross_entropy", *given)
     dtype, low_rank = arguments.operand_dtype(operands), arguments.adapter_operands(adapter, input, linear_weight)
-    settings = ignore_index, reduction, label_smoothing, scale, softcap, dtype, memory_budget, uses_kernels(input)
+    settings = ignored, reduction, label_smoothing, scale, softcap, dtype, memory_budget, uses_kernels(input)
     args = from_hidden.Arguments(input, linear_weight, linear_bias, low_rank[0], low_rank[1], target, weight, *settings)
     if process_group is not None or sharded.splits_head(linear_weight):
         return sharded.linear_cross_entropy(args, process_group)
@@ -159,7 +160,7 @@ def log_probs(input: Tensor, target: Tensor, *, temperature: float | Tensor = 1.
         temperature: a number; or a tensor, which is a scalar or has the shape (...) or (..., 1), with 1 for any size.
     """
     arguments.check_tensors("log_probs", input, target)
-    (ignore_index,), dtype = arguments.constants(ignore_index), torch_dtype(input)
+    ignore_index, dtype = arguments.ignored_label(ignore_index), torch_dtype(input)
     dtype = compute_dtype(dtype) if dtype.is_floating_point else dtype
     scale, row_scale = arguments.inverse_of(temperature, input, dtype)
     arguments.check_labels(target)
@@ -194,6 +195,7 @@ def linear_log_probs(
         if process_group is not None:
             raise NotImplementedError("With a process_group, temperature must be a number")
         return _statistics(input, linear_weight, target, temperature=temperature, softcap=softcap, **shared)[0]
+    temperature, softcap, memory_budget = arguments.constants(temperature, softcap, memory_budget)
     arguments.check_temperature(temperature)
     arguments.check_settings(1.0, softcap, memory_budget)
     return 0.0 - linear_cross_entropy(

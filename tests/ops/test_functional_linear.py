@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import thunder
 import torch
@@ -223,3 +224,22 @@ def test_thunder_takes_no_keyword_that_the_signature_lacks(keyword):
     for each in (fn, thunder.jit(fn)):
         with pytest.raises((TypeError, RuntimeError), match=f"linear_cross_entropy.* unexpected keyword .*{keyword}"):
             each(h, w, y)
+
+
+def test_numpys_numbers_and_torchs_default_for_ignore_index(eager_device):
+    def results(real, integer, ignore_index):
+        options = {"softcap": real(4), "memory_budget": integer(2**20), "ignore_index": ignore_index}
+        return (
+            functional.linear_cross_entropy(
+                hidden, weight, labels, label_smoothing=real(0.25), scale=real(0.5), **options
+            ),
+            functional.linear_log_probs(hidden, weight, labels, temperature=real(0.5), **options),
+            functional.linear_statistics(hidden, weight, labels, top_k=integer(2), temperature=real(2), **options)[::4],
+            functional.linear_js_div(hidden, weight, hidden, -weight, beta=real(0.25), temperature=real(2)),
+        )
+
+    hidden, weight, _, labels = head_inputs()
+    expected = results(float, int, -100)
+    for each in (results(np.float64, np.int64, None), results(np.float32, np.int32, np.int64(-100))):
+        torch.testing.assert_close(each, expected, rtol=0, atol=0)
+        assert type(each[0].grad_fn) is type(expected[0].grad_fn)

@@ -137,13 +137,13 @@ def test_what_functional_asks_of_torch():
 def test_what_a_backward_pass_can_ask():
     def observe(gradient):
         seen.append((torch_internals.backward_pass() >= 0, torch_internals.keeps_graph()))
-        torch_internals.after_backward_pass(lambda: seen.append(x.grad.item()))
+        seen.append(torch_internals.backward_pass_has_inputs())
 
     seen, x = [], torch.ones(1, requires_grad=True)
     (result := x * 2).register_hook(observe)
-    for keeps in (True, False):
-        result.backward(retain_graph=keeps)
-    assert seen == [(True, True), 2, (True, False), 4] and torch_internals.backward_pass() == -1
+    result.backward(retain_graph=True)
+    torch.autograd.grad(result, x)
+    assert seen == [(True, True), False, (True, False), True] and torch_internals.backward_pass() == -1
     with torch.autograd.graph.save_on_cpu():
         assert torch_internals.saved_tensor_hooks() == torch_internals.saved_tensor_hooks() is not None
     assert torch_internals.saved_tensor_hooks() is None

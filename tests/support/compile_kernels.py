@@ -42,8 +42,15 @@ def run_cross_entropy(x, scaling=UNSCALED, **fields):
 def run_chunk(classes):
     x, upstream = half(4, -(-classes // 128) * 128)[:, :classes], torch.ones(4)
     task = CrossEntropy(x, (1,), torch.float32, True, None, label=torch.zeros(4, dtype=torch.int64))
-    _, stats = cross_entropy.of_chunk(task, upstream)
-    cross_entropy.of_block(replace(task, label=None), stats, upstream)
+    _, stats = cross_entropy.of_chunk(task, upstream, task.logits)
+    cross_entropy.of_block(replace(task, label=None), stats, upstream, task.logits)
+
+
+def run_wide_chunk(classes):
+    """The logits are fp32, and their gradient bf16."""
+    x, (statistics, *_), ones = half(4, classes).float(), terms_for(0.5), (torch.ones(4),) * 2
+    task = Readout(x, statistics, torch.float32, teacher=x, weights=ones, constants=ones)
+    readout.of_chunk(task, ones[0], half(4, classes))
 
 
 def run_softmax(x, form, dim=1):
@@ -86,6 +93,7 @@ CASES = {
     "options": lambda: run_cross_entropy(half(4, 32000), CAPPED, share=0.1, class_weights=torch.ones(32000)),
     "fp64, dense": lambda: run_cross_entropy(x := half(4, 1000).double(), soft=x, multiplier=x),
     "a chunk of gpt2": lambda: run_chunk(50257),
+    "a wide chunk": lambda: run_wide_chunk(151936),
     "softmax": lambda: run_softmax(half(4, 262147), "softmax"),
     "log_softmax": lambda: run_softmax(half(400, 16).half(), "log_softmax"),
     "logsumexp": lambda: run_softmax(half(4, 4096).float(), "logsumexp"),

@@ -160,6 +160,9 @@ WITH_LABELS = {
     "a loop over rows": loop_over_rows,
     "a loop with a temperature for each row": loop_with_temperatures,
     "entropy in parts": entropy_in_parts,
+    "means over a padded vocabulary": lambda z, y: (
+        flat_loss(z[..., :-1], y.clamp(max=z.shape[-1] - 2), label_smoothing=0.2) + z[..., :-1].log_softmax(-1).mean()
+    ),
     "a padded vocabulary": lambda z, y: z_loss(z[..., :-1], y.clamp(max=z.shape[-1] - 2)),
 }
 MIXTURES = {

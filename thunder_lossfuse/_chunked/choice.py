@@ -71,7 +71,7 @@ def _is_quicker(task: ChunkedTask) -> bool:
 
 def _has_epilogue(task: ChunkedTask) -> bool:
     """fp16 lacks the range for the exponentials, and under a cap a smoothed target is not linear in the operands."""
-    if task.logits.hidden.dtype is not torch.bfloat16 or task.logits.rounding or task.dtype is torch.float64:
+    if task.logits.logits_dtype is not torch.bfloat16 or task.logits.rounding or task.dtype is torch.float64:
         return False
     if abs(task.scaling.cap or 0) > LARGEST_CAP:
         return False

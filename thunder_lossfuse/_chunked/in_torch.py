@@ -17,27 +17,27 @@ from thunder_lossfuse._core.tasks import FIRST_VALUE_COLUMN, ChunkedTask, CrossE
 _TEMPORARIES = 4  # of a piece's size, at any time
 
 
-def of_chunk(task: ChunkedTask, upstream: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Returns each row's loss and statistics. Given `upstream`, it overwrites the logits with their gradient."""
+def of_chunk(task: ChunkedTask, upstream: Tensor | None, out: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each row's loss and statistics. Given `upstream`, it writes the gradient to `out`, perhaps in place."""
     if isinstance(task, CrossEntropy):
         weights = _weights(task)
-        stats, _ = of_chunk(_as_readout(task, weights), upstream)
+        stats, _ = of_chunk(_as_readout(task, weights), upstream, out)
         return (stats[:, FIRST_VALUE_COLUMN:] * weights).sum(1), torch.cat((stats, weights), 1)
     stats = task.logits.new_empty(len(task.logits), task.columns, dtype=task.dtype)
     for part, piece in _pieces(task):
         torch.cat(formulas.row_stats(piece, _positions(piece)), 1, out=stats[part])
     if upstream is not None:
-        of_block(task, stats, upstream)
+        of_block(task, stats, upstream, out)
     return stats, stats
 
 
-def of_block(task: ChunkedTask, stats: Tensor, upstream: Tensor) -> None:
-    """Overwrites some classes' logits with their gradient, given the statistics of the whole rows."""
+def of_block(task: ChunkedTask, stats: Tensor, upstream: Tensor, out: Tensor) -> None:
+    """Writes the gradient of some classes' logits to `out`, which may be those, given the whole rows' statistics."""
     if isinstance(task, CrossEntropy):
         stats, weights = stats.tensor_split([-len(class_loss_statistics(task))], 1)
         task = _as_readout(task, weights)
     for part, piece in _pieces(task):
-        piece.logits.copy_(formulas.gradient(piece, _positions(piece), stats[part].split(1, 1), upstream[part, None]))
+        out[part].copy_(formulas.gradient(piece, _positions(piece), stats[part].split(1, 1), upstream[part, None]))
 
 
 def _weights(task: CrossEntropy) -> Tensor:

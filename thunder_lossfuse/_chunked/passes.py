@@ -26,6 +26,7 @@ from thunder_lossfuse._core.tasks import ChunkedTask, CrossEntropy, Head, Readou
 from thunder_lossfuse._core.tensors import cast
 from thunder_lossfuse._kernels import is_captured, readable
 from thunder_lossfuse._kernels.head import STATISTICS
+from thunder_lossfuse._platform import torch_internals
 
 _FP16_PEAK = 2.0**14  # of a prepared gradient of fp16 logits: small probabilities survive, and nothing overflows
 _LARGEST_SCALE = 2.0**80
@@ -120,7 +121,7 @@ def forward(task: ChunkedTask, keeps_gradients: bool = True) -> tuple[Any, ...]:
 def statistics(task: Any) -> Tensor:
     """Returns all the columns of a readout's statistics, and leaves nothing for a backward pass.
 
-    Beside an argmax, the first columns have the maxima and the sums.
+    Beside an argmax, the first columns have the maxima and the excesses.
     """
     rows, task = valid_rows(task), with_head(task, task.logits.frozen())
     has_argmax = any(each.name == "argmax" for each in task.statistics)
@@ -138,7 +139,8 @@ def backward(task: ChunkedTask, upstream: Tensor | None, link: Tensor, prepared:
     upstream = link.new_ones(()) if upstream is None else cast(upstream, compute_dtype(task.dtype))
     receipt = ownership.receipt_of(link)
     if task.sums and receipt.is_prepared:
-        owned = not receipt.is_read_only and not is_captured(upstream.get_device()) and receipt.take()
+        is_needed_again = receipt.is_read_only or (receipt.is_irreplaceable and torch_internals.keeps_graph())
+        owned = not is_needed_again and not is_captured(upstream.get_device()) and receipt.take()
         return _times_one_factor(task.logits, upstream, link, prepared, owned)
     preparing = for_preparing(task)
     if preparing and task.sums:

@@ -4,6 +4,7 @@ To the kernel each is a logsumexp, which has the part of their gradient that rea
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
@@ -41,7 +42,7 @@ def narrowed(task: Any, classes: int) -> Readout:
     return replace(task, statistics=tuple(statistics), labels=tuple(labels), weights=tuple(weights))
 
 
-def of_chunk(steps: ModuleType, task: Any, upstream: Tensor | None) -> tuple[Tensor, Tensor]:
+def of_chunk(steps: ModuleType, task: Any, upstream: Tensor | None, out: Tensor) -> tuple[Tensor, Tensor]:
     """As `steps.of_chunk`."""
     classes, wide = task.logits.shape[1], {place: each for place, each in enumerate(task.statistics) if each.width}
     tops = {(each.p, each.width): None for each in wide.values() if each.label is None}
@@ -58,13 +59,14 @@ def of_chunk(steps: ModuleType, task: Any, upstream: Tensor | None) -> tuple[Ten
         columns = torch.cat([inside[place] for place in trained], 1)
         at_columns = _in_columns(narrow, columns)
 
-    stats, _ = steps.of_chunk(narrow, upstream)
+    stats, _ = steps.of_chunk(narrow, upstream, out)
     if trained and upstream is not None:
         # Where the two parts cancel, they must meet before they are rounded.
         factor = upstream.unsqueeze(1)
-        own = torch.cat([_at_own_label(task, wide[place], picked[place], factor) for place in trained], 1)
-        gradient = formulas.gradient(at_columns, columns, stats.split(1, 1), factor) + _summed_by_class(own, columns)
-        task.logits.scatter_(1, columns, gradient.to(task.logits.dtype))
+        statistics = [wide[place] for place in trained]
+        own = {which: _at_labels(task, statistics, which, columns, factor) for which in {each.p for each in statistics}}
+        gradient = formulas.gradient(at_columns, columns, stats.split(1, 1), factor, own)
+        out.scatter_(1, columns, gradient.to(out.dtype))
     values = [
         _value(task, each, labels[place], picked[place], stats, stats[:, FIRST_VALUE_COLUMN + place, None])
         for place, each in wide.items()
@@ -100,11 +102,12 @@ def _in_columns(task: Readout, columns: Tensor) -> Readout:
     return replace(task, logits=task.logits.gather(1, columns), teacher=teacher, class_weights=class_weights)
 
 
-def _at_own_label(task: Readout, statistic: Statistic, picked: Scaled, factor: Tensor) -> Tensor:
-    assert statistic.weight is not None
-    weights = task.weights[statistic.weight].to(task.dtype)
+def _at_labels(task: Readout, statistics: Sequence[Statistic], which: int, columns: Tensor, factor: Tensor) -> Tensor:
+    """Returns what the statistics of these scaled logits add to their gradient, at the `columns` of all labels."""
+    given = [(each.p, task.weights[each.weight].to(task.dtype)) for each in statistics if each.weight is not None]
+    weights = torch.cat([each if p == which else torch.zeros_like(each) for p, each in given], 1)
     is_idle = weights == 0 if task.valid is None else (weights == 0) | ~task.valid.unsqueeze(1)
-    return picked.for_raw_logits(weights * factor).masked_fill(is_idle, 0.0)
+    return _summed_by_class((weights * factor).masked_fill_(is_idle, 0.0), columns)
 
 
 def _summed_by_class(values: Tensor, classes: Tensor) -> Tensor:
@@ -116,13 +119,13 @@ def _summed_by_class(values: Tensor, classes: Tensor) -> Tensor:
 
 def _value(task: Readout, statistic: Statistic, labels: Tensor, picked: Scaled, stats: Tensor, own: Tensor) -> Tensor:
     """`own` is the value that the kernel has in the statistic's place."""
-    largest, total = stats[:, 2 * statistic.p : 2 * statistic.p + 2].split(1, 1)
+    largest, excess = stats[:, 2 * statistic.p : 2 * statistic.p + 2].split(1, 1)
     if statistic.name == "top":
         value = labels.to(task.dtype)
     elif statistic.tangent is not None:
         value = picked.before_row_scale - own if statistic.name == "log_prob" else picked.before_row_scale
     elif statistic.name == "log_prob":
-        value = (picked.logits - largest) - total.log().masked_fill(largest.isinf(), math.nan)
+        value = (picked.logits - largest) - excess.log1p().masked_fill(largest.isinf(), math.nan)
     else:
         value = picked.logits
     value = value.masked_fill((labels < 0) | (labels >= task.logits.shape[1]), math.nan)

@@ -23,7 +23,7 @@ _FEWEST_ROWS = {"cuda": 512, "cpu": 1}
 _MOST_NARROW_CHUNKS = 3
 _STRETCH = 1.5  # of the default chunk, where that spares the fp32 sum
 _BUFFER_STEP = 512  # rows
-_TEACHER_PARTS = 4  # without a budget, a teacher's logits are made for a part of a chunk at a time
+_TEACHER_PARTS = 4  # a teacher's logits are made for a part of a chunk at a time
 # With the softmax inside the GEMM, a walk that needs no whole row of logits takes more rows, and then few classes.
 _ROWS_OF_BLOCKS, _CLASSES_OF_BLOCKS = 4, 2  # times a default chunk's rows
 
@@ -54,6 +54,7 @@ def copies_weight(head: Head, rows: Rows) -> bool:
     classes, width = head.weight.shape
     # cuBLAS adds a bias for free only to a contiguous result.
     pads_for_bias = head.uses_kernels and head.bias is not None and classes % _LINE != 0 and rows.count > width
+    pads_for_bias = pads_for_bias and not head.has_wide_logits
     fits = head.budget is None or head.budget >= 3 * padded(classes) * width * head.weight.itemsize
     return fits and (pads_for_bias or not suits_gemm(head.weight))
 
@@ -75,10 +76,14 @@ def buffer_rows(head: Head, rows: Rows, size: int) -> int:
     return min(-(-size // _BUFFER_STEP) * _BUFFER_STEP, math.prod(head.shape[:-1]))
 
 
-def teacher_rows(head: Head, size: int) -> int:
-    """Says for how many of a chunk's rows the teacher's logits exist at once. They need no large GEMM."""
-    most = max(size, _DEFAULT_ROWS[head.device.type]) / _TEACHER_PARTS
-    return size if head.budget else _evenly(size, math.ceil(most))
+def inner_rows(head: Head, size: int, has_teacher: bool) -> int:
+    """Says for how many of a chunk's rows a teacher's logits, and wide ones, exist at once. They need no large GEMM."""
+    if not (head.has_wide_logits or (has_teacher and not head.budget)):
+        return size
+    if head.budget:
+        return math.ceil(size / _TEACHER_PARTS)
+    parts = _TEACHER_PARTS * head.logits_dtype.itemsize // head.hidden.itemsize
+    return _evenly(size, math.ceil(max(size, _DEFAULT_ROWS[head.device.type]) / parts))
 
 
 def chunks(head: Head, rows: Rows, teacher: Tensor | None, in_gemm: bool = False, extras: int = 0) -> Chunks:
@@ -90,7 +95,7 @@ def chunks(head: Head, rows: Rows, teacher: Tensor | None, in_gemm: bool = False
             return Chunks(_evenly(count, int(_STRETCH * default)), dtype)
         return Chunks(_evenly(count, default), sum_dtype)
 
-    logit_bytes, state_bytes = _bytes(head, rows, head.gradient_dtypes[0], teacher)
+    logit_bytes, state_bytes = _bytes(head, rows, head.gradient_dtypes[0], teacher, _TEACHER_PARTS)
     if in_gemm:  # beside the states are their scaled copy, and then their gradient in fp32
         state_bytes = _sums_bytes(head, rows, extras) + 4 * head.hidden.shape[-1]
         state_bytes += 4 * rank_in_one_read(head) * -(-head.shape[-1] // ADAPTER_CLASSES)
@@ -165,18 +170,24 @@ def parts(count: int, size: int) -> list[slice]:
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
-def _bytes(head: Head, rows: Rows, gradient_dtype: torch.dtype | None, teacher: Tensor | None) -> tuple[int, int]:
-    """Returns the scratch bytes that each logit takes, and those that each row takes."""
-    logit_bytes, state_bytes = _logit_bytes(head), _state_bytes(head, rows, gradient_dtype)
+def _bytes(
+    head: Head, rows: Rows, gradient_dtype: torch.dtype | None, teacher: Tensor | None, parts: int = 1
+) -> tuple[int, int]:
+    """Returns the scratch bytes that each logit takes, and those that each row takes. Wide logits come in `parts`."""
+    beside, state_bytes = 0, _state_bytes(head, rows, gradient_dtype)
     if isinstance(teacher, Head):
-        return logit_bytes + _logit_bytes(teacher), state_bytes + _state_bytes(teacher, rows, None)
-    return logit_bytes + (0 if teacher is None else teacher.itemsize * rows.are_copied(teacher)), state_bytes
+        beside = _logit_bytes(teacher, teacher.logits_dtype)
+        state_bytes += _state_bytes(teacher, rows, None)
+    elif teacher is not None:
+        beside = teacher.itemsize * rows.are_copied(teacher)
+    if head.has_wide_logits:
+        beside = math.ceil((beside + _logit_bytes(head, head.logits_dtype)) / parts)
+    return _logit_bytes(head, head.hidden.dtype) + beside, state_bytes
 
 
-def _logit_bytes(head: Head) -> int:
-    own = head.hidden.itemsize
-    temporaries = own // 2 if head.device.type == "cpu" else 0
-    return own + temporaries + (head.rounding.itemsize if head.rounding else 0)
+def _logit_bytes(head: Head, dtype: torch.dtype) -> int:
+    temporaries = dtype.itemsize // 2 if head.device.type == "cpu" else 0
+    return dtype.itemsize + temporaries + (head.rounding.itemsize if head.rounding else 0)
 
 
 def _state_bytes(head: Head, rows: Rows, gradient_dtype: torch.dtype | None) -> int:

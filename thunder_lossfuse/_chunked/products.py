@@ -23,17 +23,20 @@ def logits(
     bias_apart: bool,
     adapter: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
-    """An adapter's weight lacks any padding that the other has."""
+    """An adapter's weight lacks any padding that the other has. `out` may be wider than the factors."""
+    is_wide = out.dtype is not states.dtype
     for columns, own_weight, own_bias in _by_classes(out, weight, bias):
-        if bias is None or bias_apart:
+        if is_wide:
+            _multiply(states, own_weight.T, columns, adds=False)
+        elif bias is None or bias_apart:
             torch.mm(states, own_weight.T, out=columns)
         else:
             torch.addmm(own_bias, states, own_weight.T, out=columns)
-    if bias is not None and bias_apart:
+    if bias is not None and (bias_apart or is_wide):
         out += bias
     if adapter:
         for columns, own_weight in _by_classes(out[:, : len(adapter[1])], adapter[1]):
-            torch.addmm(columns, adapter[0], own_weight.T, out=columns)
+            _multiply(adapter[0], own_weight.T, columns, adds=True)
     return out if rounding is None else out.copy_(out.to(rounding))
 
 
@@ -79,7 +82,7 @@ def _by_classes(chunk: Tensor, *others: Any) -> list[tuple[Any, ...]]:
     """
     rows, classes = chunk.shape
     split = classes - classes % ALIGNMENT
-    if _is_widened(chunk):
+    if _is_widened(chunk) or _is_widened(others[0]):
         parts = pieces(classes, max(rows, others[0].shape[1]), chunk.numel())
     elif _FEWEST_TO_SPLIT <= split < classes:
         parts = [slice(split, None), slice(split)]

@@ -20,26 +20,24 @@ Gradients = tuple[Any, ...]  # of a head's operands; each a tensor or None
 _Parameters = tuple[Tensor, Tensor | None]  # a weight and a bias
 
 
-class TeacherLogits:
-    """Gives a teacher's logits a part at a time. If a head makes them, each part overwrites the last."""
+class LogitsInParts:
+    """Gives a teacher's logits, or wide ones, a part at a time. If a head makes them, each part overwrites the last."""
 
-    def __init__(self, teacher: Head | Tensor | None, rows: Rows, shape: Shape, budget: int | None) -> None:
-        self._teacher, self._rows = teacher, rows
-        if isinstance(teacher, Head):
-            self._buffer, self._bias_apart = (
-                teacher.hidden.new_empty(shape),
-                plan.adds_bias_apart(teacher.weight, budget),
-            )
+    def __init__(self, source: Head | Tensor | None, rows: Rows, shape: Shape, budget: int | None) -> None:
+        self._source, self._rows = source, rows
+        if isinstance(source, Head):
+            self._buffer = source.hidden.new_empty(shape, dtype=source.logits_dtype)
+            self._bias_apart = plan.adds_bias_apart(source.weight, budget)
 
     def of(self, part: slice, classes: slice) -> Tensor | None:
-        teacher = self._teacher
-        if not isinstance(teacher, Head):
-            return None if teacher is None else self._rows.states(teacher, part, classes)
-        states, weight = self._rows.states(teacher.hidden, part), teacher.weight[classes]
-        bias = None if teacher.bias is None else teacher.bias[classes]
+        source = self._source
+        if not isinstance(source, Head):
+            return None if source is None else self._rows.states(source, part, classes)
+        states, weight = self._rows.states(source.hidden, part), source.weight[classes]
+        bias = None if source.bias is None else source.bias[classes]
         out = plan.part_of(self._buffer, len(states), len(weight))
-        adapter = adapter_of(teacher, self._rows, part, classes)
-        return products.logits(states, weight, bias, teacher.rounding, out, self._bias_apart, adapter)
+        adapter = adapter_of(source, self._rows, part, classes)
+        return products.logits(states, weight, bias, source.rounding, out, self._bias_apart, adapter)
 
 
 def adapter_of(head: Head, rows: Rows, part: slice, classes: slice = slice(None)) -> tuple[Tensor, Tensor] | None:
@@ -107,17 +105,18 @@ class Sweeps:
         head, rows, classes = self._head, self._rows, self._head.shape[-1]
         for_hidden, for_weight, for_bias, for_adapter_hidden, for_adapter_weight = (*gradients, None, None)[:5]
         blocks_follow = upstream is not None and head.gradient_dtypes[1] is not None and for_weight is None
+        step, found = plan.inner_rows(head, size, self._teacher is not None), []
+        teacher, wide = self._beside((step, plan.padded(classes)))
         buffer = self._new((plan.buffer_rows(head, rows, size), plan.padded(classes)), head.hidden.dtype)
-        step = size if self._teacher is None else plan.teacher_rows(head, size)
-        teacher, found = TeacherLogits(self._teacher, rows, (step, buffer.shape[1]), head.budget), []
         for part in plan.parts(rows.count, size):
             states, adapter = rows.states(head.hidden, part), adapter_of(head, rows, part)
             chunk = self._logits(states, self._parameters, adapter, classes, buffer)
             for inner in plan.parts(len(chunk), step):
                 among_all = slice(part.start + inner.start, part.start + inner.stop)
-                task = _for_rows(self._task, chunk[inner], among_all, teacher, slice(classes))
-                losses, stats = self._visit(task, among_all, upstream)
-                found.append((losses, stats, *_at_labels(task, stats)) if blocks_follow else (losses,))
+                own = chunk[inner]
+                task = _for_rows(self._task, own, among_all, teacher, wide, slice(classes))
+                losses, stats = self._visit(task, among_all, upstream, own)
+                found.append((losses, stats, *_at_labels(task, stats, own)) if blocks_follow else (losses,))
                 del task
             if for_weight is not None:
                 products.weight_gradient(chunk, states, for_weight, adds=part.start > 0)
@@ -133,18 +132,27 @@ class Sweeps:
                 products.weight_gradient(chunk, adapter[0], for_adapter_weight, adds=part.start > 0)
         return [each[0] if len(each) == 1 else torch.cat(each) for each in zip(*found, strict=True)]
 
+    def _beside(self, shape: Shape) -> tuple[LogitsInParts, LogitsInParts]:
+        """Returns the teacher's logits, and the student's if they are too wide for the buffer of their gradient."""
+        in_parts = partial(LogitsInParts, rows=self._rows, shape=shape, budget=self._head.budget)
+        return in_parts(self._teacher), in_parts(self._head if self._head.has_wide_logits else None)
+
     def _logits(self, states: Tensor, parameters: _Parameters, adapter: Any, classes: int, buffer: Tensor) -> Tensor:
-        """Computes the logits of the first `classes`. Any other rows of the weight are padding."""
+        """Computes the logits of the first `classes`. Any other rows of the weight are padding.
+
+        Wide logits are made elsewhere, so for those it returns only the room for their gradient.
+        """
         weight, bias = parameters
         out = plan.part_of(buffer, len(states), len(weight))
-        products.logits(states, weight, bias, self._head.rounding, out, self._bias_apart, adapter)
+        if not self._head.has_wide_logits:
+            products.logits(states, weight, bias, self._head.rounding, out, self._bias_apart, adapter)
         return out if classes == len(weight) else out[:, :classes]
 
-    def _visit(self, task: ChunkedTask, part: slice, upstream: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _visit(self, task: ChunkedTask, part: slice, upstream: Tensor | None, out: Tensor) -> tuple[Tensor, Tensor]:
         if self._stats is None or upstream is None:
             of_chunk = partial(picks.of_chunk, self._steps) if picks.are_in(task) else self._steps.of_chunk
-            return of_chunk(task, None if upstream is None else upstream[part])
-        self._steps.of_block(task, self._stats[part], upstream[part])
+            return of_chunk(task, None if upstream is None else upstream[part], out)
+        self._steps.of_block(task, self._stats[part], upstream[part], out)
         return self._stats[part], self._stats[part]
 
     def _write_states_gradient(self, chunk: Tensor, weight: Tensor, part: slice, gradient: Tensor) -> None:
@@ -163,7 +171,7 @@ class Sweeps:
         gradient = self._new(head.weight.shape, dtype)
         spare = blocks.rows * blocks.classes  # the element that takes the labels outside a block
         buffer = self._new((spare + 1,), head.hidden.dtype)
-        teacher = TeacherLogits(self._teacher, rows, (blocks.rows, blocks.classes), head.budget)
+        teacher, wide = self._beside((blocks.rows, blocks.classes))
         task = picks.narrowed(self._task, head.shape[-1]) if picks.are_in(self._task) else self._task
         sums = None if blocks.sum_dtype is dtype else self._new(gradient[: blocks.classes].shape, blocks.sum_dtype)
         narrow = stats[:, : task.columns].contiguous() if isinstance(task, Readout) else stats
@@ -179,7 +187,8 @@ class Sweeps:
             for part, part_stats, part_upstream in parts:
                 states = rows.states(head.hidden, part)
                 block = self._logits(states, parameters, adapter_of(head, rows, part, classes), width, buffer)
-                self._steps.of_block(_for_rows(of_classes, block, part, teacher, classes), part_stats, part_upstream)
+                of_block = _for_rows(of_classes, block, part, teacher, wide, classes)
+                self._steps.of_block(of_block, part_stats, part_upstream, block)
                 # From the first walk: softmax - 1 cancels, and a GEMM of another shape may round the logit otherwise.
                 buffer.index_put_((places[part],), at_labels[part])
                 products.weight_gradient(block, states, total, adds=part.start > 0)
@@ -226,8 +235,11 @@ def _padded_part(parameters: _Parameters, classes: slice) -> _Parameters:
     return weight[with_padding], None if bias is None else bias[with_padding]
 
 
-def _for_rows(task: ChunkedTask, logits: Tensor, part: slice, teacher: TeacherLogits, classes: slice) -> ChunkedTask:
-    task = replace(with_vectors(task, lambda values: values[part]), logits=logits)
+def _for_rows(
+    task: ChunkedTask, logits: Tensor, part: slice, teacher: LogitsInParts, wide: LogitsInParts, classes: slice
+) -> ChunkedTask:
+    widened = wide.of(part, classes)
+    task = replace(with_vectors(task, lambda values: values[part]), logits=logits if widened is None else widened)
     return replace(task, teacher=teacher.of(part, classes)) if isinstance(task, Readout) else task
 
 
@@ -238,9 +250,8 @@ def _for_classes(task: ChunkedTask, classes: slice) -> ChunkedTask:
     return replace(task, label=None, label_weight=None)
 
 
-def _at_labels(task: ChunkedTask, stats: Tensor) -> tuple[Tensor, Tensor]:
+def _at_labels(task: ChunkedTask, stats: Tensor, chunk: Tensor) -> tuple[Tensor, Tensor]:
     """Returns all the labels of each row, and what the chunk holds there."""
-    chunk = task.logits
     given: Any = task.with_upstreams((), task.results(stats)).labels if isinstance(task, Readout) else (task.label,)
     labels = torch.column_stack(given) if given else chunk.new_empty(len(chunk), 0, dtype=torch.int64)
     return labels, chunk.gather(1, labels.clamp(0, chunk.shape[1] - 1))

@@ -4,7 +4,9 @@ A readout's values for each row keep a last dimension of size 1. `positions` num
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
 
 from thunder_lossfuse._core import tasks
 from thunder_lossfuse._core.tasks import UNSCALED, Readout, Scaling, Statistic, Tensor
@@ -52,8 +54,27 @@ class _Softmax(Scaled):
         self.largest = stats[0] if stats else logits.amax(-1, True)
         self.is_undefined = self.largest.abs() == math.inf
         self.shift = self.largest.masked_fill(self.is_undefined, 0.0)
-        self.total = stats[1] if stats else (logits - self.shift).exp().sum(-1, True)
-        self.log_total = self.total.log().masked_fill(self.is_undefined, math.nan)
+        # Under nvFuser a second sum would cost a kernel, and eager, which is the reference there, cancels as much.
+        self._keeps_digits = isinstance(logits, torch.Tensor)
+        self.excess = stats[1] if stats else self._excess()
+        self.total = self.excess + 1
+        self.log_total = self.excess.log1p().masked_fill(self.is_undefined, math.nan)
+
+    def _excess(self) -> Tensor:
+        exponentials = (self.logits - self.shift).exp()
+        excess = exponentials.sum(-1, True) - 1
+        if not self._keeps_digits:
+            return excess
+        below_max = exponentials.masked_fill_(self.logits == self.largest, 0.0).sum(-1, True)
+        return below_max.where(excess.abs() < 0.5, excess)
+
+    def softmax_in_parts(self, factor: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """A confident class has p = 1 - ε. The first part has its 1, which may cancel, and the second its ε."""
+        whole = self.softmax_times(factor)
+        if not self._keeps_digits:
+            return whole, []
+        is_confident = (self.logits == self.largest) & (self.excess < 1)
+        return factor.where(is_confident, whole), [(-factor * self.excess / self.total).where(is_confident, 0.0)]
 
     def softmax_times(self, factor: Tensor) -> Tensor:
         return (self.logits - self.largest).exp() * (factor / self.total)
@@ -98,7 +119,7 @@ def _value(
 ) -> Tensor:
     p = softmaxes[statistic.p]
     if statistic.name == "logsumexp":
-        return p.shift + p.total.log()
+        return p.shift + p.excess.log1p()
     if statistic.name == "argmax":
         return p.logits.argmax(-1, True)
     if statistic.label is not None:
@@ -123,7 +144,7 @@ def row_stats(task: Readout, positions: Tensor) -> list[Tensor]:
     zeros = softmaxes[0].shift * 0
     stats = [zeros] * tasks.FIRST_VALUE_COLUMN
     for place, p in softmaxes.items():
-        stats[2 * place : 2 * place + 2] = p.largest, p.total
+        stats[2 * place : 2 * place + 2] = p.largest, p.excess
     mass = positions.shape[0] if task.class_weights is None else task.class_weights.to(task.dtype).sum()
     stats[tasks.MASS_COLUMN] = zeros + mass
     values, overlaps = [], []
@@ -152,8 +173,17 @@ def _upstream(statistic: Statistic, task: Readout, softmaxes: dict[int, _Softmax
     return upstream.masked_fill(is_undefined & (upstream != 0), math.nan)  # type: ignore[union-attr]
 
 
-def gradient(task: Readout, positions: Tensor, stats: Sequence[Tensor], factor: Tensor | None) -> Tensor:
-    """Returns the logits' gradient for the task's weights times `factor`. It is not yet rounded."""
+def gradient(
+    task: Readout,
+    positions: Tensor,
+    stats: Sequence[Tensor],
+    factor: Tensor | None,
+    at_labels: Mapping[int, Tensor] | None = None,
+) -> Tensor:
+    """Returns the logits' gradient for the task's weights times `factor`. It is not yet rounded.
+
+    `at_labels` are further terms of the gradients of the scaled logits.
+    """
     softmaxes, values, trained = _softmaxes(task, stats), stats[tasks.FIRST_VALUE_COLUMN :], []
     is_idle: Tensor = True
     for place, statistic in enumerate(task.statistics):
@@ -164,45 +194,57 @@ def gradient(task: Readout, positions: Tensor, stats: Sequence[Tensor], factor: 
             upstream = upstream if factor is None else (upstream * factor).masked_fill(is_zero, 0.0)
             overlap = values[len(task.statistics) + place] if statistic.mixture else None
             trained.append((statistic, upstream, values[place], overlap))
-    found = _by_softmax(task, softmaxes, positions, stats[tasks.MASS_COLUMN], trained)
+    found = _by_softmax(task, softmaxes, positions, stats[tasks.MASS_COLUMN], trained, at_labels)
     parts = [softmaxes[place].for_raw_logits(each) for place, each in found.items() if place != tasks.TEACHER]
     is_idle = is_idle if task.valid is None else is_idle | ~task.valid.unsqueeze(-1)
-    return _total(parts or [softmaxes[0].softmax_times(0.0)]).masked_fill(is_idle, 0.0)
+    total = _total(parts or [softmaxes[0].softmax_times(0.0)]).masked_fill(is_idle, 0.0)
+    for place, terms in (at_labels or {}).items():  # an idle row has these alone, even if its softmax is NaN
+        total += softmaxes[place].for_raw_logits(terms).where(is_idle & (terms != 0), 0.0)
+    return total
 
 
 def _by_softmax(
-    task: Readout, softmaxes: dict[int, _Softmax], positions: Tensor, mass: Tensor, trained: Sequence[_Trained]
+    task: Readout,
+    softmaxes: dict[int, _Softmax],
+    positions: Tensor,
+    mass: Tensor,
+    trained: Sequence[_Trained],
+    at_labels: Mapping[int, Tensor] | None = None,
 ) -> dict[int, Tensor]:
-    """Returns the gradient of each of the scaled logits that has one."""
+    """Returns the gradient of each of the scaled logits that has one. The terms that may cancel are added first."""
     shares: dict[int, list[Tensor]] = {place: [] for place in softmaxes}  # multiples of each softmax
-    terms: dict[int, list[Tensor]] = {place: [] for place in softmaxes}
+    large = {place: [at_labels[place]] if at_labels and place in at_labels else [] for place in softmaxes}
+    small: dict[int, list[Tensor]] = {place: [] for place in softmaxes}
     for statistic, upstream, value, overlap in trained:
         p = softmaxes[statistic.p]
         if statistic.name in ("logsumexp", "log_prob"):
             shares[statistic.p].append(upstream if statistic.name == "logsumexp" else -upstream)
         if statistic.label is not None:
             is_elsewhere = positions != task.labels[statistic.label].unsqueeze(-1)
-            terms[statistic.p].append(upstream.expand(p.logits.shape).masked_fill(is_elsewhere, 0.0))
+            large[statistic.p].append(upstream.expand(p.logits.shape).masked_fill(is_elsewhere, 0.0))
         if statistic.name == "log_prob_sum":
             shares[statistic.p].append(-upstream * mass)
-            terms[statistic.p].append(_weighted(task, upstream))
+            small[statistic.p].append(_weighted(task, upstream))
         if statistic.q is None:
             continue
-        q, weighted, is_zero = softmaxes[statistic.q], p.softmax_times(upstream), upstream == 0
-        if statistic.mixture:
-            ratio, share = _in_mixture(statistic, task, softmaxes)
-            for_p, for_q, of_q = (ratio - value) + (share - overlap), weighted * share, upstream * overlap
-        else:
-            for_p, for_q, of_q = _log_ratio(statistic, p.log_softmax(), q.log_softmax()) - value, weighted, upstream
+        q, is_zero = softmaxes[statistic.q], upstream == 0
+        ratio, share = _in_mixture(statistic, task, softmaxes) if statistic.mixture else (None, None)
         if statistic.trains_p:
-            terms[statistic.p].append((weighted * for_p).masked_fill(is_zero, 0.0))
+            for_p = (_log_ratio(statistic, p.log_softmax(), q.log_softmax()) if ratio is None else ratio) - value
+            for_p = for_p + (share - overlap) if share is not None and statistic.trains_mixture else for_p
+            small[statistic.p].append((p.softmax_times(upstream) * for_p).masked_fill(is_zero, 0.0))
         if statistic.trains_q and q is not p:
-            shares[statistic.q].append(of_q.masked_fill(is_zero, 0.0) if statistic.mixture else of_q)
-            terms[statistic.q].append(-for_q.masked_fill(is_zero, 0.0))
+            shares[statistic.q].append(upstream if share is None else (upstream * overlap).masked_fill(is_zero, 0.0))
+            first, others = p.softmax_in_parts(upstream) if share is None else (p.softmax_times(upstream) * share, [])
+            large[statistic.q].append(-first.masked_fill(is_zero, 0.0))
+            small[statistic.q] += [-each.masked_fill(is_zero, 0.0) for each in others]
 
     for place, multiples in shares.items():
-        terms[place][:0] = [softmaxes[place].softmax_times(_total(multiples))] if multiples else []
-    return {place: _total(each) for place, each in terms.items() if each}
+        if multiples:
+            first, others = softmaxes[place].softmax_in_parts(_total(multiples))
+            large[place].insert(0, first)
+            small[place] += others
+    return {place: _total(terms) for place in softmaxes if (terms := large[place] + small[place])}
 
 
 def _total(tensors: Sequence[Tensor]) -> Tensor:

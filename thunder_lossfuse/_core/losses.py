@@ -87,6 +87,7 @@ def head_of(
     budget: int | None,
     uses_kernels: bool,
     rounding: torch.dtype | None = None,
+    widens_logits: bool = False,
 ) -> Head:
     """Takes the hidden states, the weight, the bias and perhaps an adapter's two, and multiplies them in `dtype`.
 
@@ -94,9 +95,12 @@ def head_of(
     """
     operands = operands if operands[-1] is not None else operands[:3]
     hidden, weight, bias, *adapter = (None if each is None else cast(each, dtype) for each in operands)
+    bias = operands[2] if widens_logits else bias
     given = [None if each is None else torch_dtype(each) for each in operands]
     gradient_dtypes = tuple(each if each in (None, torch.float32) else dtype for each in given)
-    return Head(hidden, weight, bias, gradient_dtypes, rounding, budget, uses_kernels, *adapter)
+    adapter_hidden, adapter_weight = adapter or (None, None)
+    settings = gradient_dtypes, rounding, budget, uses_kernels
+    return Head(hidden, weight, bias, *settings, adapter_hidden, adapter_weight, widens_logits)
 
 
 def readout_task(
@@ -120,7 +124,7 @@ def student_and_teacher(
     """`teacher` holds the operands of its head, or its logits, or nothing."""
     dtype, teacher_dtype = options.operand_dtypes
     assert dtype is not None
-    head = head_of(operands, dtype, options.memory_budget, uses_kernels)
+    head = head_of(operands, dtype, options.memory_budget, uses_kernels, widens_logits=options.widens_logits)
     if teacher_dtype is None:
         return head, next(iter(teacher), None)
-    return head, head_of(teacher, teacher_dtype, None, uses_kernels).frozen()
+    return head, head_of(teacher, teacher_dtype, None, uses_kernels, widens_logits=options.widens_logits).frozen()

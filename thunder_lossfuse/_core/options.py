@@ -65,3 +65,4 @@ class ReadoutOptions(_Options):
     operand_dtypes: tuple[torch.dtype | None, torch.dtype | None] = (None, None)
     memory_budget: int | None = None
     row_scales: tuple[int | None, ...] = NO_ROW_SCALES
+    widens_logits: bool = False  # of both heads

@@ -19,6 +19,7 @@ class Receipt:
     is_prepared: bool = False  # and not handed to the caller yet
     turn: Hashable = None  # of the losses with the same one, only one at a time prepares
     is_read_only: bool = False  # a CUDA graph writes the gradients again at each replay
+    is_irreplaceable: bool = False  # the operands may change, so a second backward pass could not make them again
     valid_count: int | None = None  # of the rows, which spares the backward pass a host sync
     has_statistics: bool = False  # the saved tensor holds those of the rows, which spares it their exponentials
 

@@ -44,7 +44,7 @@ def is_moderate(factor: float) -> bool:
 class Head:
     """Stands for logits that are never whole: hidden·weightᵀ + bias, and perhaps a low-rank product of the same kind.
 
-    The operands have one dtype.
+    The factors have one dtype. So have the bias and the logits, unless it `widens_logits`.
     """
 
     hidden: Tensor
@@ -56,12 +56,28 @@ class Head:
     uses_kernels: bool
     adapter_hidden: Tensor | None = None
     adapter_weight: Tensor | None = None
+    widens_logits: bool = False  # to fp32, as rounding them would swamp a small divergence
+
+    @property
+    def logits_dtype(self) -> torch.dtype:
+        """Of a real head."""
+        return compute_dtype(self.hidden.dtype) if self.widens_logits else self.hidden.dtype
+
+    @property
+    def has_wide_logits(self) -> bool:
+        """Whether they need other memory than their gradient."""
+        return self.logits_dtype is not self.hidden.dtype
 
     @property
     def operands(self) -> tuple[Tensor | None, ...]:
         """Three, or five with an adapter. Gradients come in the same order."""
         plain = self.hidden, self.weight, self.bias
         return plain if self.adapter_weight is None else (*plain, self.adapter_hidden, self.adapter_weight)
+
+    def with_operands(self, operands: Sequence[Tensor | None]) -> "Head":
+        names = "hidden", "weight", "bias", "adapter_hidden", "adapter_weight"
+        named: dict[str, Any] = dict(zip(names, operands, strict=False))
+        return replace(self, **named)
 
     def gradients(self, make: Callable[[Tensor, torch.dtype], Tensor]) -> tuple[Tensor, ...]:
         """Returns `make(operand, dtype)` for each gradient that is wanted, and None for the others."""
@@ -153,7 +169,8 @@ StatisticName = Literal[
 CLASS_VALUED = ("argmax", "top")  # so they have no gradient
 # The logits that p and q can come from: the student's under `scaling` or `second_scaling`, and the teacher's.
 STUDENT, RESCALED_STUDENT, TEACHER = range(3)
-# The columns of a readout's statistics. Before these stand the max and the Σ exp(z - max) of each of those three.
+# The columns of a readout's statistics. Before these stand the max and the excess of each of those three. The excess is
+# Σ exp(z - max) - 1: where one class has nearly all the probability, the sum itself would round the others away.
 MASS_COLUMN, PREPARED_COLUMN, FIRST_VALUE_COLUMN = range(6, 9)
 NO_ROW_SCALES = (None, None, None)
 MOST_CLASSES_FOR_ARGMAX = 2**24  # the index is kept among the statistics, as a float
@@ -175,6 +192,7 @@ class Statistic:
     # Only for a head. Its labels and weights are as wide, and it has no slope. Without labels it reads the top classes.
     width: int | None = None
     mixture: tuple[int, int] | None = None  # the places of log a and log b in `constants`
+    trains_mixture: bool = True  # false where the gradients through it cancel, as in a Jensen-Shannon divergence
     tangent: int | None = None  # asks for the value's derivative by the row scale of these logits, in its place
 
     @property

@@ -16,8 +16,11 @@ from thunder_lossfuse._kernels.logits import (
     advance,
     divided,
     divisors,
+    exp,
+    is_confident,
     load_logits,
     load_row_values,
+    log1p,
     merge_lanes,
     normalizer,
     number,
@@ -27,13 +30,14 @@ from thunder_lossfuse._kernels.logits import (
     softmax_times,
     spread,
     store_sum,
+    sum_below_max,
     through_scaling,
     valid_rows,
 )
 from thunder_lossfuse._kernels.preparation import write_unless_prepared
 from thunder_lossfuse._kernels.tiles import FIRST, ONLY, SECOND, Span, load, load_column, own_rows, per_lane, sweep
 
-# The max, the sum, the target's mass, and the upstream gradient for which a gradient was prepared.
+# The max, the excess of the sum over 1, the target's mass, and the upstream gradient for which a gradient was prepared.
 _KEPT = tl.constexpr(SAVED_STATS[CrossEntropy])
 
 
@@ -73,9 +77,9 @@ def _dense_target(span: Span, job: _Job, like: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _label(grid: Grid, job: _Job, row: tl.tensor, exists: tl.tensor) -> tl.tuple:
-    """Loads each row's label, and the target's probability there."""
-    index, on_label = 0, 0.0
+def _label(grid: Grid, job: _Job, row: tl.tensor, exists: tl.tensor, valid: tl.tensor) -> tl.tuple:
+    """Loads each row's label, the target's probability there, and the logit there if the row is valid."""
+    index, on_label, logit = 0, 0.0, 0.0
     if job.label is not None:
         given = tl.load(job.label + row, exists, 0)
         in_range = (given >= 0) & (given < grid.classes)
@@ -83,7 +87,8 @@ def _label(grid: Grid, job: _Job, row: tl.tensor, exists: tl.tensor) -> tl.tuple
         on_label = tl.where(in_range, tl.full((), job.kept, grid.dtype), float("nan"))
         if job.label_weight is not None:
             on_label *= load_row_values(grid, job.label_weight, row, exists)
-    return index, on_label
+        logit = load_column(grid, job.logits, index, valid)
+    return index, on_label, logit
 
 
 @triton.jit
@@ -105,6 +110,11 @@ def _read(state: tl.tuple, span: Span, job: _Job) -> tl.tuple:
 
 
 @triton.jit
+def _read_below_max(below: tl.tensor, span: Span, job: _Job, largest: tl.tensor) -> tl.tensor:
+    return below + sum_below_max(load_logits(span, job.logits), largest)
+
+
+@triton.jit
 def _store(span: Span, job: _Job, gradient: tl.tensor) -> None:
     if job.products_upstream is not None:
         row, exists = own_rows(span.grid)
@@ -116,15 +126,24 @@ def _store(span: Span, job: _Job, gradient: tl.tensor) -> None:
 def _write_valid(
     state: tl.tuple, span: Span, job: _Job, scale: tl.tensor, stats: tl.tuple, label: tl.tuple
 ) -> tl.tuple:
-    largest, total, mass = stats
+    largest, excess, mass = stats
     logits = load_logits(span, job.logits)
-    gradient = softmax_times(scale * mass, logits, largest, total)
+    gradient = softmax_times(scale * mass, logits, largest, 1 + excess)
     if job.label is not None:
-        gradient = tl.where(span.columns == spread(label[0]), gradient - spread(scale * label[1]), gradient)
+        gradient = tl.where(span.columns == spread(label[0]), spread(label[1]), gradient)
     if job.soft is not None or job.share is not None:
         gradient -= _dense_target(span, job, logits) * spread(scale)
     _store(span, job, through_scaling(job.logits, logits, gradient))
     return state
+
+
+@triton.jit
+def _gradient_at_label(job: _Job, scale: tl.tensor, stats: tl.tuple, label: tl.tuple) -> tl.tensor:
+    """A confident label's p - 1 would cancel, so it comes from the probability of the other classes."""
+    largest, excess, mass = stats
+    logit, share = scaled(label[2], job.logits), scale * mass / (1 + excess)
+    plain = exp(logit - largest) * share - scale * label[1]
+    return tl.where((logit == largest) & is_confident(excess), scale * (mass - label[1]) - share * excess, plain)
 
 
 @triton.jit
@@ -146,7 +165,8 @@ def _write_gradient(
 ) -> None:
     """Both passes call this, so a prepared gradient has the bits of a fresh one."""
     scale = divided(job, upstream)
-    sweep(_write_valid, (), grid, job, job.gradient, rows & valid, visit, (scale, stats, label))
+    at_label = (label[0], 0.0 if job.label is None else _gradient_at_label(job, scale, stats, label))
+    sweep(_write_valid, (), grid, job, job.gradient, rows & valid, visit, (scale, stats, at_label))
     if job.valid is not None:
         sweep(_write_ignored, (), grid, job, job.gradient, rows & ~valid, visit, ())
 
@@ -156,25 +176,25 @@ def cross_entropy_forward(grid: Grid, job: _Job) -> None:
     row, exists = own_rows(grid)
     valid = valid_rows(job, row, exists)
     expected_upstream = 0.0 if job.expected_upstream is None else tl.load(job.expected_upstream + 1).to(grid.dtype)
-    label = _label(grid, job, row, exists)
-    if job.label is not None:  # early, to arrive while the row is read
-        at_label = load_column(grid, job.logits, label[0], valid)
+    label = _label(grid, job, row, exists, valid)  # early, to arrive while the row is read
     zeros = per_lane(grid, 0)
     visit: tl.constexpr = ONLY if job.gradient is None else FIRST
     state = (per_lane(grid, -INF), zeros, zeros, zeros, zeros)
     state = sweep(_read, state, grid, job, job.logits, valid if job.multiplier is None else exists, visit, ())
     lane_largest, lane_total, lane_mass, lane_weighted, lane_products = state
     largest, total = merge_lanes(lane_largest, lane_total)
-    total = tl.where(valid, normalizer(largest, total), 1.0)
+    excess = tl.where(valid, normalizer(largest, total) - 1, 0.0)
+    below = sweep(_read_below_max, zeros, grid, job, job.logits, valid & is_confident(excess), visit, (largest,))
+    excess = tl.where(is_confident(excess), tl.sum(below, 1), excess)
 
-    mass = tl.zeros_like(total)
-    losses = tl.zeros_like(total)
+    mass = tl.zeros_like(excess)
+    losses = tl.zeros_like(excess)
     if job.soft is not None or job.share is not None:
         mass = tl.sum(lane_mass, 1)
         weighted = tl.sum(lane_weighted + lane_mass * (shift_of(lane_largest) - shift_of(largest)[:, None]), 1)
-        losses = mass * tl.log(total) - weighted
+        losses = mass * log1p(excess) - weighted
     if job.label is not None:
-        losses += label[1] * (tl.log(total) - (scaled(at_label, job.logits) - largest))
+        losses += label[1] * (log1p(excess) - (scaled(label[2], job.logits) - largest))
         mass += label[1]
     tl.store(job.losses + row, divided(job, tl.where(valid, losses, 0.0)), exists)
     if job.multiplier is not None:
@@ -182,17 +202,17 @@ def cross_entropy_forward(grid: Grid, job: _Job) -> None:
 
     stats = job.stats + row * _KEPT
     tl.store(stats, largest, exists)
-    tl.store(stats + 1, total, exists)
+    tl.store(stats + 1, excess, exists)
     tl.store(stats + 2, tl.where(valid, mass, 0.0), exists)
-    upstream = tl.zeros_like(total) + expected_upstream
+    upstream = tl.zeros_like(excess) + expected_upstream
     tl.store(stats + 3, upstream, exists)
     if job.expected_upstream is not None:
         rows = exists & (upstream == upstream)  # none if no upstream gradient is expected
-        _write_gradient(grid, job, rows, valid, upstream, (largest, total, mass), label, SECOND)
+        _write_gradient(grid, job, rows, valid, upstream, (largest, excess, mass), label, SECOND)
     if job.upstream is not None:
         upstream = load_row_values(grid, job.upstream, row, exists)
         tl.debug_barrier()  # the gradient replaces logits that another warp may still read
-        _write_gradient(grid, job, exists, valid, upstream, (largest, total, mass), label, SECOND)
+        _write_gradient(grid, job, exists, valid, upstream, (largest, excess, mass), label, SECOND)
 
 
 @triton.jit
@@ -200,10 +220,11 @@ def _write_from_statistics(grid: Grid, job: _Job) -> None:
     row, exists = own_rows(grid)
     upstream = load_row_values(grid, job.upstream, row * 0 if job.sums else row, exists)
     largest = load_row_values(grid, job.stats, row * _KEPT, exists)
-    total = load_row_values(grid, job.stats + 1, row * _KEPT, exists)
+    excess = load_row_values(grid, job.stats + 1, row * _KEPT, exists)
     mass = load_row_values(grid, job.stats + 2, row * _KEPT, exists)
-    label = _label(grid, job, row, exists)
-    _write_gradient(grid, job, exists, valid_rows(job, row, exists), upstream, (largest, total, mass), label, ONLY)
+    valid = valid_rows(job, row, exists)
+    label = _label(grid, job, row, exists, valid)
+    _write_gradient(grid, job, exists, valid, upstream, (largest, excess, mass), label, ONLY)
 
 
 @triton.jit
@@ -266,12 +287,12 @@ def backward(
     )["gradient"]
 
 
-def of_chunk(task: CrossEntropy, upstream: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns each row's loss and statistics. Given `upstream`, it overwrites the logits with their gradient."""
-    made = _forward(task, gradient=None if upstream is None else task.logits, upstream=upstream)
+def of_chunk(task: CrossEntropy, upstream: torch.Tensor | None, out: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns each row's loss and statistics. Given `upstream`, it writes the gradient to `out`, perhaps in place."""
+    made = _forward(task, gradient=None if upstream is None else out, upstream=upstream)
     return made["losses"], made["stats"]
 
 
-def of_block(task: CrossEntropy, stats: torch.Tensor, upstream: torch.Tensor) -> None:
-    """Overwrites some classes' logits with their gradient, given the statistics of the whole rows."""
-    _backward(replace(task, sums=False), gradient=task.logits, addend=None, stats=stats, upstream=upstream)
+def of_block(task: CrossEntropy, stats: torch.Tensor, upstream: torch.Tensor, out: torch.Tensor) -> None:
+    """Writes the gradient of some classes' logits to `out`, which may be those, given the whole rows' statistics."""
+    _backward(replace(task, sums=False), gradient=out, addend=None, stats=stats, upstream=upstream)

@@ -14,6 +14,7 @@ from thunder_lossfuse._kernels.tiles import Span, load, store
 INF = tl.constexpr(math.inf)
 # A lane that has seen only masked classes, such as -3e38, weighs them fully. Its terms must not overflow meanwhile.
 HEADROOM = tl.constexpr(2.0**32)
+_CONFIDENT_EXCESS = tl.constexpr(2.0**-10)  # a larger one keeps 12 bits when 1 is subtracted from the sum
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -98,6 +99,25 @@ def advance(largest: tl.tensor, total: tl.tensor, logits: tl.tensor) -> tl.tuple
 def merge_lanes(largest: tl.tensor, total: tl.tensor) -> tl.tuple:
     row_largest = tl.max(largest, 1)
     return row_largest, tl.sum(rebased(total, largest, row_largest[:, None]), 1)
+
+
+@triton.jit
+def is_confident(excess: tl.tensor) -> tl.tensor:
+    """Whether one class has so much of a row's probability that sums must keep it apart. Those rows take longer."""
+    return tl.abs(excess) < _CONFIDENT_EXCESS
+
+
+@triton.jit
+def sum_below_max(logits: tl.tensor, largest: tl.tensor) -> tl.tensor:
+    """Returns each lane's share of a confident row's excess."""
+    return tl.sum(tl.where(logits < spread(largest), exp(logits - spread(largest)), 0.0), 2)
+
+
+@triton.jit
+def log1p(excess: tl.tensor) -> tl.tensor:
+    """The quotient undoes the rounding of the sum. The interpreter has no libdevice."""
+    total = 1 + excess
+    return tl.where(total == 1, excess, tl.log(total) * tl.where(total < 2, excess / (total - 1), 1.0))
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """Checks of the arguments that torch's functions do not have, for real and traced tensors alike."""
 
 import math
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -10,12 +11,22 @@ from thunder_lossfuse._core.tasks import Tensor
 from thunder_lossfuse._core.tensors import cast, same_sizes, torch_dtype
 from thunder_lossfuse._ops.definitions import functions
 
+_PLAIN = (bool, int, float, type(None))
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def constants(*options: Any) -> list[Any]:
-    """Under torch.compile any number may be symbolic. This gives its value, and another one compiles again."""
-    return [guard_scalar(each) if isinstance(each, _SYMBOLIC) else each for each in options]
+    """Gives each number as one of Python's own, also if it is NumPy's.
+
+    Under torch.compile any may be symbolic. This gives its value, and another one compiles again.
+    """
+    return [each if type(each) in _PLAIN else _as_plain(each) for each in options]
+
+
+def _as_plain(option: Any) -> Any:
+    if isinstance(option, _SYMBOLIC):
+        return guard_scalar(option)
+    return int(option) if isinstance(option, Integral) else float(option) if isinstance(option, Real) else option
 
 
 def check_tensors(name: str, *tensors: Any) -> None:
@@ -23,17 +34,24 @@ def check_tensors(name: str, *tensors: Any) -> None:
         raise TypeError(f"{name} takes tensors, not {[type(each).__name__ for each in tensors]}")
 
 
-def check_budget(budget: object) -> None:
+def checked_budget(given: object) -> int | None:
+    (budget,) = constants(given)
     if budget is not None and (type(budget) is not int or budget <= 0):
         raise ValueError(f"memory_budget must be a positive integer number of bytes, or None, not {budget!r}")
+    return budget
 
 
 def check_settings(scale: object, softcap: object, memory_budget: object) -> None:
-    check_budget(memory_budget)
+    checked_budget(memory_budget)
     if isinstance(scale, bool) or not isinstance(scale, (int, float)) or not math.isfinite(scale):
         raise ValueError(f"scale must be a finite number, not {scale!r}")
     if softcap is not None and (not isinstance(softcap, (int, float)) or not 0 < softcap < math.inf):
         raise ValueError(f"softcap must be a positive number or None, not {softcap!r}")
+
+
+def ignored_label(ignore_index: Any) -> Any:
+    """None is the default of torch's own `linear_cross_entropy`."""
+    return -100 if ignore_index is None else constants(ignore_index)[0]
 
 
 def check_temperature(temperature: object) -> None:

@@ -60,14 +60,15 @@ def terms_for(beta: float) -> Terms:
         return Terms((Statistic("divergence", TEACHER, STUDENT, weight=0, trains_p=False),), (1.0,))
     if beta == 1:
         return Terms((Statistic("divergence", STUDENT, TEACHER, weight=0, trains_q=False),), (1.0,))
-    of_teacher = Statistic("mixture", TEACHER, STUDENT, weight=0, trains_p=False, mixture=(0, 1))
-    of_student = Statistic("mixture", STUDENT, TEACHER, weight=1, trains_q=False, mixture=(1, 0))
+    of_teacher = Statistic("mixture", TEACHER, STUDENT, weight=0, trains_p=False, trains_q=False, mixture=(0, 1))
+    of_student = Statistic("mixture", STUDENT, TEACHER, weight=1, trains_q=False, mixture=(1, 0), trains_mixture=False)
     return Terms((of_teacher, of_student), (beta, 1 - beta), (math.log(beta), math.log1p(-beta)))
 
 
 def _terms_in_torch(args: Arguments) -> list[Tensor]:
     heads = (args[:5], args.operand_dtype), (args[7:10], args.teacher_dtype)
-    logits = [head_logits(head, dtype, args.dtype(), args.scale, None, args.row_scale) for head, dtype in heads]
+    settings = args.dtype(), args.scale, None, args.row_scale
+    logits = [head_logits(head, dtype, *settings, widens_logits=True) for head, dtype in heads]
     student, teacher = (functions().log_softmax(each, -1) for each in logits)
     pairs = [(student, teacher) if args.beta == 0 else (teacher, student)]
     if weights := terms_for(args.beta).constants:
@@ -113,7 +114,9 @@ def _task(*given: Any) -> Readout:
         row_scales, constants = (len(constants), None, len(constants)), (*constants, args.row_scale)
     scaling, dtypes = Scaling(args.scale), (args.operand_dtype, args.teacher_dtype)
     statistics = with_tangents(statistics) if args.learns_scale else statistics
-    options = ReadoutOptions(statistics, dtype, scaling, None, scaling, dtypes, args.budget, row_scales)
+    options = ReadoutOptions(
+        statistics, dtype, scaling, None, scaling, dtypes, args.budget, row_scales, widens_logits=True
+    )
     weights: tuple[Tensor, ...] = ()
     if args.reduction != "none":
         mask = _token_weights(args)
@@ -148,8 +151,7 @@ def divergence(
     """Checks the arguments of the function with this `name`. Each model gives its hidden states, weight and bias."""
     heads = [[*head[:2], *arguments.given(head[2])] for head in (student, teacher)]
     arguments.check_tensors(name, *heads[0], *heads[1], *arguments.given(mask))
-    (budget,) = arguments.constants(budget)
-    arguments.check_budget(budget)
+    budget = arguments.checked_budget(budget)
     arguments.check_distillation(heads[0], heads[1], mask, reduction)
     low_rank, dtypes = arguments.adapter_operands(adapter, *student[:2]), [*map(arguments.operand_dtype, heads)]
     scale, row_scale = arguments.inverse_of(temperature, student[0], compute_dtype(torch.promote_types(*dtypes)))

@@ -66,6 +66,10 @@ class Loss(ABC):
     def saved_args(self, args: Sequence[Any], result: Tensor) -> Sequence[Any]:
         return args
 
+    def task_for_backward(self, task: Any, stats: Tensor) -> Any | None:
+        """Returns a task that later writes to the arguments do not reach, or None if autograd must forbid those."""
+        return None
+
     def gradients_in_torch(self, args: Sequence[Any], wanted: Sequence[bool], upstream: Tensor) -> Tensors:
         again, places = torch.is_grad_enabled(), [place for place, is_wanted in enumerate(wanted) if is_wanted]
         with torch.enable_grad(), torch.autocast(upstream.device.type, enabled=False):
@@ -117,17 +121,35 @@ class _Eager(torch.autograd.Function):
         if (saved := loss.saved_args(args, result)) is not args:
             task = loss.task_for(wanted, saved)
         # The task has the operands as autocast has made them, so the backward pass casts and counts nothing again.
-        save(ctx, loss, wanted, saved, task, *for_backward)
+        shielded = loss.task_for_backward(task, for_backward[0])
+        # Only a second derivative reads the arguments themselves. Under saved-tensor hooks autograd checks nothing.
+        is_unchecked = shielded is not None and torch_internals.saved_tensor_hooks() is None
+        ctx.unchecked = (args, _versions(tensors)) if is_unchecked else None
+        save(ctx, loss, wanted, None if is_unchecked else saved, shielded or task, *for_backward)
         return result
 
     @staticmethod
     def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
         loss, wanted, args, task, *from_forward = restore(ctx)
         if needs_torch(upstreams[0]):
-            gradients = loss.gradients_in_torch(args, wanted, upstreams[0])
+            gradients = loss.gradients_in_torch(args or _unchanged(*ctx.unchecked), wanted, upstreams[0])
         else:
             gradients = loss.backward(task, wanted, upstreams[0], *from_forward)
+        if not torch_internals.keeps_graph():
+            ctx.unchecked = None
         return None, *gradients, *[None] * (len(wanted) - len(gradients))
+
+
+def _versions(tensors: Tensors) -> list[int | None]:
+    return [None if each is None else torch_internals.version(each) for each in tensors]
+
+
+def _unchanged(args: Sequence[Any], versions: list[int | None]) -> Sequence[Any]:
+    if _versions(args[: len(versions)]) != versions:
+        raise RuntimeError(
+            "An argument of the loss has been modified by an inplace operation, and a second derivative needs it"
+        )
+    return args
 
 
 def needs_torch(upstream: Tensor) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from thunder_lossfuse._chunked import passes
+from thunder_lossfuse._chunked import passes, saved_operands
 from thunder_lossfuse._core import tasks
 from thunder_lossfuse._core.losses import head_of, head_task
 from thunder_lossfuse._core.options import ClassOptions
@@ -28,6 +28,9 @@ class InChunks(Loss):
         found, link, *prepared = passes.forward(task, keeps_gradients=not in_operator)
         prepared = prepared if not in_operator or passes.for_preparing(task) else []
         return self.result_of(task, found), link, *prepared
+
+    def task_for_backward(self, task: ChunkedTask, stats: Tensor) -> ChunkedTask:
+        return saved_operands.for_backward(task, stats)
 
     def result_of(self, task: Any, found: Any) -> Tensor:
         return found.detach()  # autograd would forbid writes to a view

@@ -85,7 +85,7 @@ def with_tangents(statistics: Sequence[Statistic]) -> tuple[Statistic, ...]:
 
 def _tangents(statistic: Statistic) -> list[Statistic]:
     sides = dict.fromkeys((statistic.p, statistic.q)) if statistic.has_gradient else ()
-    plain = replace(statistic, weight=None, trains_p=True, trains_q=True)
+    plain = replace(statistic, weight=None, trains_p=True, trains_q=True, trains_mixture=True)
     return [replace(plain, tangent=each) for each in sides if each is not None]
 
 

@@ -67,21 +67,22 @@ def _own_statistics(task: Readout, uses_kernels: bool, like: Tensor) -> Tensor:
         return valid.spread(Sweeps(task, valid).losses(), rows)
     if uses_kernels:
         return calls.forward(task).stats
-    return in_torch.of_chunk(_flat(task), None)[1].view(*rows, -1)
+    return in_torch.of_chunk(_flat(task), None, task.logits)[1].view(*rows, -1)
 
 
 def merged(parts: Tensor) -> Tensor:
-    """Makes the statistics of whole rows from each shard's max, sum, mass, logit at the label and log_prob_sum."""
-    largest, total, mass, logit, *summed = parts.unbind(-1)
-    whole_largest = largest.amax(0)
-    shift = largest - whole_largest
-    whole_total = (total * shift.exp()).sum(0)  # NaN if the max is infinite, as in eager
-    values = [(logit.sum(0) - whole_largest) - whole_total.log()]
+    """Makes the statistics of whole rows from each shard's max, excess, mass, logit at the label and log_prob_sum."""
+    largest, excess, mass, logit, *summed = parts.unbind(-1)
+    whole_largest, first = largest.max(0, keepdim=True)
+    shift, whole_largest = largest - whole_largest, whole_largest[0]
+    # NaN if the max is infinite, as in eager. The first shard that has it leaves out its 1.
+    whole_excess = ((excess + 1).scatter(0, first, excess.gather(0, first)) * shift.exp()).sum(0)
+    values = [(logit.sum(0) - whole_largest) - whole_excess.log1p()]
     for own in summed:
-        moved = own + mass * (shift + total.log() - whole_total.log())
+        moved = own + mass * (shift + excess.log1p() - whole_excess.log1p())
         values.append(moved.where(largest != -math.inf, (mass * -math.inf).where(mass != 0, 0.0)).sum(0))
-    stats = parts.new_zeros((*whole_total.shape, tasks.FIRST_VALUE_COLUMN + len(values)))
-    stats[..., 0], stats[..., 1], stats[..., tasks.MASS_COLUMN] = whole_largest, whole_total, mass.sum(0)
+    stats = parts.new_zeros((*whole_excess.shape, tasks.FIRST_VALUE_COLUMN + len(values)))
+    stats[..., 0], stats[..., 1], stats[..., tasks.MASS_COLUMN] = whole_largest, whole_excess, mass.sum(0)
     stats[..., tasks.FIRST_VALUE_COLUMN :] = torch.stack(values, -1)
     return stats
 
@@ -100,9 +101,10 @@ def _gradients(task: Readout, stats: Tensor, uses_kernels: bool) -> tuple[Any, .
         return (torch.zeros_like(logits),)
     if uses_kernels:
         return (calls.backward(task, stats=stats),)
-    copy = _flat(replace(task, logits=logits.clone(memory_format=torch.contiguous_format)))
-    in_torch.of_block(copy, stats.view(-1, stats.shape[-1]), stats.new_ones(len(copy.logits)))
-    return (copy.logits.view(logits.shape),)
+    in_rows, gradient = _flat(task), logits.new_empty(logits.shape)
+    upstream = stats.new_ones(len(in_rows.logits))
+    in_torch.of_block(in_rows, stats.view(-1, stats.shape[-1]), upstream, gradient.view_as(in_rows.logits))
+    return (gradient,)
 
 
 class _Statistics(torch.autograd.Function):

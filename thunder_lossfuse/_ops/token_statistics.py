@@ -176,7 +176,8 @@ def linear_statistics(
 ) -> tuple[Tensor, ...]:
     """Returns those that are asked for, since a node of a graph gives only tensors."""
     *flags, top_k = arguments.constants(*asked or (False, False, False, 0))
-    ignore_index, softcap, memory_budget = arguments.constants(ignore_index, softcap, memory_budget)
+    ignore_index = arguments.ignored_label(ignore_index)
+    softcap, memory_budget = arguments.constants(softcap, memory_budget)
     operands = [input, linear_weight, *arguments.given(linear_bias)]
     arguments.check_tensors("linear_statistics", *operands, *arguments.given(target))
     arguments.check_settings(1.0, softcap, memory_budget)

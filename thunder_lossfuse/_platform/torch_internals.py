@@ -1,6 +1,8 @@
 """Every private name of torch that the package uses. tests/platform/test_internals.py fails when one moves."""
 
 import importlib
+import inspect
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
@@ -179,6 +181,10 @@ def writes(operation: Any) -> bool:
     return operation._schema.is_mutable
 
 
+def is_pointwise(operation: Any) -> bool:
+    return torch.Tag.pointwise in operation.tags or operation is torch.ops.aten._to_copy.default
+
+
 def is_composite(operation: Any) -> bool:
     """Whether autograd would have decomposed it. In inference mode, it reaches a subclass as it is."""
     return torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), "CompositeImplicitAutograd")
@@ -198,6 +204,11 @@ def is_fsdp_hook(hook: Any) -> bool:
 def has_backward_hooks(module: torch.nn.Module) -> bool:
     """Its own or global ones, of any kind."""
     return any(module._get_backward_hooks()) or bool(module._get_backward_pre_hooks())
+
+
+def is_being_called(module: torch.nn.Module) -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return any("_call_impl" in frame.f_code.co_name and frame.f_locals.get("self") is module for frame in frames)
 
 
 def call_also_after_errors(handle: torch.utils.hooks.RemovableHandle) -> None:

@@ -10,7 +10,7 @@ from thunder.extend import Executor, FusionExecutor, OperatorExecutor, register_
 from thunder.plugins import register_plugin
 
 from thunder_lossfuse import _kernels
-from thunder_lossfuse._ops.arguments import check_budget
+from thunder_lossfuse._ops.arguments import checked_budget
 from thunder_lossfuse._thunder import internals
 from thunder_lossfuse._thunder.capture import compilation, heads
 from thunder_lossfuse._thunder.capture.dispatch import lookaside
@@ -40,7 +40,7 @@ class LossFuseExecutor(OperatorExecutor, FusionExecutor):
     """
 
     def __init__(self, backend: _Backend = "auto", *, memory_budget: int | None = None) -> None:
-        check_budget(memory_budget)
+        memory_budget = checked_budget(memory_budget)
         if backend not in get_args(_Backend):
             raise ValueError(f"backend must be one of {get_args(_Backend)}, not {backend!r}")
         if backend == "triton" and (reason := _kernels.why_no_triton()):

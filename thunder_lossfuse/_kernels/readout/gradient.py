@@ -1,10 +1,15 @@
-"""On the device: the gradients of a readout's statistics, summed and rounded once. `which` picks one of the logits."""
+"""On the device: the gradients of a readout's statistics, summed and rounded once. `which` picks one of the logits.
+
+A gradient is kept in two parts until the end. The first holds the terms that cancel at a confident class, such as a
+label's 1 and the 1 in its p = 1 - ε. The second holds the small ones, which the first would round away. Only a sweep
+that `splits` takes ε apart, which would slow the other rows down by a third.
+"""
 
 import triton
 import triton.language as tl
 
 from thunder_lossfuse._kernels.layout import Grid
-from thunder_lossfuse._kernels.logits import INF, log_softmax, softmax_times, spread, store_sum, through_scaling
+from thunder_lossfuse._kernels.logits import INF, is_confident, spread, store_sum, through_scaling
 from thunder_lossfuse._kernels.readout.job import (
     Job,
     before_row_scales,
@@ -12,6 +17,8 @@ from thunder_lossfuse._kernels.readout.job import (
     in_mixture,
     is_trained,
     log_ratio,
+    log_softmax_of,
+    softmax_of,
     statistic_at,
     times_row_scale,
     with_row_scales,
@@ -70,62 +77,105 @@ def softmax_share(
 
 
 @triton.jit
+def softmax_in_parts(
+    which: tl.constexpr, factor: tl.tensor, logits: tl.tuple, stats: tl.tuple, splits: tl.constexpr
+) -> tl.tuple:
+    large = softmax_of(which, factor, logits, stats)
+    small = tl.zeros_like(large)
+    if splits:
+        largest, excess = stats[0][which], stats[1][which]
+        is_top = logits[which] == spread(tl.where(is_confident(excess), largest, float("nan")))
+        large = tl.where(is_top, spread(factor), large)
+        small = tl.where(is_top, spread(-factor * excess / (1 + excess)), small)
+    return large, small
+
+
+@triton.jit
+def _with_small(large: tl.tensor, small: tl.tensor, term: tl.tensor, splits: tl.constexpr) -> tl.tuple:
+    return (large, small + term) if splits else (large + term, small)
+
+
+@triton.jit
 def with_term(
     statistic: tl.constexpr,
     which: tl.constexpr,
-    gradient: tl.tensor,
+    parts: tl.tuple,
     span: Span,
     job: Job,
     logits: tl.tuple,
     stats: tl.tuple,
     own: tl.tuple,
-) -> tl.tensor:
+    splits: tl.constexpr,
+) -> tl.tuple:
     """Adds the rest of a statistic's gradient for these logits."""
     upstream, label, value, overlap = own
-    largest, totals = stats[0], stats[1]
+    large, small = parts
+    is_idle = spread(upstream == 0)  # the teacher's logits may be NaN in a row that this statistic leaves out
     if statistic.q is None:
         if statistic.p == which and statistic.label is not None:
-            gradient = tl.where(span.columns == spread(label), gradient + spread(upstream), gradient)
+            large = tl.where(span.columns == spread(label), large + spread(upstream), large)
         if statistic.p == which and statistic.name == "log_prob_sum":
-            gradient += class_weights_in(span, job) * spread(upstream)
+            large, small = _with_small(large, small, class_weights_in(span, job) * spread(upstream), splits)
     else:
-        p = softmax_times(upstream, logits[statistic.p], largest[statistic.p], totals[statistic.p])
-        log_p = log_softmax(logits[statistic.p], largest[statistic.p], totals[statistic.p])
-        log_q = log_softmax(logits[statistic.q], largest[statistic.q], totals[statistic.q])
+        p = softmax_of(statistic.p, upstream, logits, stats)
+        log_p, log_q = log_softmax_of(statistic.p, logits, stats), log_softmax_of(statistic.q, logits, stats)
         if statistic.mixture is None:
-            for_p, for_q = log_ratio(statistic, log_p, log_q) - spread(value), p
+            for_p = log_ratio(statistic, log_p, log_q) - spread(value)
+            for_q = softmax_in_parts(statistic.p, upstream, logits, stats, splits)
         else:
             ratio, share = in_mixture(statistic, span, job, log_p, log_q)
-            for_p, for_q = (ratio - spread(value)) + (share - spread(overlap)), p * share
-        # The teacher's logits may be NaN in a row that this statistic leaves out.
+            for_p, for_q = ratio - spread(value), (p * share,)
+            if statistic.trains_mixture:
+                for_p += share - spread(overlap)
         if statistic.p == which and statistic.trains_p:
-            gradient += tl.where(spread(upstream == 0), 0.0, p * for_p)
+            large, small = _with_small(large, small, tl.where(is_idle, 0.0, p * for_p), splits)
         elif statistic.p != which and statistic.q == which and statistic.trains_q:
-            gradient -= tl.where(spread(upstream == 0), 0.0, for_q)
-    return gradient
+            large -= tl.where(is_idle, 0.0, for_q[0])
+            if splits and statistic.mixture is None:
+                small -= tl.where(is_idle, 0.0, for_q[1])
+    return large, small
 
 
 @triton.jit
 def _of_logits(
-    which: tl.constexpr, span: Span, job: Job, logits: tl.tuple, stats: tl.tuple, shares: tl.tuple, owns: tl.tuple
+    which: tl.constexpr,
+    span: Span,
+    job: Job,
+    logits: tl.tuple,
+    stats: tl.tuple,
+    shares: tl.tuple,
+    owns: tl.tuple,
+    splits: tl.constexpr,
 ) -> tl.tensor:
-    gradient = softmax_times(shares[which], logits[which], stats[0][which], stats[1][which])
+    parts = softmax_in_parts(which, shares[which], logits, stats, splits)
     for place in tl.static_range(job.count):
         if statistic_at(job.statistics, place).has_gradient:
-            gradient = with_term(
-                statistic_at(job.statistics, place), which, gradient, span, job, logits, stats, owns[place]
+            parts = with_term(
+                statistic_at(job.statistics, place), which, parts, span, job, logits, stats, owns[place], splits
             )
-    return times_row_scale(span.grid, job, which, gradient)
+    return times_row_scale(span.grid, job, which, parts[0] + parts[1] if splits else parts[0])
 
 
 @triton.jit
-def _write(state: tl.tuple, span: Span, job: Job, stats: tl.tuple, shares: tl.tuple, owns: tl.tuple) -> tl.tuple:
+def _write(span: Span, job: Job, stats: tl.tuple, shares: tl.tuple, owns: tl.tuple, splits: tl.constexpr) -> None:
     plain = before_row_scales(span, job)
     logits = with_row_scales(span, job, plain)
-    gradient = through_scaling(job.logits, plain[0], _of_logits(0, span, job, logits, stats, shares, owns))
+    gradient = through_scaling(job.logits, plain[0], _of_logits(0, span, job, logits, stats, shares, owns, splits))
     if is_trained(job.statistics, 1):
-        gradient += through_scaling(job.rescaled, plain[1], _of_logits(1, span, job, logits, stats, shares, owns))
+        second = _of_logits(1, span, job, logits, stats, shares, owns, splits)
+        gradient += through_scaling(job.rescaled, plain[1], second)
     store_sum(span, job, gradient)
+
+
+@triton.jit
+def _write_plain(state: tl.tuple, span: Span, job: Job, stats: tl.tuple, shares: tl.tuple, owns: tl.tuple) -> tl.tuple:
+    _write(span, job, stats, shares, owns, False)
+    return state
+
+
+@triton.jit
+def _write_split(state: tl.tuple, span: Span, job: Job, stats: tl.tuple, shares: tl.tuple, owns: tl.tuple) -> tl.tuple:
+    _write(span, job, stats, shares, owns, True)
     return state
 
 
@@ -147,7 +197,7 @@ def write_gradient(
     visit: tl.constexpr,
 ) -> None:
     """Both passes call this, so a prepared gradient has the bits of a fresh one."""
-    largest, _, mass, values, overlaps = stats
+    largest, excesses, mass, values, overlaps = stats
     first, second = tl.zeros_like(mass), tl.zeros_like(mass)
     is_weighted = first != 0
     owns: tl.tuple = ()
@@ -160,5 +210,7 @@ def write_gradient(
             second += softmax_share(statistic_at(job.statistics, place), 1, upstream, mass, overlaps[place])
         label = label_of(statistic_at(job.statistics, place), grid, job, row, rows)
         owns += ((upstream, label, values[place], overlaps[place]),)
-    sweep(_write, (), grid, job, job.gradient, rows & is_weighted, visit, (stats, (first, second), owns))
+    splits, arguments = is_confident(excesses[0]) | is_confident(excesses[1]), (stats, (first, second), owns)
+    sweep(_write_plain, (), grid, job, job.gradient, rows & is_weighted & ~splits, visit, arguments)
+    sweep(_write_split, (), grid, job, job.gradient, rows & is_weighted & splits, visit, arguments)
     sweep(_write_zeros, (), grid, job, job.gradient, rows & ~is_weighted, visit, ())

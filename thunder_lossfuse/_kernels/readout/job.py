@@ -10,7 +10,7 @@ from triton.language.extra import libdevice
 from thunder_lossfuse._core import tasks
 from thunder_lossfuse._core.tasks import Statistic
 from thunder_lossfuse._kernels.layout import Grid
-from thunder_lossfuse._kernels.logits import INF, exp, load_logits, scaled, spread
+from thunder_lossfuse._kernels.logits import INF, exp, load_logits, log1p, scaled, softmax_times, spread
 from thunder_lossfuse._kernels.tiles import Span, load, own_rows
 
 MASS, PREPARED = tl.constexpr(tasks.MASS_COLUMN), tl.constexpr(tasks.PREPARED_COLUMN)
@@ -138,6 +138,17 @@ def logits_at(job: Job, which: tl.constexpr, grid: tl.tuple, load: tl.constexpr,
     else:
         logits = scaled(load(grid, job.teacher, *where), job.teacher)
     return times_row_scale(grid, job, which, logits)
+
+
+@triton.jit
+def softmax_of(which: tl.constexpr, factor: tl.tensor, logits: tl.tuple, stats: tl.tuple) -> tl.tensor:
+    """Times a factor for each row. `stats` start with the three maxima, and then the three excesses."""
+    return softmax_times(factor, logits[which], stats[0][which], 1 + stats[1][which])
+
+
+@triton.jit
+def log_softmax_of(which: tl.constexpr, logits: tl.tuple, stats: tl.tuple) -> tl.tensor:
+    return (logits[which] - spread(stats[0][which])) - spread(log1p(stats[1][which]))
 
 
 @triton.jit

@@ -27,13 +27,13 @@ def readout_forward(grid: Grid, job: Job) -> None:
     expected_upstream = 0.0 if job.expected_upstream is None else tl.load(job.expected_upstream + 1).to(grid.dtype)
     stats = read_rows(grid, job, row, valid, FIRST if job.gradient is not None or has_mixture(job.statistics) else ONLY)
     stats = completed(grid, job, row, valid, stats)
-    largest, totals, mass, values, overlaps = stats
+    largest, excesses, mass, values, overlaps = stats
     factor = tl.zeros_like(mass) + expected_upstream
 
     kept = stats_of(job, row)
     for which in tl.static_range(3):
         tl.store(kept + 2 * which, largest[which], exists)
-        tl.store(kept + 2 * which + 1, totals[which], exists)
+        tl.store(kept + 2 * which + 1, excesses[which], exists)
     tl.store(kept + MASS, mass, exists)
     tl.store(kept + PREPARED, factor, exists)
     for place in tl.static_range(job.count):
@@ -55,7 +55,7 @@ def _write_from_statistics(grid: Grid, job: Job) -> None:
     row, exists = own_rows(grid)
     kept = stats_of(job, row)
     largest = [load_row_values(grid, kept, 2 * which, exists) for which in (0, 1, 2)]
-    totals = [load_row_values(grid, kept, 2 * which + 1, exists) for which in (0, 1, 2)]
+    excesses = [load_row_values(grid, kept, 2 * which + 1, exists) for which in (0, 1, 2)]
     values: tl.tuple = ()
     for place in tl.static_range(job.count):
         values += (load_row_values(grid, kept, FIRST_VALUE + place, exists),)
@@ -64,7 +64,7 @@ def _write_from_statistics(grid: Grid, job: Job) -> None:
         overlaps = ()
         for place in tl.static_range(job.count):
             overlaps += (load_row_values(grid, kept, FIRST_VALUE + job.count + place, exists),)
-    stats = (largest, totals, load_row_values(grid, kept, MASS, exists), values, overlaps)
+    stats = (largest, excesses, load_row_values(grid, kept, MASS, exists), values, overlaps)
     factor = 1.0 if job.upstream is None else load_row_values(grid, job.upstream, row * 0 if job.sums else row, exists)
     write_gradient(grid, job, row, exists, valid_rows(job, row, exists), factor, stats, ONLY)
 
@@ -151,14 +151,14 @@ def backward(
     return _backward(task, **given, **_arguments(task, writes=True))["gradient"]
 
 
-def of_chunk(task: Readout, upstream: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns the statistics twice. Given a factor for each row, it overwrites the logits with their gradient."""
+def of_chunk(task: Readout, upstream: torch.Tensor | None, out: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the statistics twice. Given `upstream`, it writes the gradient to `out`, perhaps in place."""
     writes = upstream is not None
-    made = _forward(task, gradient=task.logits if writes else None, upstream=upstream, **_arguments(task, writes))
+    made = _forward(task, gradient=out if writes else None, upstream=upstream, **_arguments(task, writes))
     return made["stats"], made["stats"]
 
 
-def of_block(task: Readout, stats: torch.Tensor, upstream: torch.Tensor) -> None:
-    """Overwrites some classes' logits with their gradient, given the statistics of the whole rows."""
-    given = {"gradient": task.logits, "addend": None, "stats": stats, "upstream": upstream}
+def of_block(task: Readout, stats: torch.Tensor, upstream: torch.Tensor, out: torch.Tensor) -> None:
+    """Writes the gradient of some classes' logits to `out`, which may be those, given the whole rows' statistics."""
+    given = {"gradient": out, "addend": None, "stats": stats, "upstream": upstream}
     _backward(replace(task, sums=False), **given, **_arguments(task, writes=True))

@@ -4,7 +4,19 @@ import triton
 import triton.language as tl
 
 from thunder_lossfuse._kernels.layout import Grid
-from thunder_lossfuse._kernels.logits import HEADROOM, INF, advance, exp, merge_lanes, normalizer, rebased, shift_of
+from thunder_lossfuse._kernels.logits import (
+    HEADROOM,
+    INF,
+    advance,
+    exp,
+    is_confident,
+    log1p,
+    merge_lanes,
+    normalizer,
+    rebased,
+    shift_of,
+    sum_below_max,
+)
 from thunder_lossfuse._kernels.readout.job import Job, all_logits, class_weights_in, log_ratio, logits_at, statistic_at
 from thunder_lossfuse._kernels.tiles import ONLY, Span, load_column, load_columns, per_lane, sweep
 
@@ -66,6 +78,23 @@ def _read(state: tl.tuple, span: Span, job: Job) -> tl.tuple:
 
 
 @triton.jit
+def _read_below_max(below: tl.tuple, span: Span, job: Job, largest: tl.tuple) -> tl.tuple:
+    logits = all_logits(span, job)
+    return [below[which] + sum_below_max(logits[which], largest[which]) for which in (0, 1, 2)]
+
+
+@triton.jit
+def _excesses(
+    grid: Grid, job: Job, valid: tl.tensor, largest: tl.tuple, totals: tl.tuple, visit: tl.constexpr
+) -> tl.tuple:
+    """Reads a confident row again, for the sum without its max."""
+    confident = [is_confident(totals[which] - 1) for which in (0, 1, 2)]
+    zeros, rows = per_lane(grid, 0), valid & (confident[0] | confident[1] | confident[2])
+    below = sweep(_read_below_max, (zeros, zeros, zeros), grid, job, job.logits, rows, visit, (largest,))
+    return [tl.where(confident[which], tl.sum(below[which], 1), totals[which] - 1) for which in (0, 1, 2)]
+
+
+@triton.jit
 def _find_nan(found: tl.tensor, span: Span, job: Job, which: tl.tensor) -> tl.tensor:
     first, second, teacher = all_logits(span, job)
     logits = tl.where(which == 0, first, tl.where(which == 1, second, teacher))
@@ -77,10 +106,10 @@ def _argmax(
     which: tl.constexpr, grid: Grid, job: Job, valid: tl.tensor, starts: tl.tensor, is_best: tl.tensor, stats: tl.tuple
 ) -> tl.tensor:
     """Finds the first of the largest logits. As in eager, NaN is the largest."""
-    largest, total = stats
+    largest, excess = stats
     columns = tl.min(tl.where(is_best, starts, grid.classes), 1)[:, None] + tl.arange(0, grid.group)[None, :]
     is_largest = logits_at(job, which, grid, load_columns, (columns, valid)) == largest[:, None]
-    has_nan = valid & (total != total)
+    has_nan = valid & (excess != excess)
     found = sweep(_find_nan, _no_columns(grid), grid, job, job.logits, has_nan, ONLY, (tl.full((), which, tl.int32),))
     nans = tl.min(found, 1)
     return tl.where(nans < grid.classes, nans, tl.min(tl.where(is_largest, columns, grid.classes), 1)).to(grid.dtype)
@@ -102,33 +131,33 @@ def _value(
     statistic: tl.constexpr, grid: Grid, job: Job, valid: tl.tensor, lanes: tl.tuple, own: tl.tuple, stats: tl.tuple
 ) -> tl.tensor:
     kept, at_label = own
-    all_largest, totals, mass = stats
+    all_largest, excesses, mass = stats
     largest = all_largest[statistic.p]
-    total = normalizer(largest, totals[statistic.p])
+    excess = normalizer(largest, excesses[statistic.p])
     as_lanes = (all_largest[0][:, None], all_largest[1][:, None], all_largest[2][:, None])
     if statistic.name == "logsumexp":
-        value = shift_of(largest) + tl.log(totals[statistic.p])
+        value = shift_of(largest) + log1p(excesses[statistic.p])
     elif statistic.name == "argmax":
         is_best = lanes[0][statistic.p] == as_lanes[statistic.p]
-        value = _argmax(statistic.p, grid, job, valid, kept, is_best, (largest, totals[statistic.p]))
+        value = _argmax(statistic.p, grid, job, valid, kept, is_best, (largest, excesses[statistic.p]))
     elif statistic.name == "logit":
         value = at_label
     elif statistic.name == "log_prob":
-        value = (at_label - largest) - tl.log(total)
+        value = (at_label - largest) - log1p(excess)
     elif statistic.name == "log_prob_sum":
-        value = tl.sum(_moved(statistic, lanes, kept, as_lanes), 1) - mass * tl.log(total)
+        value = tl.sum(_moved(statistic, lanes, kept, as_lanes), 1) - mass * log1p(excess)
     elif statistic.mixture is not None:  # a later sweep gives it
-        value = tl.zeros_like(total)
+        value = tl.zeros_like(excess)
     else:
-        q_total = normalizer(all_largest[statistic.q], totals[statistic.q])
-        value = tl.sum(_moved(statistic, lanes, kept, as_lanes), 1) * HEADROOM / total
-        value -= log_ratio(statistic, tl.log(total), tl.log(q_total))
+        q_excess = normalizer(all_largest[statistic.q], excesses[statistic.q])
+        value = tl.sum(_moved(statistic, lanes, kept, as_lanes), 1) * HEADROOM / (1 + excess)
+        value -= log_ratio(statistic, log1p(excess), log1p(q_excess))
     return tl.where(valid, value, 0.0)
 
 
 @triton.jit
 def read_rows(grid: Grid, job: Job, row: tl.tensor, valid: tl.tensor, visit: tl.constexpr) -> tl.tuple:
-    """Returns the three maxima, the three sums of exponentials, the class weights' sum, and each statistic's value."""
+    """Returns the three maxima, the three excesses, the class weights' sum, and each statistic's value."""
     lowest, zeros = per_lane(grid, -INF), per_lane(grid, 0)
     owns: tl.tuple = ()
     at_labels: tl.tuple = ()
@@ -144,7 +173,8 @@ def read_rows(grid: Grid, job: Job, row: tl.tensor, valid: tl.tensor, visit: tl.
     second = first if job.rescaled is None else merge_lanes(lanes[0][1], lanes[1][1])
     teacher = first if job.teacher is None else merge_lanes(lanes[0][2], lanes[1][2])
     mass = tl.zeros_like(first[0]) + grid.classes if job.class_weights is None else tl.sum(lanes[2], 1)
-    stats = ((first[0], second[0], teacher[0]), (first[1], second[1], teacher[1]), mass)
+    largest = (first[0], second[0], teacher[0])
+    stats = (largest, _excesses(grid, job, valid, largest, (first[1], second[1], teacher[1]), visit), mass)
     values: tl.tuple = ()
     for place in tl.static_range(job.count):
         own = (lanes[3][place], at_labels[place])

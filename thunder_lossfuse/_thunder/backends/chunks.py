@@ -9,7 +9,7 @@ import torch
 from thunder.core import dtypes
 from thunder.core.proxies import TensorProxy
 
-from thunder_lossfuse._chunked import passes
+from thunder_lossfuse._chunked import passes, saved_operands
 from thunder_lossfuse._core.tasks import ChunkedTask, CrossEntropy, Head, Readout, Tensor, compute_dtype
 from thunder_lossfuse._core.tensors import torch_dtype
 from thunder_lossfuse._thunder.backends.kernels import keywords, register
@@ -60,14 +60,29 @@ def _forward_meta(task: ChunkedTask) -> tuple[Tensor, ...]:
     else:
         result = empty(() if task.sums else rows, task.dtype)
     prepared = passes.as_prepared(task, torch_dtype(task.logits.hidden)).gradients(_like)
-    return result, empty(passes.link_shape(task), compute_dtype(task.dtype)), *prepared
+    saved = tuple(tuple(None if each is None else TensorProxy(like=each) for each in own) for own in _operands(task))
+    return result, empty(passes.link_shape(task), compute_dtype(task.dtype)), saved, *prepared
+
+
+def _forward(task: ChunkedTask) -> tuple[Any, ...]:
+    """Also returns the operands that the backward pass must take."""
+    result, link, *prepared = passes.forward(task)
+    return result, link, _operands(saved_operands.for_backward(task, link)), *prepared
+
+
+def _heads(task: ChunkedTask) -> dict[str, Head]:
+    return {name: head for name in ("logits", "teacher") if isinstance(head := getattr(task, name, None), Head)}
+
+
+def _operands(task: ChunkedTask) -> tuple[tuple[Tensor | None, ...], ...]:
+    return tuple([head.operands for head in _heads(task).values()])
 
 
 def _backward_meta(task: ChunkedTask, *_: Any) -> tuple[TensorProxy | None, ...]:
     return task.logits.gradients(_like)
 
 
-_FUNCTIONS = _forward_meta, passes.forward, _backward_meta, passes.backward
+_FUNCTIONS = _forward_meta, _forward, _backward_meta, passes.backward
 _OPERATIONS = {
     kind: register(f"chunked_{name}", partial(_with_task, kind), *_FUNCTIONS)
     for kind, name in ((CrossEntropy, "cross_entropy"), (Readout, "readout"))
@@ -78,7 +93,10 @@ FORWARDS, BACKWARDS = map(frozenset, zip(*_OPERATIONS.values(), strict=True))
 def trace(task: ChunkedTask) -> tuple[Any, Backward]:
     """Asks for every gradient. `passes.wanted_gradients` withdraws those that nothing reads."""
     run_forward, run_backward = _OPERATIONS[type(task)]
-    result, link, *prepared = run_forward(**_keywords(task))
+    result, link, saved, *prepared = run_forward(**_keywords(task))
+    heads = zip(_heads(task).items(), saved, strict=True)
+    with_saved: dict[str, Any] = {name: head.with_operands(operands) for (name, head), operands in heads}
+    task = replace(task, **with_saved)
     backward = partial(run_backward, link=link, prepared=tuple(prepared))
     if isinstance(task, Readout):
         return result, lambda weights, factor: backward(

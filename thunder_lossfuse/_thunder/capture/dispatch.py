@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import thunder.torch as ltorch
+import torch
 from thunder.core import dtypes, prims
 from thunder.core.compile_data import get_compile_data
 from thunder.core.proxies import TensorProxy
@@ -16,6 +17,7 @@ from thunder_lossfuse._core.options import SoftmaxOptions
 from thunder_lossfuse._core.tensors import torch_dtype
 from thunder_lossfuse._ops import definitions
 from thunder_lossfuse._thunder import internals
+from thunder_lossfuse._thunder.backends.choice import why_no_chunks
 from thunder_lossfuse._thunder.capture import checkers, dtensors, selections, source
 from thunder_lossfuse._thunder.capture.functions import CAUGHT, OWN_FUNCTIONS
 from thunder_lossfuse._thunder.internals import pinned
@@ -56,9 +58,17 @@ def capture(callee: Callable[..., Any], called_at: str, args: Sequence[Any], kwa
     kwargs = {name: pinned(value) for name, value in kwargs.items()}
     site.memory_budget = kwargs.get("memory_budget")
     losses = loss if function.loss == "log_softmax" else _log_softmax, loss, loss, _logsumexp, _logaddexp
-    traced = definitions.Functions(TensorProxy, internals.autocast_dtype, ltorch.linear, *losses)
+    layers = ltorch.linear, partial(_wide_linear, site)
+    traced = definitions.Functions(TensorProxy, internals.autocast_dtype, *layers, *losses)
     with definitions.computed_with(traced):
         return callee(*args, **kwargs)
+
+
+def _wide_linear(site: Site, dtype: torch.dtype, input: TensorProxy, *head: TensorProxy) -> TensorProxy:
+    """No operation of Thunder's has an fp32 result of narrower factors, so the site tells the fused head."""
+    site.widens_logits = True
+    is_fused = not why_no_chunks(input.device)
+    return (definitions.linear_in if is_fused else definitions.unrounded_linear)(dtype, input, *head)
 
 
 def _log_softmax(logits: TensorProxy, dim: int) -> TensorProxy:

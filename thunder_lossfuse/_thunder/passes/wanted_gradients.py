@@ -8,7 +8,8 @@ from thunder.core.symbol import BoundSymbol
 from thunder_lossfuse._thunder.backends import chunks, eager_call
 from thunder_lossfuse._thunder.traces.dataflow import Dataflow
 
-# A forward operation returns its result, then a tensor that links it to its backward, and then any prepared gradients.
+# A forward operation returns its result, and then a tensor that links it to its backward. A chunked one goes on with
+# the operands that its backward takes, and the prepared gradients.
 _FORWARDS, _BACKWARDS = {*chunks.FORWARDS, eager_call.FORWARD}, {*chunks.BACKWARDS, eager_call.BACKWARD}
 _ONE_FOR_EACH_OPERAND = {"gradient_dtypes", "prepared", "trained"}  # among the keywords
 
@@ -35,5 +36,5 @@ def _with_only(wanted: set[int], bsym: BoundSymbol) -> BoundSymbol:
         return tuple(value if place in wanted else None for place, value in enumerate(values))
 
     kwargs = {name: kept(value) if name in _ONE_FOR_EACH_OPERAND else value for name, value in bsym.kwargs.items()}
-    first = 2 if bsym.sym in _FORWARDS else 0
+    first = 3 if bsym.sym in _FORWARDS else 0
     return bsym.from_bsym(kwargs=kwargs, output=(*bsym.output[:first], *kept(bsym.output[first:])))

@@ -14,6 +14,7 @@ class Site:
     fallback: str | None = None  # why other executors run it
     notes: list[str] = field(default_factory=list)
     memory_budget: int | None = None  # that the call itself gives
+    widens_logits: bool = False  # the call keeps its heads' logits in fp32
 
 
 def walk(bsym: BoundSymbol) -> Iterator[BoundSymbol]:

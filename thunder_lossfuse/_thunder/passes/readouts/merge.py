@@ -109,6 +109,7 @@ class _Merger:
             (operand_dtypes[0], [*operand_dtypes, None][1]),
             next((site.memory_budget for site in group.sites if site.memory_budget), requested_budget()),
             row_scales,
+            any(site.widens_logits for site in group.sites),
         )
         smoothed = (reader for reader in group.readers if any(value.name == "log_prob_sum" for value in reader.values))
         class_weights = next((reader.class_weights and reader.class_weights.tensor for reader in smoothed), None)
