@@ -1,12 +1,16 @@
-"""Logits that are read after their head has changed are eager's, or an error."""
+"""Logits that are read after their head has changed are eager's, for one copy of the weight."""
+
+import copy
+import gc
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support.deferred import NanoGpt, deferred_layer, is_fused, tokens, twins
-from tests.support.heads import head_inputs, peak_bytes
+from tests.support.deferred import Layer, NanoGpt, deferred_layer, gradients, is_fused, qwen, tokens, twins
+from tests.support.heads import flat_loss, head_inputs, peak_bytes
 from tests.support.readers import entropy, token_kl
+from thunder_lossfuse import explain
 
 pytestmark = [pytest.mark.usefixtures("eager_device"), pytest.mark.filterwarnings("ignore:thunder_lossfuse")]
 READS = {"whole": lambda z: z + 0, "fused": entropy, "a loss": lambda z: F.cross_entropy(z[0], tokens(6) * 0)}
@@ -65,27 +69,117 @@ def test_after_a_step_with_no_backward_pass_between():
     [
         lambda weight: weight.detach()[3, 5].add_(1),
         lambda weight: weight.data.mul_(2),
-        lambda weight: weight.data[7].zero_(),
+        lambda weight: weight.data[:, 2].zero_(),
     ],
 )
 @pytest.mark.parametrize("trained", [False, True])
-def test_a_change_that_nothing_announces_is_an_error(trained, change, read):
+def test_a_change_that_nothing_announces(trained, change, read):
+    def results(head):
+        own = weight.detach().clone().requires_grad_(trained)
+        before = head(hidden, own)
+        change(own)
+        after = head(hidden, own)
+        return READS[read](before), READS[read](after), token_kl(after, before.detach())
+
     hidden, weight, *_ = head_inputs((4, 6))
-    logits = deferred_layer()(hidden, weight.requires_grad_(trained))
-    change(weight)
-    with pytest.raises(RuntimeError, match="the head's weight changed after the call"):
-        READS[read](logits)
+    ours, eager = map(results, (deferred_layer(), Layer()))
+    torch.testing.assert_close(ours, eager)
+    assert eager[2].max() > 1e-4
 
 
-def test_changed_hidden_states():
+def test_changed_hidden_states_and_bias():
     hidden, weight, bias, _ = head_inputs((4, 6))
-    expected, buffer, states = F.linear(hidden, weight, bias), hidden.detach().clone(), hidden * 1
-    from_buffer, from_states = (deferred_layer()(each, weight, bias) for each in (buffer, states))
-    for each in (buffer, states, bias.data):
+    expected, given = F.linear(hidden, weight, bias), (hidden.detach().clone(), hidden * 1, hidden * 1)
+    found = [deferred_layer()(each, weight, bias) for each in given]
+    for each in (*given[:2], given[2].data, bias.data):
         each.zero_()
-    torch.testing.assert_close(from_buffer + 0, expected)
-    with pytest.raises(RuntimeError, match="the head's input changed"):
-        from_states + 0
+    torch.testing.assert_close([each + 0 for each in found], [expected] * 3)
+
+
+def test_predictions_that_are_averaged_over_checkpoints():
+    def averaged(model):
+        with torch.no_grad():
+            logits = [model.load_state_dict(each) and model(ids)[0] for each in states]
+            return sum(each.softmax(-1) for each in logits) / len(states)
+
+    ids, states = tokens(), [NanoGpt().state_dict() for _ in range(4)]
+    torch.testing.assert_close(*map(averaged, twins(NanoGpt())))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_logits_before_and_after_an_adapter_is_merged():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_proj", "lm_head"], init_lora_weights=False)
+    (model, eager), ids = twins(peft.get_peft_model(qwen(), config)), tokens()
+    with torch.no_grad():
+        before = model(ids).logits
+        after = model.merge_and_unload()(ids).logits
+        torch.testing.assert_close([before + 0, after + 0], [eager(ids).logits] * 2)
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+@pytest.mark.parametrize("when", ["before the backward pass", "inside it"])
+def test_a_teacher_that_follows_its_student(when, through_data):
+    @torch.no_grad()
+    def follow(student, teacher):
+        weight = teacher.lm_head.weight
+        (weight.data if through_data else weight).lerp_(student.lm_head.weight, 0.5)
+
+    def results(student, teacher):
+        with torch.no_grad():
+            target = teacher(ids)[0]
+        loss = token_kl(student(ids)[0], target).mean()
+        if when == "inside it":
+            loss.register_hook(lambda _: follow(student, teacher))
+        else:
+            follow(student, teacher)
+        loss.backward()
+        return gradients(student), target.argmax(-1)
+
+    ids, students, teachers = tokens(), twins(NanoGpt()), twins(NanoGpt())
+    torch.testing.assert_close(*map(results, students, teachers))
+    assert is_fused(students[0]) and is_fused(teachers[0])
+
+
+def test_an_optimizer_inside_the_backward_pass():
+    def result(model):
+        for each in model.parameters():
+            each.register_post_accumulate_grad_hook(lambda parameter: _by_hand(torch.nn.ParameterList([parameter])))
+        logits, loss = model(*batch)
+        loss.backward()
+        return entropy(logits.detach()), dict(model.named_parameters())
+
+    batch = tokens(), tokens()
+    torch.testing.assert_close(*map(result, twins(NanoGpt(tied=False, bias=True))))
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_the_hidden_states_of_a_frozen_head_go_on_in_place(create_graph):
+    def result(head):
+        states = hidden.sin()
+        loss = flat_loss(head(states, weight.detach()), labels, reduction="none").square().sum()
+        states += hidden
+        (gradient,) = torch.autograd.grad(loss + states.square().sum(), hidden, create_graph=create_graph)
+        return torch.autograd.grad(gradient.square().sum(), hidden) if create_graph else gradient
+
+    hidden, weight, _, labels = head_inputs((4, 6), dtype=torch.float64)
+    torch.testing.assert_close(result(deferred_layer()), result(Layer()))
+
+
+def test_a_parameter_that_changes_inside_one_autocast_block(eager_device):
+    """Autocast keeps the first cast, for all layers."""
+
+    def results(head):
+        with torch.autocast(eager_device, torch.bfloat16):
+            head(hidden)
+            for each in head.parameters():
+                each.data.neg_()
+            stale = head(hidden)
+        with torch.autocast(eager_device, torch.bfloat16):
+            return stale + 0, head(hidden) + 0
+
+    hidden, (model, eager) = torch.randn(6, 16), twins(NanoGpt(tied=False, bias=True))
+    torch.testing.assert_close(results(model.lm_head), results(eager.lm_head))
 
 
 def test_a_weight_that_holds_nan_has_not_changed():
@@ -94,34 +188,101 @@ def test_a_weight_that_holds_nan_has_not_changed():
     torch.testing.assert_close(deferred_layer()(hidden, weight) + 0, F.linear(hidden, weight), equal_nan=True)
 
 
-@pytest.mark.parametrize("kept", [0, 1, 3])
-def test_the_weight_is_copied_once_and_only_for_logits_that_are_kept(kept):
-    (model, _), batch = twins(NanoGpt()), (tokens(), tokens())
-    model(*batch)[1].backward()
-    outputs, optimizer = [model(*batch)[0] for _ in range(kept)], torch.optim.SGD(model.parameters(), 1.0)
-    assert peak_bytes(lambda: (optimizer.step(), torch.ones(1))) // model.lm_head.weight.nbytes == bool(outputs)
-    assert is_fused(model)
+def held_bytes(run):
+    """Of the tensors that are alive afterwards, and were not before. `run` must keep its results."""
+
+    def storages():
+        tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor and not each.is_meta)
+        return {each.untyped_storage() for each in tensors}
+
+    before = storages()
+    run()
+    return sum(each.nbytes() for each in storages() - before)
+
+
+def test_a_step_holds_no_copy_of_the_weight_once_it_has_ended():
+    (model, _), batch, losses = twins(NanoGpt()), (tokens(), tokens()), []
+
+    def train():
+        losses.append(model(*batch)[1])
+        losses[-1].backward()
+
+    train()
+    assert held_bytes(train) < model.lm_head.weight.nbytes / 2
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_many_small_calls_share_one_copy(eager_device, autocast, is_frozen):
+    def train(head):
+        with torch.autocast(eager_device, torch.bfloat16, autocast):
+            losses = [F.cross_entropy(head(rows, weight), own) for rows, own in zip(hidden, labels, strict=True)]
+        torch.autograd.grad(sum(losses), [hidden] if is_frozen else [hidden, weight])
+
+    (hidden, weight, _, labels), head = head_inputs((50, 4), 128, 4000, ignored=0), deferred_layer()
+    weight.requires_grad_(not is_frozen)
+    assert peak_bytes(lambda: train(head)) < (1.5 if is_frozen else 4.5) * weight.nbytes
+    assert is_fused(head)
+
+
+PIECES = {
+    "of the logits": lambda z: z[:, -1, :10].detach().clone(),
+    "after a cap": lambda z: (3 * (z.double() / 3).tanh())[1:, 2:4, 5:50:3].detach().transpose(0, 2).contiguous(),
+    "one logit": lambda z: z.detach()[2, 1, 7].clone(),
+    "across two rows": lambda z: z.detach().view(-1)[500:520].clone(),
+    "of a softmax": lambda z: z.softmax(-1)[0, :, 3].detach().clone(),
+}
+
+
+@pytest.mark.parametrize("name", PIECES)
+def test_pieces_that_are_kept_hold_no_copy_for_each_step(name):
+    def train(head):
+        own, kept = copy.deepcopy(weight), []
+        for _ in range(12):
+            flat_loss(logits := head(hidden, own), labels).backward()
+            kept.append(PIECES[name](logits))
+            own.data -= own.grad
+            own.grad = None
+        return kept
+
+    (hidden, weight, _, labels), head, found = head_inputs((4, 6), 64, 512), deferred_layer(), []
+    assert held_bytes(lambda: found.extend(train(head))) < 2.5 * weight.nbytes
+    assert is_fused(head) == (name not in ("across two rows", "of a softmax"))
+    torch.testing.assert_close([each + 0 for each in found], train(Layer()), rtol=1e-3, atol=1e-3)
 
 
 def test_a_large_operand_that_changes_before_its_product_is_read():
-    hidden, weight, *_ = head_inputs((4, 6))
-    terms = deferred_layer()(hidden, weight).log_softmax(-1) * (probabilities := torch.rand(4, 6, 43))
-    probabilities.zero_()
-    for read in (lambda: terms.sum(-1), lambda: terms + 1):
-        with pytest.raises(RuntimeError, match="a tensor that is combined with the logits changed"):
-            read()
+    def results(head):
+        terms = head(hidden.detach(), weight.detach()).log_softmax(-1) * (changed := probabilities.clone())
+        changed.data.zero_()
+        return terms.sum(-1), terms + 1
+
+    (hidden, weight, *_), probabilities = head_inputs((4, 6)), torch.rand(4, 6, 43)
+    torch.testing.assert_close(results(deferred_layer()), results(Layer()))
 
 
 @pytest.mark.parametrize("rows", [2, 16])
-def test_logits_that_are_collected_hold_no_copy_of_the_weight_that_is_larger_than_they_are(eager_device, rows):
-    (hidden, weight, *_), head, collected = head_inputs((rows,), 16, 512), deferred_layer(), []
-
-    def collect():
+@pytest.mark.parametrize("changes", [False, True])
+def test_logits_that_are_collected_hold_no_more_than_they_do_in_eager(eager_device, rows, changes):
+    def collect(head):
+        own = weight.detach().clone()
         with torch.no_grad(), torch.autocast(eager_device, torch.bfloat16):
-            collected.extend(head(hidden, weight) for _ in range(20))
+            return [head(hidden, own.neg_() if changes else own) for _ in range(20)]
 
-    assert (peak_bytes(collect) < 10 * weight.numel() * 2) == (rows < 16)
-    torch.testing.assert_close(torch.cat(collected), F.linear(hidden.bfloat16(), weight.bfloat16()).repeat(20, 1))
+    (hidden, weight, *_), found = head_inputs((rows,), 16, 512), []
+    logit_bytes, copy_bytes = 20 * rows * 512 * 2, weight.nbytes // 2
+    assert held_bytes(lambda: found.extend(collect(deferred_layer()))) < logit_bytes * changes + 3 * copy_bytes
+    torch.testing.assert_close(torch.cat(found), torch.cat(collect(Layer())))
+
+
+def test_a_view_that_autograd_has_given_up_on_fails_no_later_call():
+    (hidden, weight, *_), head, views = head_inputs((2,), 16, 512), deferred_layer(), []
+    for _ in range(5):
+        logits = head(hidden, weight)
+        views.append(logits.unbind()[0])
+        logits.div_(2).logsumexp(-1).sum().backward()
+        weight.data.neg_()
+    assert "logsumexp" in explain(head)
 
 
 def test_calls_that_await_their_backward_pass_stay_fused(eager_device):

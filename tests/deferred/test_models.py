@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.support.deferred import CLASSES, NanoGpt, gradients, is_fused, qwen, tokens, twins
 from tests.support.heads import flat_loss
@@ -115,7 +116,7 @@ class Casting(nn.Linear):
 
 class Opaque(nn.Linear):
     def forward(self, hidden):
-        return F.linear(hidden.sin(), self.weight)
+        return (hidden.unsqueeze(-2) * self.weight).sum(-1)
 
 
 class Dequantized(torch.autograd.Function):
@@ -153,7 +154,14 @@ def test_a_head_that_hides_its_product_says_so(kind, reason):
 
 @pytest.mark.parametrize("first", ["defer_logits", "PEFT"])
 @pytest.mark.parametrize(
-    "settings", [{}, {"modules_to_save": ["lm_head"]}, {"target_modules": ["q_proj", "lm_head"]}], ids=str
+    "settings",
+    [
+        {},
+        {"modules_to_save": ["lm_head"]},
+        {"target_modules": ["q_proj", "lm_head"]},
+        {"trainable_token_indices": {"lm_head": [1, 5]}},
+    ],
+    ids=str,
 )
 @pytest.mark.filterwarnings("ignore")
 def test_peft(settings, first):
@@ -252,6 +260,47 @@ def test_the_head_stays_fused_in_a_compiled_model(build, compiled):
         assert is_fused(model) and "cross_entropy" in explain(model)
 
 
+@pytest.mark.parametrize("first", ["deferred", "plain"])
+def test_two_models_of_one_class_have_their_own_compiled_code(first):
+    def backend(graph, _):
+        count = sum(node.target is F.linear for node in graph.graph.nodes)
+        return lambda *args: (layers.append(count), graph(*args))[1]
+
+    models, batch = dict(zip(("deferred", "plain"), twins(NanoGpt()), strict=True)), (tokens(), tokens())
+    for name in sorted(models, key=lambda name: name != first) * 2:
+        layers = []
+        logits, _ = torch.compile(models[name], backend=backend)(*batch)
+        assert (type(logits) is torch.Tensor, layers == [2]) == (name == "plain",) * 2
+    assert is_fused(models["deferred"])
+
+
+def test_a_model_that_has_run_compiled_before_it_is_deferred_or_restored():
+    compiled, batch = torch.compile(model := NanoGpt(), backend="eager"), (tokens(), tokens())
+    for change in (restore_logits, defer_logits, restore_logits):
+        change(model)
+        assert (type(compiled(*batch)[0]) is torch.Tensor) == (change is restore_logits)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_dynamic_quantisation(eager_device):
+    if eager_device != "cpu":
+        pytest.skip("it is for the CPU")
+    batch = tokens(), tokens()
+    torch.testing.assert_close(*(torch.ao.quantization.quantize_dynamic(each)(*batch) for each in twins(NanoGpt())))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_other_modules_are_left_alone():
+    def builds_a_module(x):
+        return nn.Sequential(nn.ReLU())(x)
+
+    defer_logits(NanoGpt())
+    assert torch.compile(builds_a_module, backend="eager", fullgraph=True)(-torch.ones(())) == 0
+    if hasattr(torch.jit, "script"):
+        (scripted := torch.jit.script(nn.Sequential(nn.ReLU()))).add_module("0", new := torch.jit.script(nn.ReLU()))
+        assert getattr(scripted, "0") is new
+
+
 def test_a_whole_step_in_torch_compile():
     def step(model, optimizer):
         logits, loss = model(*batch)
@@ -282,7 +331,7 @@ def test_tracers_that_need_one_graph():
     (model, eager), batch = twins(NanoGpt()), (tokens(), tokens())
     with pytest.raises(Exception, match="defer_logits needs a graph break at the head"):
         torch.compile(model, backend="eager", fullgraph=True)(*batch)
-    for traced in (torch.export.export(model, batch).module(), thunder.jit(model)):
+    for traced in (torch.export.export(model, batch).module(), thunder.jit(model), make_fx(model)(*batch)):
         torch.testing.assert_close(traced(*batch), eager(*batch))
 
 

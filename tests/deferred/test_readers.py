@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -22,6 +23,11 @@ CLASS_LOSSES = {
     "each token": lambda z, y: flat_loss(z, y, reduction="none"),
     "another ignore_index": lambda z, y: flat_loss(z, y.clamp(min=0), ignore_index=0),
     "weights and smoothing": lambda z, y: flat_loss(z, y, torch.linspace(1, 2, 43).to(z), label_smoothing=0.1),
+    "smoothing after a cut": lambda z, y: flat_loss(z[..., :20], y.clamp(max=19), label_smoothing=0.1),
+    "weights after a cut": lambda z, y: flat_loss(
+        z[..., 3:], y.clamp(max=39), torch.linspace(1, 2, 40).to(z), label_smoothing=0.1
+    ),
+    "NumPy's numbers": lambda z, y: flat_loss(z, y, ignore_index=np.int64(-100), label_smoothing=np.float32(0.25)),
     "a shift": lambda z, y: flat_loss(z[..., :-1, :].contiguous(), y[..., 1:]),
     "classes second": lambda z, y: F.cross_entropy(z[1:].transpose(1, 2), y[1:], reduction="none"),
     "classes second, by mT": lambda z, y: F.cross_entropy(z.mT, y),

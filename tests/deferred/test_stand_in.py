@@ -70,6 +70,19 @@ def _written_unseen(z, y):
     return z + doubled
 
 
+def _assigned(z, y):
+    earlier = z.view(-1, 43)
+    z.data = z.data.clamp(-0.1, 0.1)
+    return flat_loss(z, y) + flat_loss(earlier, y)
+
+
+def _lent(z, y):
+    other = torch.zeros(1, dtype=z.dtype)
+    other.data = z.detach()
+    other.data.mul_(2)
+    return flat_loss(z, y) + other.sum()
+
+
 def _reshaped_in_place(z, y):
     z = z * 2
     return flat_loss(z.transpose_(0, 1).unsqueeze_(0), y.T)
@@ -142,6 +155,8 @@ WHOLE = {
     "a write through a view": (_written_through_a_view, "zero reads them"),
     "a write after the loss": (_written_after_the_loss, "pow reads them"),
     "a write through data": (_written_unseen, "add reads them"),
+    "an assignment to data": (_assigned, "clamp reads them"),
+    "an assignment to another's data": (_lent, "an assignment to data reads them"),
     "a new shape in place": (_reshaped_in_place, "transpose reads them"),
     "out": (_into, "mul reads them"),
     "a custom function": (lambda z, y: Picked.apply(z[:, 1:] / 2), "div reads them"),
@@ -214,6 +229,17 @@ def test_second_derivatives_and_batches_of_gradients(program):
     torch.testing.assert_close(derivatives(deferred_layer()), derivatives(Layer()), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("program", [flat_loss, lambda z, y: z.max(-1).values.square().sum()])
+def test_a_second_derivative_after_a_write_to_the_logits(program):
+    def derivatives(head):
+        loss = program(logits := head(*operands), labels)
+        first = torch.autograd.grad(loss + logits.mul_(3).logsumexp(-1).sum(), operands, create_graph=True)
+        return first, torch.autograd.grad(sum(each.square().sum() for each in first), operands)
+
+    *operands, labels = head_inputs((4, 5), dtype=torch.float64)
+    torch.testing.assert_close(derivatives(deferred_layer()), derivatives(Layer()))
+
+
 def test_no_gradient_passes_where_eager_has_none():
     def program(head, hidden, weight, bias, labels):
         logits = head(hidden, weight, bias)
@@ -221,7 +247,7 @@ def test_no_gradient_passes_where_eager_has_none():
             early, view, scaled = head(hidden, weight, bias), logits.view(4, 5, 43), logits * 2
         found = [flat_loss(each, labels) for each in (early, scaled, logits.detach())]
         assert not any(each.requires_grad for each in (*found, early, scaled))
-        return flat_loss(logits, labels) * sum(found) + view.logsumexp(-1).sum()
+        return flat_loss(logits, labels) * sum(found) + view.logsumexp(-1).sum() + flat_loss(view * 2, labels)
 
     check(program, *head_inputs((4, 5)))
 
@@ -273,6 +299,7 @@ def _saved(z):
         lambda z: z.new_empty(0).set_(z.untyped_storage()).view(z.shape),
         lambda z: torch.tensor(float(f"{z[0, 0, 0]:.9f}")),
         lambda z: torch.tensor(z[1, 2, 3].item()),
+        lambda z: torch.tensor([z[1, 2, 3], z[0, 0, 0]]),
     ],
 )
 def test_ways_out_of_torch(read):
@@ -287,6 +314,8 @@ def test_printing_and_addresses():
     z = deferred_layer()(*operands)
     with pytest.raises(RuntimeError, match="Cannot access data pointer"):
         torch.Tensor.data_ptr(z)  # as a C++ extension would
+    with pytest.raises(RuntimeError, match="Cannot access data pointer"), torch._C._DisableTorchDispatch():
+        z.sin()  # as one that only reads
     assert str(z) == str(F.linear(*operands))
     assert z[1].data_ptr() == z.data_ptr() + 5 * 43 * 4 == torch.Tensor.data_ptr(z) + 5 * 43 * 4
 

@@ -78,7 +78,8 @@ def test_a_teacher_with_an_adapter(check):
             target = adapted(layer, hidden, *teacher)
         return token_kl(layer(hidden, weight, bias), target)
 
-    assert "adapter" in explain(check(program, *layer_inputs()[1:], *layer_inputs()[2:], *factors()))
+    rows = 4, 12  # logits that are smaller than their operands would be computed two calls later
+    assert "adapter" in explain(check(program, *layer_inputs(rows)[1:], *layer_inputs()[2:], *factors()))
 
 
 def _under_no_grad(layer, hidden, weight, down, up):
@@ -427,4 +428,5 @@ def test_a_loop_over_many_rows_costs_what_one_reader_does(as_a_large_head, front
     run = partial(step, thunder.jit(fn, executors=[lossfuse_ex]) if layer is F.linear else fn, hidden, weight)
     run()
     assert gemm_count(run, 56, weight) <= 4
-    assert peak_bytes(run) < 3 * weight.nbytes
+    copies = front_end == "deferred"  # for late reads
+    assert peak_bytes(run) < (3 + copies) * weight.nbytes

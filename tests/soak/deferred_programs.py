@@ -16,7 +16,13 @@ CLASSES, WIDTH = 23, 8
 # Each makes a tensor from `{z}`, and keeps the classes last.
 STEPS = [
     *("{z}[..., :-3]", "{z}[..., 2:]", "{z}[..., :-1, :]", "{z}[1:]", "{z}.narrow(-2, 1, 1)", "{z}.chunk(2)[0]"),
-    *("{z}.flatten(0, -2)", "{z}.transpose(0, -2)", "{z}.reshape(-1, 1, {z}.shape[-1])", "{z}[None]", "{z}.unbind()[0]"),
+    *(
+        "{z}.flatten(0, -2)",
+        "{z}.transpose(0, -2)",
+        "{z}.reshape(-1, 1, {z}.shape[-1])",
+        "{z}[None]",
+        "{z}.unbind()[0]",
+    ),
     *("{z}[labels({z}, 0) > 5]", "{z}.contiguous()", "{z}.clone()", "{z}.detach()", "{z}.data", "{z}.flip(0)"),
     *("wide({z})", "wide({z})", "{z}.double()", "{z}.float()", "{z} / 0.7", "{z} * -1.5", "3 * ({z} / 3).tanh()"),
     *("{z} / temperature", "{z} / (1 + noise({z})[..., :1])", "{z} + shift[: {z}.shape[-1]]", "{z} + noise({z})"),
@@ -60,7 +66,7 @@ UPDATES = ["optimizer.step()", "student.weight.data.mul_(0.8)", "hidden.data.zer
 SETUPS = [
     "student.register_forward_pre_hook(lambda _, args: Halved.apply(args[0], {how}))",
     "student.register_forward_hook(lambda _, args, z: 5 * (z / 5).tanh())",
-    "student.register_forward_hook(lambda _, args, z: args[0].requires_grad and args[0].register_hook(see) and None or None)",
+    "student.register_forward_hook(lambda _, args, z: args[0].register_hook(see) and None)",
     "student.register_full_backward_hook(lambda _, inputs, outputs: see(*inputs, *outputs))",
     "student.register_full_backward_pre_hook(lambda _, outputs: (outputs[0] * 2,))",
     "student.weight.register_post_accumulate_grad_hook(lambda weight: teacher.weight.data.mul_(0.9) is None or None)",
@@ -295,6 +301,7 @@ def _names(program, prepare, dtype):
         each.data.copy_(2 * _random(each.shape, 10 + seed) - 1)
     names = vars(readers) | globals() | locals()
     names |= {
+        "checkpoint": checkpoint,
         "student": prepare(student),
         "teacher": prepare(teacher),
         "biases": [each.bias for each in (student, teacher) if program.has_bias],

@@ -41,9 +41,10 @@ def accepted_by_eager(seed):
 
 
 def assert_as_in_eager(program, eager, exact):
-    """Returns whether a head was fused. The bound is four times eager's error, which over so few rows is partly luck."""
+    """Returns whether a head was fused. The bound is four times eager's error, which is partly luck here."""
     ours, heads = program.run(lambda head: defer_logits(head, head=head, memory_budget=program.budget))
-    floor = 0.03 if program.has_autocast else 1e-4 if program.dtype is torch.float32 or "float()" in program.source else 1e-10
+    has_fp32 = program.dtype is torch.float32 or "float()" in program.source
+    floor = 0.03 if program.has_autocast else 1e-4 if has_fp32 else 1e-10
     assert len(ours) == len(eager)
     for place, (actual, expected, right) in enumerate(zip(ours, eager, exact, strict=True)):
         if actual is None or expected is None or not expected.is_floating_point():

@@ -54,14 +54,14 @@ class Call:
             self.is_whole = True
         if piece is not None:
             return piece
-        return viewed(F.linear(*self.operands.operands), view)
+        return viewed(F.linear(self.operands.hidden, self.operands.weight, self.operands.bias), view)
 
     def release(self) -> None:
         """Computes what the program still holds of the logits, if that frees larger operands."""
         # A checkpoint's second run would not do the same, so its calls wait for their backward pass to end.
         if self._backward_passes or (self.saved_tensor_hooks is not None and self._step == self.journal.steps):
             return
-        hidden, weight, _ = self.operands.operands
+        hidden, weight = self.operands.hidden, self.operands.weight
         kept = [each for each in self._memories if each.recipe]
         operand_bytes = hidden.nbytes + (0 if self.journal.is_latest(weight) else weight.nbytes)
         if sum(each.recipe.meta.nbytes for each in kept if each.recipe) < operand_bytes:
@@ -81,7 +81,7 @@ class Call:
 def _piece(head: tasks.Head, view: Tensor) -> Tensor | None:
     """Multiplies only the rows and the classes that a view has. Returns None if it runs from one row into the next."""
     classes = head.shape[-1]
-    first_row, first_class = divmod(view.storage_offset(), classes)
+    first_row, first_class = divmod(int(view.storage_offset()), classes)
     row_strides, class_strides = zip(*(divmod(each, classes) for each in view.stride() or (0,)), strict=True)
     shape = view.shape or (1,)
     width = 1 + sum((size - 1) * stride for size, stride in zip(shape, class_strides, strict=True))

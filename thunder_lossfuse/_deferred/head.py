@@ -46,7 +46,7 @@ class Head:
     def __post_init__(self) -> None:
         self.constants: dict[Hashable, Vector] = {}  # row scales and weights of mixtures, by what they are made from
         self._values: dict[Hashable, Tensor] = {}  # in flat rows
-        self._maxima_and_sums: dict[Hashable, Tensor] = {}  # beside each argmax
+        self._maxima_and_excesses: dict[Hashable, Tensor] = {}  # beside each argmax
         self._shares: dict[int, list[Share]] = {}  # by the backward pass
         self._ready: dict[int, list[Gradients]] = {}
         self._cuts: dict[tuple[int, int], Head] = {}
@@ -65,8 +65,7 @@ class Head:
         if self.adapters:
             head = _with_adapters(head, [(each.operands(), scale) for each, scale in self.adapters])
         if self.classes:
-            names = ("hidden", "weight", "bias", "adapter_hidden", "adapter_weight")
-            head = replace(head, **dict(zip(names, of_classes(head.operands, self.classes), strict=False)))
+            head = head.with_operands(of_classes(head.operands, self.classes))
         return head
 
     def values(self, asked: Sequence[Quantity], rows: Rows, valid: Callable[[], Tensor | None]) -> list[Tensor]:
@@ -124,7 +123,7 @@ class Head:
             if keeps and each.is_reusable:
                 self._values[each.key] = found[each.key]
             if keeps and statistic.name == "argmax":
-                self._maxima_and_sums[each.key] = stats[:, 2 * statistic.p : 2 * statistic.p + 2]
+                self._maxima_and_excesses[each.key] = stats[:, 2 * statistic.p : 2 * statistic.p + 2]
         return found
 
     def _at_label(self, quantity: Quantity) -> Tensor:
@@ -132,7 +131,7 @@ class Head:
         assert quantity.label is not None
         ((rows, label),), head, formula = quantity.label.parts, self.operands(), quantity.formula
         argmax, (row_scale, *_) = quantity.with_name("argmax").key, quantity.row_scales
-        largest, total = rows.of(self._maxima_and_sums[argmax]).unbind(1)
+        largest, excess = rows.of(self._maxima_and_excesses[argmax]).unbind(1)
         raw = logits_at(rows.of(head.hidden.flatten(0, -2)), head.weight, head.bias, label, head.budget)
         if head.adapter_hidden is not None and head.adapter_weight is not None:
             raw += logits_at(rows.of(head.adapter_hidden.flatten(0, -2)), head.adapter_weight, None, label, head.budget)
@@ -140,7 +139,7 @@ class Head:
         logit = logit if row_scale is None else logit * rows.of(row_scale.in_all_rows())
         # It may round otherwise than the GEMM did, which a confident label's tiny loss would not survive.
         logit = largest.where(label == rows.of(self._values[argmax]), logit.clamp(max=largest.nan_to_num(torch.inf)))
-        return logit if formula.name == "logit" else (logit - largest) - total.log()
+        return logit if formula.name == "logit" else (logit - largest) - excess.log1p()
 
     def _readout(self, group: Sequence[Quantity], weights: Sequence[Tensor] = ()) -> Readout:
         head = self.operands()

@@ -1,6 +1,7 @@
 """Catches the matrix product inside a head. The head's own forward runs, whatever its class."""
 
 import math
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -43,7 +44,8 @@ class Interception(TorchFunctionMode):
         self.module, self.journal = module, journal
         self.has_product = False
         self.is_delegated = False  # to a layer inside the module, which has hooks of its own
-        self._input_size, self._classes, self._budget = input.numel(), classes, memory_budget
+        self._input, self._input_size = weakref.ref(input), input.numel()
+        self._classes, self._budget = classes, memory_budget
         self._has_gradients, self._saved_tensor_hooks = torch.is_grad_enabled(), torch_internals.saved_tensor_hooks()
 
     @torch.compiler.disable(reason=GRAPH_BREAK)
@@ -57,7 +59,9 @@ class Interception(TorchFunctionMode):
         return function(*args, **kwargs)
 
     def _is_heads(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-        return hidden.numel() == self._input_size and (self._classes is None or weight.shape[:1] == (self._classes,))
+        fits = hidden.numel() == self._input_size and (self._classes is None or weight.shape[:1] == (self._classes,))
+        # After a KeyboardInterrupt torch runs no hook, so the mode stays until the head's next call.
+        return fits and (hidden is self._input() or torch_internals.is_being_called(self.module))
 
     def _deferred(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         """Returns None if eager must compute the logits."""

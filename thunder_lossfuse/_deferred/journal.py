@@ -63,7 +63,7 @@ class Journal:
 
     def _release_earlier_calls(self) -> None:
         """The latest is spared, since a loop holds its output until the next call returns."""
-        calls, alive = self._history.earlier_calls, []
+        calls, alive = self._history.earlier_calls, list[weakref.ref[Any]]()
         while calls and len(alive) < _REVISITED:
             # The newest first, which is the likeliest to have become due, and then the oldest.
             if (call := (ref := calls.popleft() if alive else calls.pop())()) is not None:

@@ -8,7 +8,7 @@ from torch import nn
 
 from thunder_lossfuse._core.report import Row, table
 from thunder_lossfuse._deferred.hooks import Deferral, deferrals, hooked_modules
-from thunder_lossfuse._ops.arguments import check_budget
+from thunder_lossfuse._ops.arguments import checked_budget
 from thunder_lossfuse._platform import torch_internals
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -31,7 +31,7 @@ def defer_logits(model: _Model, *, head: nn.Module | str | None = None, memory_b
         ValueError: if the head is not found, or the budget is no positive integer.
     """
     _check_model("defer_logits", model)
-    check_budget(memory_budget)
+    memory_budget = checked_budget(memory_budget)
     layers = [module for module, _ in deferrals(model)]
     if head is not None or not layers:
         layers = hooked_modules(_found(model) if head is None else _named(model, head))

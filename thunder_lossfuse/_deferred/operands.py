@@ -44,7 +44,7 @@ class _LastProduct(torch_internals.DispatchMode):
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if operation is torch.ops.aten.linear.default:  # inference mode does not decompose it
-            self.weight, self.bias = (*args[1:], None)[:2]
+            self.weight, self.bias = args[1], args[2] if len(args) == 3 else None
         elif operation in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
             self.weight, self.bias = args[-1].t(), args[0] if len(args) == 3 else None
         return operation(*args, **kwargs or {})

@@ -18,7 +18,7 @@ from thunder_lossfuse._deferred.readers import ClassLoss, Reading, why_no_head
 from thunder_lossfuse._deferred.replay import Replay
 from thunder_lossfuse._deferred.tracked import Tracked
 from thunder_lossfuse._deferred.trees import among, replaced
-from thunder_lossfuse._ops import eligibility
+from thunder_lossfuse._ops import arguments, eligibility
 from thunder_lossfuse._ops.factory import needs_torch
 from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._recognition.layers import why_no_class_loss
@@ -160,7 +160,8 @@ class Operation:
 
     def _label_loss_dtype(self, input: Tensor, target: Tensor, weight: Tensor | None, **options: Any) -> torch.dtype:
         """Eager takes any call that is not plainly valid."""
-        settings = options["ignore_index"], options["reduction"], options.get("label_smoothing", 0.0)
+        given = options["ignore_index"], options["reduction"], options.get("label_smoothing", 0.0)
+        settings = arguments.constants(*given)
         are_stand_ins = [each is not None and each.is_meta for each in (input, target, weight)]
         if are_stand_ins == [True, False, False] and input.ndim > 1 and eligibility.are_ordinary(*settings):
             dtype = eligibility.dtype_if_valid(self._operands[0], target, weight, settings[0])

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from thunder_lossfuse._deferred.trees import among, replaced
+from thunder_lossfuse._platform import torch_internals
 
 # Takes the reason why the values are needed, and None or a meta tensor: a view of them, which is all that is needed.
 Compute = Callable[[str, Tensor | None], Tensor]
-_COPIES = (torch.ops.aten.clone.default, torch.ops.aten._to_copy.default)
 _LARGEST_PIECE = 0.5  # of a memory. For a larger view all is computed, which other views can then share.
 
 
@@ -91,7 +91,7 @@ def _is_pointwise(operation: Any, operands: tuple[Any, Any], result: Tensor) -> 
     given = [*operands[0], *operands[1].values()]
     layouts = {(each.meta.shape, each.meta.stride(), each.meta.storage_offset()) for each in among(Operand, given)}
     are_alike = layouts == {(result.shape, result.stride(), 0)} and not any(each.ndim for each in among(Tensor, given))
-    return are_alike and (torch.Tag.pointwise in operation.tags or operation in _COPIES)
+    return are_alike and torch_internals.is_pointwise(operation)
 
 
 def viewed(values: Tensor, view: Tensor | None) -> Tensor:
