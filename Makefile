@@ -23,10 +23,11 @@ demo: $(call installed,test)
 test: $(call installed,test)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
-# What depends most on the versions of torch, Triton and transformers.
+# What depends most on the versions of torch, Triton, transformers and TRL.
 SHORT := platform thunder/capture thunder/test_explain.py thunder/operators/test_semantics.py \
 	thunder/huggingface/test_loss_only_in_use.py thunder/repairs/test_attention_gradients.py ops/test_functional_linear.py \
-	deferred/test_stand_in.py deferred/test_models.py kernels/test_compilation.py::test_the_heads_binaries
+	deferred/test_stand_in.py deferred/test_models.py kernels/test_compilation.py::test_the_heads_binaries \
+	deferred/test_hooks.py deferred/test_checkpoints.py trl/test_trainers.py::test_sft
 
 test-short:
 	$(MAKE) test ARGS='$(SHORT:%=tests/%) $(ARGS)'

@@ -59,6 +59,13 @@ def policy_gradient(_):
     return {"prompt": texts(1, 3)}, {"reward_funcs": reward}
 
 
+def padded(policy):
+    """The head has more classes than the texts."""
+    policy.resize_token_embeddings(CLASSES + 5, mean_resizing=False)
+    policy.config.unpadded_vocab_size = CLASSES
+    return completions(policy)
+
+
 def with_lora(policy):
     return completions(policy)[0], {"peft_config": peft.LoraConfig(r=2, init_lora_weights=False)}
 
@@ -72,6 +79,7 @@ ratings = with_a_reference(lambda: {"prompt": texts(1, 3), "completion": texts(2
 CASES = {
     "SFT": ("SFT", completions, {}),
     "SFT with LoRA": ("SFT", with_lora, {"gradient_accumulation_steps": 2}),
+    "SFT with a padded head": ("SFT", padded, {}),
     "DPO": ("DPO", preferences, {}),
     "KTO": ("KTO", ratings, {}),
     "GRPO": ("GRPO", policy_gradient, SAMPLING | {"entropy_coef": 0.1}),
@@ -110,9 +118,22 @@ def trained(case, path, device):
     return trainer, logs, [each.detach() - old for each, old in zip(trainer.model.parameters(), before, strict=True)]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("case", CASES)
-def test_a_trainer(case, device, tmp_path):
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+@on_each_device
+def test_sft(device, tmp_path):
+    """It is in the short set, which has the oldest TRL."""
+    assert_trains_alike("SFT", device, tmp_path)
+
+
+@on_each_device
+@pytest.mark.parametrize("case", [each for each in CASES if each != "SFT"])
+def test_another_trainer(case, device, tmp_path):
+    assert_trains_alike(case, device, tmp_path)
+
+
+def assert_trains_alike(case, device, tmp_path):
     if device == "cpu" and torch.cuda.is_available():
         pytest.skip("accelerate keeps one device for a process")
     trainer, expected_logs, expected_updates = trained(case, tmp_path, device)

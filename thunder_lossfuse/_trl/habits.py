@@ -15,6 +15,7 @@ from torch.autograd.function import once_differentiable
 from thunder_lossfuse._chunked import passes
 from thunder_lossfuse._core.tasks import Readout
 from thunder_lossfuse._ops.factory import restore, save
+from thunder_lossfuse._platform import torch_internals
 
 
 @dataclass
@@ -63,9 +64,9 @@ class _Read(torch.autograd.Function):
         # A frozen head prepares the gradient of each token anyway, if one statistic has it.
         ctx.could_sum = count > 0 and (any(wanted[1:]) or (wanted[0] and count > 1))
         ctx.is_sum = ctx.could_sum and ctx.habit.expects_even()
-        values, *for_backward = passes.forward(_as_sum(task, ctx.shares) if ctx.is_sum else task)
+        values, *ctx.from_forward = passes.forward(_as_sum(task, ctx.shares) if ctx.is_sum else task)
         ctx.set_materialize_grads(False)
-        save(ctx, task, *for_backward)
+        save(ctx, task)  # and nothing that depends on the guess, as a checkpoint's second run must save the same
         if count > 1:
             terms = [each * share for each, share in zip(values, ctx.shares, strict=False)]
             return torch.stack(terms).sum(0), *values[count:]
@@ -74,7 +75,9 @@ class _Read(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *upstreams: Tensor | None) -> tuple[Tensor | None, ...]:
-        (task, link, *prepared), shares = restore(ctx), ctx.shares
+        (task,), (link, *prepared), shares = restore(ctx), ctx.from_forward, ctx.shares
+        if not torch_internals.keeps_graph():
+            del ctx.from_forward
         main, *others = upstreams if shares else (None, *upstreams)
         is_alone, nothing = main is not None and all(each is None for each in others), (link.new_ones(()), ())
         if main is not None and ctx.could_sum:

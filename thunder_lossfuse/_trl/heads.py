@@ -1,7 +1,7 @@
 """What TRL's two chunked functions return, from our head. The parameters are theirs."""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -31,6 +31,7 @@ _LOGGED = {
     "mean_logits": (Statistic("log_prob_sum"), Statistic("logsumexp")),
     "is_top1": (Statistic("argmax"),),
 }
+OUTPUTS = (*_LOGGED, "log_sum_sq_probs")  # that TRL may ask for
 _TILE_TOKENS, _TILE_CLASSES = 4096, 32768  # of the logits that TRL holds at once
 
 
@@ -39,6 +40,7 @@ class Unsuited(Exception):
 
 
 def _scaling(scale: float, cap: float | None, temperature: float) -> Scaling:
+    scale, cap, temperature = arguments.constants(scale, cap, temperature)
     scaling = Scaling(scale / temperature) if cap is None else Scaling(scale / cap, cap / temperature)
     if not is_moderate(scaling.scale) or not is_moderate(scaling.cap or 1):
         raise Unsuited("the logits' scale is 0, or far from 1")
@@ -51,6 +53,13 @@ def _check(*operands: Tensor | None) -> None:
         raise Unsuited("DeepSpeed's ZeRO-3 frees the head's weight before the backward pass")
     if not eligibility.runs_in_chunks(*given) or len(given[1]) > MOST_CLASSES_FOR_ARGMAX:
         raise Unsuited("the head's operands are of a subclass, or on a device without our kernels")
+
+
+def _first_classes(count: int, *operands: Any) -> list[Any]:
+    """Cuts a weight and a bias, which are padded beyond the vocabulary."""
+    if not 0 < count <= len(operands[0]):
+        raise Unsuited(f"a head has not the {count} classes that are asked for")
+    return [each if each is None or len(each) == count else each[:count] for each in operands]
 
 
 class Heads:
@@ -67,26 +76,30 @@ class Heads:
         chunk_size: int,
         final_logit_softcapping: float | None,
         logit_scale: float,
-        outputs: tuple[str, ...],
-        support_ids: Tensor | None,
-        score_ids: Tensor | None,
+        outputs: Sequence[str],
+        support_ids: Tensor | None = None,
+        score_ids: Tensor | None = None,
+        vocab_size: int | None = None,
     ) -> tuple[Tensor | None, ...]:
         """Returns the log-probabilities, entropy, log Σp², mean logit, whether the label wins, and the ids' scores."""
         _check(hidden, weight, bias, targets, support_ids, score_ids)
+        if unknown := set(outputs) - {"log_probs", *OUTPUTS}:
+            raise Unsuited(f"patch_trl does not know the output {min(unknown)}")
+        weight, bias = _first_classes(len(weight) if vocab_size is None else vocab_size, weight, bias)
         scaling = _scaling(logit_scale, final_logit_softcapping, temperature)
         logged = [each for name, statistics in _LOGGED.items() if name in outputs for each in statistics]
         ids = arguments.given(support_ids, score_ids)
-        labels = torch.column_stack((targets, *(each.clamp(min=0) for each in ids))) if ids else targets
+        labels = torch.column_stack((targets, *(each.clamp(0, len(weight) - 1) for each in ids))) if ids else targets
         first = Statistic("log_prob", label=0, **{"width": labels.shape[1]} if ids else {"weight": 0})  # type: ignore[arg-type]
 
         def task_of(*operands: Any) -> Readout:
             return Readout(self._head(operands, 2), (first, *logged), torch.float32, scaling, labels=(labels,))
 
-        habit = self._habits[outputs, weight.shape]
+        habit = self._habits[frozenset(outputs), weight.shape]
         log_probs, *values = habits.read(task_of, () if ids else (1.0,), habit, hidden, weight, bias)
         found, scores = dict(zip([each.name for each in logged], values, strict=True)), None
         if ids:
-            log_probs, scores = _among_ids(log_probs, targets, support_ids, score_ids)
+            log_probs, scores = _among_ids(log_probs, targets, support_ids, score_ids, len(weight))
         with torch.no_grad():
             mean = found["log_prob_sum"] / len(weight) + found["logsumexp"] if "mean_logits" in outputs else None
             squares = (
@@ -117,42 +130,60 @@ class Heads:
         student_final_logit_softcapping: float | None,
         teacher_logit_scale: float,
         teacher_final_logit_softcapping: float | None,
+        vocab_size: int | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Returns each token's divergence, and the student's entropy."""
-        student = student_hidden, student_weight, student_bias
-        teacher = [None if each is None else each.detach() for each in (teacher_hidden, teacher_weight, teacher_bias)]
-        _check(*student, teacher_hidden, teacher_weight, teacher_bias)
+        _check(student_hidden, student_weight, student_bias, teacher_hidden, teacher_weight, teacher_bias)
+        classes = len(student_weight) if vocab_size is None else vocab_size
+        student = student_hidden, *_first_classes(classes, student_weight, student_bias)
+        frozen = [None if each is None else each.detach() for each in (teacher_hidden, teacher_weight, teacher_bias)]
+        teacher = frozen[0], *_first_classes(classes, *frozen[1:])
         scaling = _scaling(student_logit_scale, student_final_logit_softcapping, temperature)
         teacher_scaling = _scaling(teacher_logit_scale, teacher_final_logit_softcapping, temperature)
-        statistics, shares, numbers = terms_for(beta)
+        statistics, shares, numbers = terms_for(beta := float(beta))
         constants = tuple(
             student_hidden.new_full(student_hidden.shape[:1], each, dtype=torch.float32) for each in numbers
         )
 
         def task_of(*operands: Any) -> Readout:
-            other = replace(self._head(teacher, 0), budget=None).frozen()
+            other = replace(self._head(teacher, 0, widens_logits=True), budget=None).frozen()
             settings = (*statistics, _ENTROPY), torch.float32, scaling, None, other, teacher_scaling
-            return Readout(self._head(operands, 8), *settings, constants=constants)
+            return Readout(self._head(operands, 8, widens_logits=True), *settings, constants=constants)
 
         divergence, entropy = habits.read(task_of, shares, self._habits[beta, student_weight.shape], *student)
         return divergence, entropy.detach()
 
-    def _head(self, operands: Any, tile_bytes: int) -> Head:
+    def _head(self, operands: Any, tile_bytes: int, widens_logits: bool = False) -> Head:
         """By default it takes the scratch memory that TRL would: a tile of logits, and the gradients in fp32."""
         hidden, weight, _ = operands
         tile = min(len(hidden), _TILE_TOKENS) * _TILE_CLASSES * tile_bytes
         budget = self._budget or tile + 4 * (weight.numel() if weight.requires_grad else hidden.numel())
         dtype = functions().autocast_dtype(hidden.device.type) or hidden.dtype
-        return head_of(operands, dtype, budget, eligibility.uses_kernels(hidden))
+        return head_of(operands, dtype, budget, eligibility.uses_kernels(hidden), widens_logits=widens_logits)
 
 
-def _among_ids(values: Tensor, targets: Tensor, support: Tensor | None, scored: Tensor | None) -> tuple[Tensor, Any]:
+def _among_ids(
+    values: Tensor, targets: Tensor, support: Tensor | None, scored: Tensor | None, classes: int
+) -> tuple[Tensor, Any]:
     """Takes the log-probabilities of the labels and of both ids, which -1 pads. A support renormalises them."""
     counts = [0 if each is None else each.shape[1] for each in (support, scored)]
     at_label, in_support, scores = values.split([1, *counts], 1)
     if support is not None:
-        is_other = (support >= 0) & (support != targets[:, None])
-        # The lowest float, as a support of the label alone would give the gradient of -inf a NaN.
-        others = in_support.masked_fill(~is_other, torch.finfo(values.dtype).min).logsumexp(1, keepdim=True)
-        at_label, scores = F.logsigmoid(at_label - others), scores - torch.logaddexp(at_label, others)
+        ids, order = support.sort(1)
+        is_member = (ids >= 0) & (ids < classes) & (ids.diff(prepend=ids[:, :1] - 1) != 0)  # a repeated id counts once
+        # The lowest float, as an empty support would give the gradient of -inf a NaN.
+        members = in_support.gather(1, order).masked_fill(~is_member, torch.finfo(values.dtype).min)
+        at_label = _within_support(at_label, targets[:, None], members, ids)
+        if scored is not None:
+            largest, place = members.max(1, keepdim=True)
+            likeliest = ids.gather(1, place)
+            # From the likeliest id, whose own score would otherwise cancel if it is confident.
+            shifted = (scores - largest).masked_fill(scored == likeliest, 0.0)
+            scores = shifted + _within_support(largest, likeliest, members, ids)
     return at_label[:, 0].clone(), None if scored is None else scores.masked_fill(scored < 0, 0.0)
+
+
+def _within_support(log_prob: Tensor, chosen: Tensor, members: Tensor, ids: Tensor) -> Tensor:
+    """Renormalises one class of each token from its odds against the others, which keep their digits."""
+    others = members.masked_fill(ids == chosen, torch.finfo(members.dtype).min).logsumexp(1, keepdim=True)
+    return F.logsigmoid(log_prob - others)

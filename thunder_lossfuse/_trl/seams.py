@@ -5,55 +5,133 @@ import inspect
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
+from functools import partial
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from thunder_lossfuse._core.report import Row, table
-from thunder_lossfuse._ops.arguments import check_budget
+from thunder_lossfuse._ops.arguments import checked_budget
+from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._platform.versions import series
+from thunder_lossfuse._trl import comparison
+from thunder_lossfuse._trl.comparison import Results
 from thunder_lossfuse._trl.heads import Heads, Unsuited
 
-_KNOWN = "1.20"
-# The module and the name by which TRL finds each function, and our method for it.
+
+class _Seam(NamedTuple):
+    modules: tuple[str, ...]  # TRL looks the function up in the first that has it
+    name: str
+    method: str  # of `Heads`
+    tiny_calls: Callable[[], list[dict[str, Any]]]
+
+
 _SEAMS = (
-    ("trl.trainer.utils", "_ChunkedLogProbFunction", "log_probs"),
-    ("trl.trainer.distillation_trainer", "ChunkedDivergenceFunction", "divergence"),
+    _Seam(("trl.trainer.utils",), "_ChunkedLogProbFunction", "log_probs", comparison.log_prob_calls),
+    _Seam(
+        ("trl.trainer.distillation_trainer", "trl.kernels.chunked_divergence"),
+        "ChunkedDivergenceFunction",
+        "divergence",
+        comparison.divergence_calls,
+    ),
 )
+_WITHOUT_CPU_PATH = "1.15"  # its functions are Triton kernels alone
+_CPU = torch.device("cpu")
 _replaced: dict[tuple[Any, str], "_Function"] = {}
 
 
 class _Function:
-    """Stands for an autograd function of TRL's, which calls only its `apply`."""
+    """Stands for an autograd function of TRL's, which calls only its `apply`. Raises `Unsuited` if it cannot."""
 
-    def __init__(self, theirs: Any, ours: Callable[..., Any]) -> None:
-        self.theirs, self._ours, self.calls = theirs, ours, Counter[Row]()
-        self._signature = inspect.signature(theirs.forward)
+    def __init__(self, theirs: Any, seam: _Seam, heads: Heads, has_cpu_path: bool) -> None:
+        if not (isinstance(theirs, type) and issubclass(theirs, torch.autograd.Function)):
+            raise Unsuited(f"{seam.name} is missing, as before TRL 1.15, or something else has replaced it")
+        self.theirs: Any = theirs
+        self.calls, self._seam, self._ours = Counter[Row](), seam, getattr(heads, seam.method)
+        self._signature = inspect.signature(partial(theirs.forward, None))
+        self._known = inspect.signature(self._ours).parameters
+        self._check_parameters()
+        # Later releases append results, which are None unless an argument asks for them.
+        self._result_count = 2 if seam.method == "divergence" else 5 + ("score_ids" in self._signature.parameters)
+        self._difference: str | None = None
+        self._has_cpu_path, self._is_compared = has_cpu_path, False
+        # To compare on a GPU now would make a context on the first one in each rank.
+        self._compare_if_possible(_CPU)
+        if self._difference:
+            raise Unsuited(self._difference)
 
     @torch.compiler.disable
     def apply(self, *args: Any) -> Any:
         hidden, source = args[0], self.theirs.__name__
         if not len(hidden):  # no token counts
             return self.theirs.apply(*args)
-        bound = self._signature.bind(None, *args)
-        bound.apply_defaults()
+        self._compare_if_possible(hidden.device)
         try:
-            result = self._ours(*bound.args[1:])
+            if self._difference:
+                raise Unsuited(self._difference)
+            with torch_internals.unseen_by_checkpoints():
+                result = self._run(self._ours, *args)
         except Unsuited as reason:
-            row = Row(self._ours.__name__, source, "-", "TRL", f"fallback: {reason}")
+            row = Row(self._seam.method, source, "-", "TRL", f"fallback: {reason}")
             if not self.calls[row]:
                 warnings.warn(f"thunder_lossfuse: TRL's own head runs, as {reason}", stacklevel=1)
             self.calls[row] += 1
             return self.theirs.apply(*args)
-        self.calls[Row(self._ours.__name__, source, "linear", "Triton" if hidden.is_cuda else "torch")] += 1
+        self.calls[Row(self._seam.method, source, "linear", "Triton" if hidden.is_cuda else "torch")] += 1
         return result
+
+    def _check_parameters(self) -> None:
+        """Each side must have all that the other needs."""
+        for own, others in ((self._known, self._signature.parameters), (self._signature.parameters, self._known)):
+            if missing := [name for name, each in own.items() if each.default is each.empty and name not in others]:
+                raise Unsuited(f"{self._seam.name} has other parameters than patch_trl knows: {', '.join(missing)}")
+
+    def _bound(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return bound.arguments
+
+    def _run(self, ours: Callable[..., Results], /, *args: Any, **kwargs: Any) -> Results:
+        named = self._bound(*args, **kwargs)
+        for name in named.keys() - self._known.keys():
+            given, default = named.pop(name), self._signature.parameters[name].default
+            if given is not default and (isinstance(given, Tensor) or given != default):
+                raise Unsuited(f"patch_trl does not know its argument {name}")
+        results = ours(**named)
+        return (*results, *[None] * (self._result_count - len(results)))[: self._result_count]
+
+    def _compare_if_possible(self, device: torch.device) -> None:
+        """Under DeepSpeed's ZeRO-3 TRL takes no plain tensors, and it gets each call anyway."""
+        if self._is_compared or not (self._has_cpu_path or device.type == "cuda"):
+            return
+        if not importlib.import_module("transformers.integrations").is_deepspeed_zero3_enabled():
+            self._is_compared, self._difference = True, self._compare(device)
+
+    def _compare(self, device: torch.device) -> str | None:
+        """Runs TRL's function on this device, and ours on the CPU, where it compiles nothing."""
+        ours, known = partial(self._run, getattr(Heads(None), self._seam.method)), self._signature.parameters
+        for call in self._seam.tiny_calls():
+            try:
+                expected = comparison.results_and_gradients(self._run_theirs, call, known, device)
+            except Exception as error:  # a changed function may fail in any way
+                return f"{self._seam.name} fails on the arguments that patch_trl knows ({error!r})"
+            self._result_count = len(expected[0])
+            if not all(map(comparison.are_alike, comparison.results_and_gradients(ours, call, known, _CPU), expected)):
+                return f"{self._seam.name} computes something else than patch_trl knows"
+        return None
+
+    def _run_theirs(self, **named: Any) -> Results:
+        return self.theirs.apply(*self._bound(**named).values())
 
 
 def patch_trl(enabled: bool = True, *, memory_budget: int | None = None) -> bool:
     """Makes TRL's SFT, DPO, GRPO, KTO, RLOO and distillation trainers run on the fused head, and says whether they do.
 
-    It applies to all trainers of the process, built before or after. On a TRL that it does not know, it warns and
-    changes nothing.
+    It applies to all trainers of the process, built before or after. It first compares TRL's functions with its own.
+    If they differ, it warns and changes nothing.
 
     Args:
         enabled: False gives TRL its own functions back.
@@ -66,7 +144,7 @@ def patch_trl(enabled: bool = True, *, memory_budget: int | None = None) -> bool
     """
     if type(enabled) is not bool:
         raise TypeError(f"patch_trl applies to all trainers, and takes True or False, not a {type(enabled).__name__}")
-    check_budget(memory_budget)
+    memory_budget = checked_budget(memory_budget)
     while _replaced:
         (module, name), function = _replaced.popitem()
         setattr(module, name, function.theirs)
@@ -76,28 +154,26 @@ def patch_trl(enabled: bool = True, *, memory_budget: int | None = None) -> bool
         version = importlib.import_module("trl").__version__
     except ImportError as error:
         raise ImportError("patch_trl needs TRL. Install thunder-lossfuse with its extra, [trl]") from error
-    heads = Heads(memory_budget)
-    if reason := _why_unknown(version, heads):
-        warnings.warn(f"thunder_lossfuse: TRL's trainers keep their own head, as {reason}", stacklevel=2)
+    heads, found = Heads(memory_budget), dict[tuple[Any, str], _Function]()
+    try:
+        for seam in _SEAMS:
+            module = _home_of(seam)
+            theirs = getattr(module, seam.name, None)
+            found[module, seam.name] = _Function(theirs, seam, heads, series(version) != _WITHOUT_CPU_PATH)
+    except Unsuited as reason:
+        warnings.warn(f"thunder_lossfuse: TRL {version} keeps its own head, as {reason}", stacklevel=2)
         return False
-    for path, name, method in _SEAMS:
-        module = importlib.import_module(path)
-        _replaced[module, name] = _Function(getattr(module, name), getattr(heads, method))
-        setattr(module, name, _replaced[module, name])
+    for (module, name), function in found.items():
+        setattr(module, name, function)
+    _replaced.update(found)
     return True
 
 
-def _why_unknown(version: str, heads: Heads) -> str | None:
-    if series(version) != _KNOWN:
-        return f"patch_trl knows TRL {_KNOWN}, and this is {version}"
-    for path, name, method in _SEAMS:
-        theirs: Any = getattr(importlib.import_module(path), name, None)
-        if not (isinstance(theirs, type) and issubclass(theirs, torch.autograd.Function)):
-            return f"{path}.{name} is missing, or something else has replaced it"
-        if [*inspect.signature(theirs.forward).parameters][1:] != [
-            *inspect.signature(getattr(heads, method)).parameters
-        ]:
-            return f"{path}.{name} has other parameters than in TRL {_KNOWN}"
+def _home_of(seam: _Seam) -> ModuleType | None:
+    for path in seam.modules:
+        with suppress(ImportError):  # an older release lacks the module
+            if hasattr(module := importlib.import_module(path), seam.name):
+                return module
     return None
 
 
