@@ -1,4 +1,4 @@
-"""nvFuser misreads some tensors that are cut to one element in a dimension, so torch makes those cuts."""
+"""nvFuser misreads some cuts to one element, transposes and strided tensors, so it is given none of those."""
 
 import math
 import random
@@ -9,10 +9,16 @@ import torch
 import torch.nn.functional as F
 from thunder.core import prims
 
-from tests.support.helpers import assert_matches_eager, compiled_with_lossfuse, extended, final_traces
+from tests.support.helpers import (
+    assert_matches_eager,
+    compiled_with_lossfuse,
+    extended,
+    final_traces,
+    values_and_gradients,
+)
 from tests.thunder.backends.test_rescue import PointerFuser
 from thunder_lossfuse import lossfuse_ex
-from thunder_lossfuse._thunder.backends import cuts
+from thunder_lossfuse._thunder.backends import cuts, rescue
 from thunder_lossfuse._thunder.traces.sites import walk
 
 on_nvfuser = [pytest.mark.gpu, pytest.mark.nvfuser]
@@ -102,3 +108,62 @@ def test_random_slices_and_reshapes(seed):
     order = draw.sample(range(len(shape)), len(shape)) if draw.random() < 0.3 else range(len(shape))
     x = torch.empty_permuted(shape, [*order], device="cuda").uniform_(0.5, 1.5).requires_grad_(trains)
     assert_matches_eager(compiled_with_lossfuse(fn), fn, x, torch.rand(first, device="cuda") < 0.3)
+
+
+def test_torch_makes_each_transpose(fuser):
+    def fn(x):
+        return (x / x.sum(-1, keepdim=True)).transpose(0, 1).exp()
+
+    compiled = thunder.jit(fn, executors=[lossfuse_ex, fuser])
+    assert_matches_eager(compiled, fn, torch.rand(4, 6, 43, requires_grad=True))
+    regions = [bsym for trace in final_traces(compiled) for bsym in trace.bound_symbols if bsym.sym.is_fusion]
+    fused = {each.sym for region in regions for each in walk(region)}
+    assert prims.sum in fused and prims.transpose not in fused
+
+
+@pytest.mark.gpu
+@pytest.mark.nvfuser
+@pytest.mark.filterwarnings("error:thunder_lossfuse")
+@pytest.mark.parametrize("seed", [seed if seed < 6 else extended(seed) for seed in range(200)])
+def test_random_norms_beside_transposes(seed, monkeypatch):
+    """nvFuser gets about a third of these wrong if it is given the transposes. The comparison with torch is off."""
+    monkeypatch.setattr(rescue, "reduces", lambda region: False)
+    draw = random.Random(seed)
+    rows, tokens, width, heads = map(draw.choice, ([1, 2, 4], [8, 16, 24], [16, 32, 64, 128], [1, 2]))
+    is_norm, rotates, trains, turns_angles = (draw.random() < each for each in (0.7, 0.3, 0.25, 0.3))
+
+    def head(x, weight, cos):
+        x = x.view(rows, tokens, -1, width)
+        x = x * (torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) if is_norm else 1 / x.exp().sum(-1, keepdim=True))
+        x = (weight * x).transpose(1, 2)
+        return (x + torch.cat((-x[..., width // 2 :], x[..., : width // 2]), -1) if rotates else x) * cos.unsqueeze(1)
+
+    def fn(q, k, weight, angles):
+        cos = angles.transpose(1, 2).cos() if turns_angles else angles
+        return head(q, weight, cos), head(k, weight, cos)
+
+    with torch.device("cuda"):
+        q, k = (torch.randn(rows, tokens, count * width, requires_grad=trains) for count in (2 * heads, heads))
+        angles = torch.randn(1, width, tokens)
+        args = q, k, torch.randn(width), angles if turns_angles else angles.transpose(1, 2)
+        upstreams = [torch.randn_like(each) if trains else None for each in fn(*args)]
+    found = [values_and_gradients(each, args, upstreams=upstreams) for each in (compiled_with_lossfuse(fn), fn)]
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+class MisreadingFuser(PointerFuser):
+    def run(self, fusion, args):
+        assert all(1 in each.stride() for each in args)
+        return super().run(fusion, args)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=on_nvfuser)])
+@pytest.mark.parametrize(("start", "end", "widths"), [(1, None, (0, 1)), (1, -1, (0, 2)), (2, None, (1, 1))])
+def test_a_pad_of_a_slice_of_a_strided_tensor(device, start, end, widths):
+    def fn(x):
+        return F.pad(x[..., start:end], widths) * 3
+
+    fuser = MisreadingFuser(None) if device == "cpu" else thunder.get_executor("nvfuser")
+    compiled, x = thunder.jit(fn, executors=[lossfuse_ex, fuser]), torch.randn(4, 24, device=device)[:, 1::2]
+    torch.testing.assert_close(compiled(x), fn(x))
+    assert fused_cuts(compiled)

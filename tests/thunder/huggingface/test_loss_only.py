@@ -279,7 +279,8 @@ class Attention(torch.nn.Linear):
     def forward(self, value, mask, labels):
         logits = torch.nn.functional.linear(labels, self.weight)
         attended = torch.nn.functional.scaled_dot_product_attention(logits, logits, value, mask, dropout_p=0.5)
-        return Output(loss=(attended * labels).float().sum())
+        merged, factors = (each.transpose(1, 2).flatten(2) for each in (attended, labels))
+        return Output(loss=(merged * factors).float().sum())
 
 
 @pytest.mark.parametrize("device", DEVICES)

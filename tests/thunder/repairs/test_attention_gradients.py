@@ -3,6 +3,7 @@
 import json
 import re
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,11 +11,16 @@ import thunder
 import torch
 import torch.nn.functional as F
 from thunder.dynamo import thunderfx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from tests.support.helpers import extended
 from tests.thunder.huggingface.test_loss_only import DEVICES, MODELS, Output, batch, is_fused, loss_and_gradient, on
 from thunder_lossfuse import explain, loss_only, lossfuse_ex
+from thunder_lossfuse._thunder import internals
+from thunder_lossfuse._thunder.repairs.attention import attention
 from thunder_lossfuse._thunder.report import COMPILED_ATTRIBUTE
 
 # Of a result with the dimensions batch, head, token and feature.
@@ -103,3 +109,44 @@ def test_a_model_without_nvfuser(device, run):
     others = [each for each in thunder.get_default_executors() if each.name != "nvfuser"]
     assert_as_in_eager(wrapper := loss_only(model, executors=[lossfuse_ex, *others]), model, inputs, autocast)
     assert is_fused(wrapper)
+
+
+def _returned_from_a_checkpoint(attend, *operands):
+    return MERGES["batch first"](checkpoint(attend, *operands, use_reentrant=False))
+
+
+UNKNOWN_ORDERS = {
+    "a checkpoint returns the result": _returned_from_a_checkpoint,
+    "a gate comes first": lambda attend, *operands: MERGES["tokens first"](attend(*operands) * 2),
+    "two readers": lambda attend, *operands: MERGES["batch first"](result := attend(*operands)) + result.sum(),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", UNKNOWN_ORDERS)
+def test_cudnn_gets_no_call_whose_order_is_unknown(device, name):
+    def fn(*operands):
+        merged = UNKNOWN_ORDERS[name](partial(F.scaled_dot_product_attention, enable_gqa=True), *operands)
+        return (merged * factors.view(merged.shape)).sum()
+
+    class Choices(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            if re.fullmatch("_scaled_dot_product.*(?<!_backward)", operation.overloadpacket.__name__):
+                may_take_cudnn.append(torch.backends.cuda.cudnn_sdp_enabled())
+            return operation(*args, **kwargs or {})
+
+    operands = [torch.randn(2, 2, 16, 32, device=device, dtype=torch.bfloat16, requires_grad=True) for _ in range(3)]
+    factors = torch.randn(2 * 16 * 64, device=device, dtype=torch.bfloat16)
+    torch.autograd.grad(fn(*operands), operands)  # leaves a plan, unless an earlier test has left another
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = torch.autograd.grad(fn(*operands), operands)
+    compiled = thunderfx(fn, executors=[lossfuse_ex, *thunder.get_default_executors()])
+    for ours, theirs in zip(torch.autograd.grad(compiled(*operands), operands), expected, strict=True):
+        assert (ours - theirs).float().norm() <= 0.02 * theirs.float().norm()
+    (part,) = internals.parts_for_inductor(internals.thunderfx_backend(compiled).subgraph_infos[0].split_graph_module)
+    graphs = [each.graph for each in part.graph_module.modules()]
+    assert [node.args[0] for graph in graphs for node in graph.nodes if node.target is attention] == [None]
+    may_take_cudnn = []
+    with Choices():
+        attention(None, *operands), attention((0, 2, 1, 3), *operands)
+    assert may_take_cudnn == [False, True]

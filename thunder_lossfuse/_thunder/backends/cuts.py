@@ -1,10 +1,12 @@
-"""Keeps from nvFuser each operation that cuts a dimension down to one element.
+"""Keeps from nvFuser the views on which it gives wrong results without an error. torch makes them instead.
 
-Once such a cut is reshaped, nvFuser may read consecutive elements in place of every n-th, without an error. torch
-makes a view instead, whose strides nvFuser follows.
+Once a cut to one element is reshaped, nvFuser may read consecutive elements in place of every n-th. And it miscompiles
+some reductions whose region also transposes, as Qwen3's norm of queries and keys before the rotary product. It follows
+the strides of such a view if that is an operand.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from thunder.core import prims
 from thunder.core.proxies import TensorProxy
@@ -34,5 +36,10 @@ def _crops_to_one(a: TensorProxy, padding_value: object, padding_config: Sequenc
 
 
 def keep_from(nvfuser: FusionExecutor) -> None:
-    for symbol, refuses in ((prims.slice_prim, _slices_to_one), (prims.pad, _crops_to_one)):
+    refusals: dict[Any, Callable[..., bool]] = {
+        prims.slice_prim: _slices_to_one,
+        prims.pad: _crops_to_one,
+        prims.transpose: lambda *_, **__: True,
+    }
+    for symbol, refuses in refusals.items():
         patches.add_refusal(nvfuser, symbol, refuses, lambda: registry in active_executors())

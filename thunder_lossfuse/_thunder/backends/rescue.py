@@ -36,8 +36,6 @@ def with_rescue(bsym: BoundSymbol) -> BoundSymbol:
     """Any operation but a region of nvFuser is returned as it is."""
     if not bsym.sym.is_fusion or getattr(bsym.sym.executor, "name", None) != NVFUSER:
         return bsym
-    if any(each.sym in _NOT_REPEATABLE for each in walk(bsym)):
-        return bsym
     return internals.with_wrapped_call(bsym, partial(_Rescued, bsym))
 
 
@@ -46,9 +44,11 @@ class _Rescued:
         self._region, self._fused = region, fused
         self._in_torch: Callable[..., Any] | None = None
         self._sites = [site for site in sites_within(region) if not site.fallback]
+        self._pads = any(each.sym is prims.pad for each in walk(region))
+        self._is_repeatable = not any(each.sym in _NOT_REPEATABLE for each in walk(region))
         # torch would take several copies of a loss's logits. The soak tries those regions in each layout.
-        self._comparison = Comparison(region) if not self._sites and reduces(region) else None
-        if self._sites and _would_crash(region):
+        self._comparison = Comparison(region) if self._is_repeatable and not self._sites and reduces(region) else None
+        if self._is_repeatable and self._sites and _would_crash(region):
             self._give_up_fusing()
 
     def __getattr__(self, name: str) -> Any:
@@ -59,11 +59,13 @@ class _Rescued:
         for each in args:
             if not getattr(each, "has_data", True):
                 each.data_ptr()  # the logits of `defer_logits` are computed when Python asks for this, but not C++
+        if self._pads:
+            args = tuple(map(_with_a_unit_stride, args))
         if self._in_torch is None:
             try:
                 results = self._fused(*args)
             except RuntimeError as error:
-                if not _is_nvfusers_own(str(error)):
+                if not (self._is_repeatable and _is_nvfusers_own(str(error))):
                     raise
             else:
                 if self._comparison is None or not self._comparison.refutes(args, results):
@@ -80,6 +82,13 @@ class _Rescued:
         if not self._sites:
             warnings.warn("thunder_lossfuse: nvFuser fails on a region without a loss, so torch runs it", stacklevel=1)
         self._in_torch = region_in_torch(self._region)
+
+
+def _with_a_unit_stride(operand: Any) -> Any:
+    """nvFuser reads the wrong elements when it pads a slice of a tensor that has gaps between all its elements."""
+    if not isinstance(operand, Tensor) or operand.is_contiguous():
+        return operand
+    return operand.contiguous() if min(_steps(operand.shape, operand.stride()), default=1) > 1 else operand
 
 
 def _would_crash(region: BoundSymbol) -> bool:
@@ -119,8 +128,8 @@ def region_in_torch(region: BoundSymbol) -> Callable[..., Any]:
 class Comparison:
     """Compares a region with torch, once for each layout of its operands.
 
-    Beside a transposed tensor, nvFuser miscompiles some reductions without an error, as Qwen3's norm of queries and
-    keys before the rotary product. No rule on the trace is known that tells which.
+    `cuts` keeps nvFuser from the transposes that are known to spoil a reduction. Their cause inside nvFuser is not
+    known, so a reduction beside a transposed operand is still checked.
     """
 
     def __init__(self, region: BoundSymbol) -> None:
@@ -147,8 +156,13 @@ class Comparison:
         return differs
 
 
+def _steps(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """The strides that lead to another element."""
+    return [stride for size, stride in zip(shape, strides, strict=True) if size > 1 and stride]
+
+
 def _is_transposed(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    steps = [stride for size, stride in zip(shape, strides, strict=True) if size > 1 and stride]
+    steps = _steps(shape, strides)
     return steps != sorted(steps, reverse=True)
 
 

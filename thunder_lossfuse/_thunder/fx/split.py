@@ -16,7 +16,7 @@ from thunder_lossfuse._thunder import internals, patches
 from thunder_lossfuse._thunder.fx.check import call_in_checkpoint, is_for_thunder
 from thunder_lossfuse._thunder.fx.nodes import callee_of, example_of, trains_dtensors
 from thunder_lossfuse._thunder.fx.spellings import respell
-from thunder_lossfuse._thunder.repairs.attention import order_of, with_gradient_in
+from thunder_lossfuse._thunder.repairs.attention import attention, order_of
 from thunder_lossfuse._thunder.repairs.memory import UnsupportedWriteError
 from thunder_lossfuse._thunder.traces.environment import names_among
 from thunder_lossfuse._thunder.traces.registry import registry
@@ -35,14 +35,14 @@ def _split(stock: Callable[..., Any], module: torch.fx.GraphModule, jit: Any, op
     is_listed = registry.name in names_among(options.get("executors") or ())
     if is_listed:
         respell(module.graph)
-        _note_attention_orders(module.graph)
+        _note_attention_orders(module)
         _hide_conversions(module.graph)
     with patches.splitter_check(is_for_thunder):
         whole, info = stock(module, jit, options, **rest)
     if is_listed:
         for part in internals.parts_for_inductor(whole):
             # Inductor would get symbolic sizes, at which it cannot differentiate a DTensor's view.
-            if _order_attention_gradients(part.graph_module) or trains_dtensors(part.graph):
+            if _repair_attention(part.graph_module) or trains_dtensors(part.graph):
                 internals.leave_uncompiled(part)
         _keep_eager_in_reserve(whole, info)
     return whole, info
@@ -62,9 +62,9 @@ def _renamed(conversion: Callable[..., Any]) -> Callable[..., Any]:
     return convert
 
 
-def _note_attention_orders(graph: torch.fx.Graph) -> None:
+def _note_attention_orders(module: torch.fx.GraphModule) -> None:
     """The split parts a call from the operation that reads its result, but copies its `meta`."""
-    for node in _trained_attention(graph):
+    for node in (node for graph in _graphs_in(module) for node in _trained_attention(graph.graph)):
         user, *others = [*node.users] or [node]
         name = getattr(callee_of(user), "__name__", "")
         if name in PERMUTATIONS and user.args[:1] == (node,) and not others:
@@ -72,18 +72,27 @@ def _note_attention_orders(graph: torch.fx.Graph) -> None:
             node.meta[_ORDER] = order_of(recognize(name, example_of(user), args, user.kwargs))
 
 
-def _order_attention_gradients(part: torch.fx.GraphModule) -> bool:
-    """Says whether the part trains through attention. Inductor would store that upstream gradient in another order."""
-    calls = _trained_attention(part.graph)
-    for node in calls:
-        with part.graph.inserting_after(node):
-            part.graph.call_function(with_gradient_in, (node.meta.get(_ORDER), node))
-        part.recompile()
-    return bool(calls)
+def _repair_attention(part: torch.fx.GraphModule) -> bool:
+    """Says whether the part must run in eager, as Inductor would store an upstream gradient in another order.
+
+    Inside a checkpoint it keeps eager's order, if the checkpoint also permutes the result.
+    """
+    needs_eager = bool(_trained_attention(part.graph))
+    for module in _graphs_in(part):
+        for node in _trained_attention(module.graph):
+            if module is part or node.meta.get(_ORDER) is None:
+                node.target, node.args = attention, (node.meta.get(_ORDER), *node.args)
+                module.recompile()
+    return needs_eager
+
+
+def _graphs_in(module: torch.fx.GraphModule) -> list[torch.fx.GraphModule]:
+    """Its own, and those of its checkpoints."""
+    return [each for each in module.modules() if isinstance(each, torch.fx.GraphModule)]
 
 
 def _trained_attention(graph: torch.fx.Graph) -> list[torch.fx.Node]:
-    calls = graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
+    calls = (node for node in graph.nodes if node.target is F.scaled_dot_product_attention)
     return [node for node in calls if example_of(node).requires_grad]
 
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import thunder.torch as ltorch
 import torch
-import torch.nn.functional as F
 from thunder.core.compile_data import using_symbolic_values
 from thunder.core.proxies import ProxyTag, TensorProxy
 from thunder.core.symbol import BoundSymbol
@@ -19,7 +18,7 @@ from thunder.core.trace import TraceCtx, from_trace
 from thunder_lossfuse._core.tensors import torch_dtype
 from thunder_lossfuse._thunder import internals
 from thunder_lossfuse._thunder.backends import eager_call
-from thunder_lossfuse._thunder.repairs.attention import order_of, with_gradient_in
+from thunder_lossfuse._thunder.repairs.attention import attention, order_of
 from thunder_lossfuse._thunder.traces.dataflow import tensor_inputs, tensor_outputs
 from thunder_lossfuse._thunder.traces.edits import in_place_of, recorded, with_operations
 from thunder_lossfuse._thunder.traces.environment import active_executors
@@ -68,4 +67,4 @@ def _in_torch(bsym: BoundSymbol, order: tuple[int, ...] | None, scratch: TraceCt
 def _attention(order: tuple[int, ...] | None, *tensors: torch.Tensor, **options: Any) -> torch.Tensor:
     # nvFuser may store a tensor in another order than eager, for which torch has no fast kernel.
     operands: list[Any] = [each if each.stride(-1) == 1 else each.contiguous() for each in tensors]
-    return with_gradient_in(order, F.scaled_dot_product_attention(*operands, **options))
+    return attention(order, *operands, **options)
