@@ -3,7 +3,7 @@
 from typing import Any
 
 from benchmarks import stored
-from benchmarks.features import FEATURES, TRAINERS
+from benchmarks.features import DISTILLATIONS, FEATURES, TRAINERS
 from benchmarks.stored import Results, table, three_digits
 
 _FRONT_ENDS = ("thunder.jit", "functional", "defer_logits")
@@ -13,7 +13,7 @@ def _time_and_memory(result: dict[str, Any]) -> str:
     return f"{three_digits(result['wall_ms'])} / {result['peak_mib']:.0f}"
 
 
-def _trainers(results: Results, names: tuple[str, ...] = tuple(TRAINERS)) -> str:
+def _trainers(results: Results, names: tuple[str, ...] = (*TRAINERS, *DISTILLATIONS)) -> str:
     rows = []
     for name in names:
         theirs, ours = results[name, "TRL"], results[name, "patch_trl"]
@@ -50,7 +50,7 @@ def tables() -> dict[str, str]:
     results = stored.results("features")
     return {
         "trl": _trainers(results),
-        "trl_headline": _trainers(results, ("SFT", "GRPO, RLOO", "DPO")),
+        "trl_headline": _trainers(results, ("SFT", "GRPO, RLOO", "DPO", "distillation, KL")),
         "features": _features(results),
         "jensen_shannon": _jensen_shannon(results),
     }

@@ -169,8 +169,8 @@ def _flat(function: Function) -> Function:
     )
 
 
-def trl_divergence(function: Any) -> Function:
-    return _flat(lambda h, w, _, *teacher: function.apply(h, w, None, *teacher, None, BETA, TEMPERATURE)[0].mean())
+def trl_divergence(function: Any, beta: float = BETA) -> Function:
+    return _flat(lambda h, w, _, *teacher: function.apply(h, w, None, *teacher, None, beta, TEMPERATURE)[0].mean())
 
 
 def jensen_shannon_peers() -> dict[str, Function]:
@@ -220,3 +220,4 @@ TRAINERS = {
     "SFT, frozen head": Trainer(("entropy", "is_top1"), is_mean=True, is_frozen=True),
     "GRPO, frozen head": Trainer(("entropy",), is_frozen=True),
 }
+DISTILLATIONS = {"distillation, KL": 0.0, "distillation, reverse KL": 1.0}  # with their β

@@ -14,8 +14,9 @@ import transformers
 
 from benchmarks import measure, models
 from thunder_lossfuse import defer_logits, explain
+from thunder_lossfuse._deferred import operands
 
-CONTENDERS = ("eager", "torch.compile", "Liger", "defer_logits", "no head")
+CONTENDERS = ("eager", "torch.compile", "Liger", "defer_logits", "no copy", "no head")
 STEPS_A_TURN = 6
 
 
@@ -62,6 +63,12 @@ def _without_head(model: Any) -> Any:
     return model
 
 
+def _without_copy(model: Any) -> Any:
+    """What late reads cost. Logits that were read after the optimizer's step would be wrong here."""
+    operands.snapshot = lambda weight, cast: cast.detach()
+    return defer_logits(model)
+
+
 def _built(loop: Loop, contender: str) -> Any:
     if contender == "Liger":
         import liger_kernel.transformers
@@ -73,6 +80,7 @@ def _built(loop: Loop, contender: str) -> Any:
     changes = {
         "torch.compile": partial(torch.compile, dynamic=True),
         "defer_logits": defer_logits,
+        "no copy": _without_copy,
         "no head": _without_head,
     }
     return changes[contender](model) if contender in changes else model

@@ -10,7 +10,7 @@ def _headline(results: Results) -> str:
         return f"{three_digits(result['wall_ms'])} / {result['peak_gib']:.1f}" if result else "-"
 
     models = dict.fromkeys(model for model, _ in results)
-    names = [each for each in dict.fromkeys(name for _, name in results) if each != "no head"]
+    names = [each for each in dict.fromkeys(name for _, name in results) if each not in ("no copy", "no head")]
     return table([[model, *(cell(model, each) for each in names)] for model in models], ["model", *names])
 
 

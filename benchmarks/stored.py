@@ -15,7 +15,8 @@ Results = dict[tuple[str, str], dict[str, Any]]  # by workload and contender
 
 def results(suite: str) -> Results:
     found: Results = {}
-    for each in json.loads((FOLDER / f"{suite}.json").read_text())["benchmarks"]:
+    path = FOLDER / f"{suite}.json"
+    for each in json.loads(path.read_text())["benchmarks"] if path.exists() else ():
         group, figures = each["group"], each["extra_info"]
         if "contender" in figures:
             found[group, figures["contender"]] = figures | {"wall_ms": 1000 * each["stats"]["median"]}
@@ -44,7 +45,7 @@ def machine() -> str:
 
 
 def table(rows: Sequence[Sequence[str]], headers: Sequence[str]) -> str:
-    return tabulate(rows, headers, tablefmt="github", disable_numparse=True)
+    return tabulate(rows, headers, tablefmt="github", disable_numparse=True) if rows else "No results are stored."
 
 
 def three_digits(value: float) -> str:

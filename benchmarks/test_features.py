@@ -9,7 +9,15 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks import measure
-from benchmarks.features import FEATURES, JENSEN_SHANNON, SEQUENCES, TRAINERS, jensen_shannon_peers, trl_divergence
+from benchmarks.features import (
+    DISTILLATIONS,
+    FEATURES,
+    JENSEN_SHANNON,
+    SEQUENCES,
+    TRAINERS,
+    jensen_shannon_peers,
+    trl_divergence,
+)
 from thunder_lossfuse import defer_logits, explain, lossfuse_ex, patch_trl
 
 pytestmark = pytest.mark.gpu
@@ -104,6 +112,21 @@ def test_trainers_head(benchmark, patched, name):
     )
     upstream = None if trainer.is_mean else torch.randn(inputs[2].shape, device="cuda")
     steps = {key: measure.Step(trainer.step(each), inputs, [upstream]) for key, each in functions.items()}
+    _record_beside_trl(benchmark, name, steps)
+
+
+@pytest.mark.parametrize("name", DISTILLATIONS)
+def test_distillation_head(benchmark, patched, name):
+    inputs, beta = JENSEN_SHANNON.inputs(), DISTILLATIONS[name]
+    functions = {
+        "TRL": import_module("trl.kernels.chunked_divergence").ChunkedDivergenceFunction,
+        "patch_trl": patched[1],
+    }
+    steps = {key: measure.Step(trl_divergence(each, beta), inputs, [None]) for key, each in functions.items()}
+    _record_beside_trl(benchmark, name, steps)
+
+
+def _record_beside_trl(benchmark, name, steps):
     steps["patch_trl"]()
     theirs, ours = (step() for step in steps.values())
     assert all(

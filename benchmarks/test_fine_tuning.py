@@ -1,5 +1,6 @@
 """`defer_logits` in a fine-tuning loop, and the host time that its stand-in adds."""
 
+import random
 import statistics
 
 import pytest
@@ -11,7 +12,7 @@ from thunder_lossfuse import defer_logits, explain, functional
 
 pytestmark = pytest.mark.gpu
 
-TURNS = 3
+TURNS = 5
 
 
 def test_host_time(benchmark):
@@ -58,13 +59,13 @@ def workers():
 @pytest.mark.parametrize("loop", fine_tuning.LOOPS, ids=lambda loop: loop.name)
 def test_loop(benchmark, workers, loop):
     def take_turns():
-        for name, connection in chosen.items():
-            turns[name].append(_asked(connection))
+        for name in draw.sample(list(chosen), len(chosen)):
+            turns[name].append(_asked(chosen[name]))
 
     connections, compiled = workers
     chosen = {name: connections[loop.name, name] for name in loop.contenders}
     figures = {name: compiled.get((loop.name, name)) or _asked(each) for name, each in chosen.items()}
-    turns = {name: [] for name in chosen}
+    turns, draw = {name: [] for name in chosen}, random.Random(0)
     benchmark.group = loop.name
     benchmark.pedantic(take_turns, rounds=TURNS)
     for name, connection in chosen.items():
