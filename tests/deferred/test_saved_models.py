@@ -21,7 +21,8 @@ def test_it_gives_the_loss_that_it_gave_then(saved):
     torch.testing.assert_close(loss := F.cross_entropy(model(tokens), tokens), saved["loss"])
     ours = torch.autograd.grad(loss, list(model.parameters()))
     assert is_fused(model)
-    assert type(logits := restore_logits(model)(tokens)) is torch.Tensor
+    logits = restore_logits(model)(tokens)
+    assert type(logits) is torch.Tensor
     torch.testing.assert_close(ours, torch.autograd.grad(F.cross_entropy(logits, tokens), list(model.parameters())))
 
 
