@@ -8,9 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.modules import module as modules
 
-from tests.soak.deferred_programs import Halved
 from tests.support import readers
-from tests.support.deferred import Layer, NanoGpt, check, deferred_layer, gradients, is_fused, tokens, twins
+from tests.support.deferred import Halved, Layer, NanoGpt, check, deferred_layer, gradients, is_fused, tokens, twins
 from tests.support.heads import flat_loss, head_inputs
 from thunder_lossfuse import defer_logits, explain
 from thunder_lossfuse._platform import torch_internals

@@ -16,23 +16,13 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 from tests.support import readers
-from tests.support.deferred import Layer, check, deferred_layer, is_fused, on_head
+from tests.support.deferred import Halved, Layer, check, deferred_layer, is_fused, on_head
 from tests.support.heads import flat_loss, head_inputs
 from tests.support.helpers import as_list
 from tests.support.readers import at
 from thunder_lossfuse import explain
 
 pytestmark = [pytest.mark.usefixtures("eager_device"), pytest.mark.filterwarnings("ignore:thunder_lossfuse")]
-
-
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, logits, how):
-        return how(logits)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return -gradient, None
 
 
 class Picked(torch.autograd.Function):
@@ -160,8 +150,8 @@ WHOLE = {
     "a new shape in place": (_reshaped_in_place, "transpose reads them"),
     "out": (_into, "mul reads them"),
     "a custom function": (lambda z, y: Picked.apply(z[:, 1:] / 2), "div reads them"),
-    "one that returns its input": (lambda z, y: flat_loss(Reversed.apply(z, lambda x: x), y), "stands between"),
-    "one that clones": (lambda z, y: flat_loss(Reversed.apply(z, torch.clone), y), "a custom autograd function"),
+    "one that returns its input": (lambda z, y: flat_loss(Halved.apply(z, lambda x: x), y), "stands between"),
+    "one that clones": (lambda z, y: flat_loss(Halved.apply(z, torch.clone), y), "a custom autograd function"),
     "a checkpoint": (lambda z, y: checkpoint(flat_loss, z, y, use_reentrant=False), "read in a checkpoint"),
     "a hook": (_hooked, "asks for their gradient"),
     "a hook after the loss": (_hooked_after_the_loss, "asks for their gradient"),

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from tests.support import readers
+from tests.support.deferred import Halved
 
 CLASSES, WIDTH = 23, 8
 
@@ -208,16 +209,6 @@ def _indented(lines):
     return [textwrap.indent(each, "    ") for each in lines]
 
 
-class Halved(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, tensor, how):
-        return how(tensor)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient / 2, None
-
-
 def _random(shape, seed):
     """The same values in each run and dtype, also in a checkpoint's second run."""
     return torch.rand(shape, generator=torch.Generator("cpu").manual_seed(seed), device="cpu")
@@ -302,6 +293,7 @@ def _names(program, prepare, dtype):
     names = vars(readers) | globals() | locals()
     names |= {
         "checkpoint": checkpoint,
+        "Halved": Halved,
         "student": prepare(student),
         "teacher": prepare(teacher),
         "biases": [each.bias for each in (student, teacher) if program.has_bias],

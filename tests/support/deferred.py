@@ -20,6 +20,16 @@ class Layer(nn.Module):
         return F.linear(hidden, weight, bias)
 
 
+class Halved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, tensor, how):
+        return how(tensor)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / 2, None
+
+
 def deferred_layer(**options):
     return defer_logits(layer := Layer(), head=layer, **options)
 
