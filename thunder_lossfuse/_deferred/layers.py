@@ -26,7 +26,9 @@ def stand_in(kind: type[Tracked], call: Call, hidden: Tensor, weight: Tensor, bi
     make = partial(kind.of, Memory(call.logits, meta, operands.device), meta)
     if call.trains:
         call.add_backward(differentiate := partial(_differentiate, head, hidden, weight))
-    result = Deferred.apply(make, differentiate, hidden, weight, bias) if call.trains else make()
+        result = Deferred.apply(make, differentiate, hidden, weight, bias)
+    else:
+        result = make()
     product = Known(result.described(), not call.trains)
     # The table reads nothing of the hidden states, so the product stands for them.
     factors = product, Known(operands.weight)

@@ -49,9 +49,7 @@ class Recipe(NamedTuple):
         is_wanted_whole = memory is not None and memory.recipe is self
         if view is not None and not is_wanted_whole and view.numel() <= _LARGEST_PIECE * self.meta.numel():
             return self.compute(reason, view)
-        value, meta = self.compute(reason, None), self.meta
-        if value.stride() != meta.stride() or value.storage_offset():  # the views count on these
-            value = value.new_empty_strided(meta.shape, meta.stride()).copy_(value)
+        value = _laid_out_as(self.meta, self.compute(reason, None))
         if memory and is_wanted_whole:
             memory.value, memory.recipe = value, None
         return viewed(value, view)
@@ -73,9 +71,7 @@ def run(operation: Any, operands: tuple[Any, Any], result: Tensor, reason: str, 
         operands, view = replaced(Operand, lambda each: each._replace(meta=view), *operands), None
     args, kwargs = replaced(Operand, lambda each: each.value(reason), *operands)
     value = operation(*args, **kwargs)
-    if view is not None and value.stride() != result.stride():
-        value = value.new_empty_strided(result.shape, result.stride()).copy_(value)
-    return viewed(value, view)
+    return value if view is None else viewed(_laid_out_as(result, value), view)
 
 
 def run_in_place(operation: Any, operands: tuple[Any, Any], reason: str, view: Tensor | None) -> Tensor:
@@ -92,6 +88,13 @@ def _is_pointwise(operation: Any, operands: tuple[Any, Any], result: Tensor) -> 
     layouts = {(each.meta.shape, each.meta.stride(), each.meta.storage_offset()) for each in among(Operand, given)}
     are_alike = layouts == {(result.shape, result.stride(), 0)} and not any(each.ndim for each in among(Tensor, given))
     return are_alike and torch_internals.is_pointwise(operation)
+
+
+def _laid_out_as(meta: Tensor, value: Tensor) -> Tensor:
+    """The views of a memory count on its strides, and on an offset of 0."""
+    if value.stride() == meta.stride() and not value.storage_offset():
+        return value
+    return value.new_empty_strided(meta.shape, meta.stride()).copy_(value)
 
 
 def viewed(values: Tensor, view: Tensor | None) -> Tensor:
