@@ -7,7 +7,7 @@ from typing import Any
 from benchmarks import stored
 from benchmarks.heads import HEADS
 from benchmarks.stored import Results, table, three_digits
-from thunder_lossfuse._chunked.choice import WIDEST_IN_GEMM
+from thunder_lossfuse._planner.hardware import BY_CAPABILITY
 
 OURS, LEAN = "lossfuse", "lossfuse, at Liger's peak"
 PEERS = ("eager", "torch.compile", "Thunder", "Liger", "Liger, large chunks", "cut-cross-entropy", "TRL")
@@ -70,7 +70,7 @@ def _paths(results: Results) -> str:
     for group in dict.fromkeys(group for group, _ in results):
         kind, sizes = group.split(", ")
         tokens, width, _ = map(int, sizes.split(" × "))
-        column = f"N = {tokens}" if width <= WIDEST_IN_GEMM[9, 0] else f"H = {width}"
+        column = f"N = {tokens}" if width <= BY_CAPABILITY[9, 0].widest_in_gemm else f"H = {width}"
         ratios[kind][column].append(results[group, "in the GEMM"]["wall_ms"] / results[group, "cuBLAS"]["wall_ms"])
     columns = sorted(ratios["mean"], key=lambda column: column.startswith("H"))
     rows = [

@@ -1,4 +1,4 @@
-"""The softmax inside the GEMM against a pass after cuBLAS, over N, H and V. It finds the limits in `choice`."""
+"""The softmax inside the GEMM against a pass after cuBLAS, over N, H and V. It finds the limits in `hardware`."""
 
 import itertools
 from functools import partial
@@ -10,8 +10,8 @@ import torch
 from benchmarks import measure
 from benchmarks.heads import Head
 from thunder_lossfuse import functional
-from thunder_lossfuse._chunked import choice
-from thunder_lossfuse._chunked.sweeps import Sweeps
+from thunder_lossfuse._head.after_gemm import AfterGemm
+from thunder_lossfuse._planner.hardware import HARDWARE
 
 pytestmark = pytest.mark.gpu
 
@@ -34,10 +34,11 @@ def _loss(hidden, weight, labels, bias=None, **options):
 
 
 def _on_path(step, widest):
-    widths = {torch.cuda.get_device_capability(): widest}
+    device = torch.device("cuda", 0)
+    hardware = HARDWARE[device]._replace(widest_in_gemm=widest, fewest_smoothed_in_gemm=0)
 
     def forced():
-        with patch.multiple(choice, WIDEST_IN_GEMM=widths, FEWEST_SMOOTHED_LOGITS=0):
+        with patch.dict(HARDWARE, {device: hardware}):
             return step()
 
     return forced
@@ -56,12 +57,12 @@ def test_both_paths(benchmark, sizes, kind):
     step = measure.Step(function, inputs, [upstream])
     steps = {path: _on_path(step, widest) for path, widest in PATHS.items()}
     expected = [each.float() for each in steps["cuBLAS"]()]
-    with patch.object(Sweeps, "__init__", side_effect=AssertionError("it ran on cuBLAS")):
+    with patch.object(AfterGemm, "begin", side_effect=AssertionError("it ran on cuBLAS")):
         assert max(measure.relative_errors(steps["in the GEMM"](), expected)) < 0.02
 
     benchmark.group = f"{kind}, {' × '.join(map(str, sizes))}"
     times = benchmark.pedantic(measure.wall_in_turns, (steps,), {"turn_seconds": 0.008})
-    with patch.object(Sweeps, "__init__", autospec=True, side_effect=Sweeps.__init__) as on_cublas:
+    with patch.object(AfterGemm, "begin", autospec=True, side_effect=AfterGemm.begin) as on_cublas:
         step()
     chosen = "cuBLAS" if on_cublas.called else "in the GEMM"
     benchmark.extra_info["contenders"] = {

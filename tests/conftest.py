@@ -20,7 +20,6 @@ import thunder  # noqa: E402
 from thunder.dynamo.utils import LazyInductorModule  # noqa: E402
 
 from tests.support import heads, helpers, interpreter  # noqa: E402
-from thunder_lossfuse._chunked import choice, plan, rows  # noqa: E402
 from thunder_lossfuse._thunder.passes import order  # noqa: E402
 
 settings.register_profile(
@@ -133,21 +132,15 @@ def gpu(request, monkeypatch):
 @pytest.fixture
 def as_a_large_head(monkeypatch):
     """Small inputs drop their ignored rows, and keep to three GEMMs in cuBLAS, on the kernels too."""
-    monkeypatch.setattr(choice, "WIDEST_IN_GEMM", {})
-    monkeypatch.setattr(rows, "_LEAST_WORK_FOR_A_SYNC", 0)
-    monkeypatch.setitem(plan._FEWEST_ROWS, "cuda", 1)
+    heads.tune(monkeypatch, widest_in_gemm=-1, least_work_for_sync=0, fewest_chunk_rows=1)
 
 
 @pytest.fixture
 def in_gemm(kernel_device, as_a_large_head, monkeypatch):
     """As `kernel_device`, with the softmax inside the GEMM of any head that it suits. Returns the walks taken."""
-    capability = choice.capability(torch.empty(0).device)
-    if capability is not None and capability[0] != 9:
+    if kernel_device == "cuda" and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs a Hopper GPU")
-    monkeypatch.setitem(choice.WIDEST_IN_GEMM, capability, 2**20)
-    monkeypatch.setattr(choice, "FEWEST_SMOOTHED_LOGITS", 0)
-    for module in ("functional", "_ops.eligibility"):  # on the CPU too
-        monkeypatch.setattr(f"thunder_lossfuse.{module}.uses_kernels", lambda tensor: True)
+    heads.tune(monkeypatch, has_kernels=True, widest_in_gemm=2**20, fewest_smoothed_in_gemm=0)
     return heads.record_walks(monkeypatch)
 
 
@@ -170,7 +163,8 @@ def via(request):
 
 
 @pytest.fixture(autouse=True)
-def _fresh_state():
+def _fresh_state(monkeypatch):
+    heads.tune(monkeypatch, fewest_deferred_logits=0)  # or eager would run most tests of `defer_logits` on a GPU
     torch.manual_seed(0)
     torch.compiler.reset()
     torch.cuda.empty_cache()  # parallel workers share the GPU

@@ -15,19 +15,10 @@ from torch import Tensor
 
 from thunder_lossfuse import _kernels
 from thunder_lossfuse._core import tensors
-from thunder_lossfuse._core.tasks import compute_dtype
-from thunder_lossfuse._core.tensors import torch_dtype
-from thunder_lossfuse._ops import (
-    arguments,
-    distillation,
-    eligibility,
-    from_hidden,
-    from_logits,
-    sharded,
-    token_statistics,
-)
-from thunder_lossfuse._ops.definitions import classes_second
-from thunder_lossfuse._ops.eligibility import FLOATS, REDUCTIONS, cast_dtype, uses_kernels
+from thunder_lossfuse._core.tensors import compute_dtype, torch_dtype
+from thunder_lossfuse._ops import arguments, definitions, eligibility, from_hidden, from_logits, head_calls, sharded
+from thunder_lossfuse._ops.definitions import Inputs, classes_second
+from thunder_lossfuse._ops.eligibility import FLOATS, REDUCTIONS, cast_dtype
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -67,7 +58,7 @@ def _in_graph_unless_sharded(function: _Function) -> _Function:
     return cast(_Function, call)
 
 
-_statistics = _in_graph(token_statistics.linear_statistics)
+_statistics = _in_graph(head_calls.linear_statistics)
 
 
 @_in_graph_unless_sharded
@@ -134,20 +125,14 @@ def linear_cross_entropy(
         memory_budget: bytes of scratch memory. Less is slower; None takes what full speed needs.
         process_group: its ranks hold consecutive shards of the weight and the bias, and all else alike.
     """
-    ignored = arguments.ignored_label(ignore_index)
-    label_smoothing, scale, softcap, memory_budget = arguments.constants(label_smoothing, scale, softcap, memory_budget)
-    arguments.check_settings(scale, softcap, memory_budget)
-    operands = arguments.given(input, linear_weight, linear_bias)
-    given = [*operands, target, *arguments.given(weight)]
-    arguments.check_tensors("linear_cross_entropy", *given)
-    dtype, low_rank = arguments.operand_dtype(operands), arguments.adapter_operands(adapter, input, linear_weight)
-    settings = ignored, reduction, label_smoothing, scale, softcap, dtype, memory_budget, uses_kernels(input)
-    args = from_hidden.Arguments(input, linear_weight, linear_bias, low_rank[0], low_rank[1], target, weight, *settings)
+    inputs = Inputs(*arguments.head_of(input, linear_weight, linear_bias, adapter), labels=target, class_weights=weight)
+    options = ignore_index, reduction, label_smoothing, scale, softcap, memory_budget
+    settings, suits_head = head_calls.cross_entropy_settings(inputs, *options)
+    if suits_head and process_group is None and eligibility.has_head_backend(input.device):
+        return from_hidden.operator(*inputs, *settings)
     if process_group is not None or sharded.splits_head(linear_weight):
-        return sharded.linear_cross_entropy(args, process_group)
-    if eligibility.runs_in_chunks(*given, *arguments.given(*low_rank)) and eligibility.suit_chunks(args):
-        return from_hidden.cross_entropy(*args)
-    return from_hidden.cross_entropy_in_torch(*args)
+        return sharded.linear_cross_entropy(inputs, settings, process_group)
+    return definitions.cross_entropy(inputs, settings)
 
 
 @_in_graph
@@ -163,7 +148,7 @@ def log_probs(input: Tensor, target: Tensor, *, temperature: float | Tensor = 1.
     ignore_index, dtype = arguments.ignored_label(ignore_index), torch_dtype(input)
     dtype = compute_dtype(dtype) if dtype.is_floating_point else dtype
     scale, row_scale = arguments.inverse_of(temperature, input, dtype)
-    arguments.check_labels(target)
+    arguments.check_label_dtype(target)
     logits = classes_second(input if row_scale is None else tensors.cast(input, dtype) * row_scale.unsqueeze(-1))
     args = logits, target, None, ignore_index, "none", 0.0, dtype, scale
     if type(ignore_index) is int and eligibility.cross_entropy_dtype(logits, target, None, ignore_index):
@@ -281,11 +266,10 @@ def linear_kl_div(
         reduction: "mean" over the tokens that are not masked, "sum" or "none". The result is at least fp32.
         memory_budget: bytes of scratch memory. Less is slower; None takes what full speed needs.
     """
-    student, teacher = (input, linear_weight, linear_bias), (teacher_input, teacher_weight, teacher_bias)
+    student = arguments.head_of(input, linear_weight, linear_bias, adapter)
+    inputs = Inputs(*student, None, teacher_input, teacher_weight, teacher_bias, mask=mask)
     beta = float(bool(*arguments.constants(reverse)))
-    return distillation.divergence(
-        "linear_kl_div", student, adapter, teacher, mask, temperature, beta, reduction, memory_budget
-    )
+    return head_calls.divergence("linear_kl_div", inputs, temperature, beta, reduction, memory_budget)
 
 
 @_in_graph
@@ -314,9 +298,9 @@ def linear_js_div(
     (beta,) = arguments.constants(beta)
     if type(beta) not in (int, float) or not 0 <= beta <= 1:
         raise ValueError(f"beta must be a number from 0 to 1, not {beta!r}")
-    student, teacher = (input, linear_weight, linear_bias), (teacher_input, teacher_weight, teacher_bias)
-    settings = temperature, float(beta), reduction, memory_budget
-    return distillation.divergence("linear_js_div", student, adapter, teacher, mask, *settings)
+    student = arguments.head_of(input, linear_weight, linear_bias, adapter)
+    inputs = Inputs(*student, None, teacher_input, teacher_weight, teacher_bias, mask=mask)
+    return head_calls.divergence("linear_js_div", inputs, temperature, float(beta), reduction, memory_budget)
 
 
 @_in_graph

@@ -2,16 +2,17 @@
 
 import itertools
 import math
+from unittest.mock import patch
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from thunder_lossfuse._deferred.vectors import Rows, Vector, summed
-from thunder_lossfuse._recognition.rows import Reshaping, Slicing
-
-CPU = torch.device("cpu")
+from thunder_lossfuse._core.tensors import take
+from thunder_lossfuse._deferred.vectors import summed
+from thunder_lossfuse._planner.packing import Column
+from thunder_lossfuse._recognition.rows import Reshaping, RowSet, Slicing
 
 
 @st.composite
@@ -27,7 +28,7 @@ def sliced_rows(draw, shape):
             parts = [draw(st.sampled_from([*itertools.combinations(range(size + 1), 2)][::-1])) for size in before]
             numbers = numbers[tuple(slice(*each) for each in parts)]
             maps.append(Slicing(before, tuple(zip(*parts, strict=True))))
-    return Rows(shape, maps, CPU), numbers.flatten()
+    return RowSet(shape, maps), numbers.flatten()
 
 
 shapes = st.lists(st.integers(1, 3), min_size=1, max_size=3).map(tuple)
@@ -39,9 +40,11 @@ def test_any_slices_read_and_sum_their_own_rows(readers):
     values = torch.randn(readers[0][0].total, 2)
     expected = torch.zeros_like(values)
     for rows, numbers in readers:
-        assert rows.of(values).equal(values[numbers])
+        assert take(rows, values).equal(values[numbers])
         expected[numbers] += values[numbers]
-    torch.testing.assert_close(summed([Vector([(rows, rows.of(values))]) for rows, _ in readers]), expected)
+    torch.testing.assert_close(
+        summed(RowSet(readers[0][0].shape), [Column(rows, take(rows, values)) for rows, _ in readers]), expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -49,7 +52,8 @@ def test_any_slices_read_and_sum_their_own_rows(readers):
 )
 def test_a_loop_over_all_rows_makes_no_index(turns, needs_an_index):
     values = torch.randn(3, 4)
-    readers = [Rows((3, 4), [Slicing((3, 4), ((turn, 0), (turn + 1, 4)))], CPU) for turn in turns]
-    total = summed([Vector([(rows, rows.of(values.flatten()))]) for rows in readers])
+    readers = [RowSet((3, 4), [Slicing((3, 4), ((turn, 0), (turn + 1, 4)))]) for turn in turns]
+    with patch.object(RowSet, "numbers", autospec=True, side_effect=RowSet.numbers) as numbers:
+        total = summed(RowSet((3, 4)), [Column(rows, take(rows, values.flatten())) for rows in readers])
     assert total.equal((values * torch.tensor(turns).bincount(minlength=3)[:, None]).flatten())
-    assert any("index" in vars(rows) for rows in readers) == needs_an_index
+    assert numbers.called == needs_an_index

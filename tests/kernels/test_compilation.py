@@ -41,6 +41,7 @@ def test_the_heads_binaries():
 def test_the_binaries(capability):
     report = _report("compile_kernels", str(capability))
     for name, binaries in report.items():
+        assert binaries, f"{name} compiled nothing"
         for binary in binaries:
             assert f".target sm_{capability}" in binary["ptx"], name
             assert not re.search(r"\b(atom|red)\.", binary["ptx"]), f"{name} may give other bits on another run"

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from tests.support.heads import head_inputs, step
 from tests.support.helpers import assert_as_accurate, chunked_calls, compiled_with_lossfuse
 from thunder_lossfuse import functional
-from thunder_lossfuse._chunked import products
-from thunder_lossfuse._kernels import direct
+from thunder_lossfuse._head import gemms
+from thunder_lossfuse._kernels import launch
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 MATMUL = torch.backends.cuda.matmul
@@ -136,11 +136,11 @@ def test_each_pairing_of_dtypes_when_compiled(name, way):
 
 @pytest.mark.parametrize("name", LINEAR_FUNCTIONS)
 def test_no_gemm_asks_for_a_result_that_cublas_lacks(name, monkeypatch):
-    def multiply(first, second, out, adds, stock=products._multiply):
+    def multiply(first, second, out, adds, stock=gemms._multiply):
         assert out.dtype in (first.dtype, torch.float32)
         stock(first, second, out, adds)
 
-    monkeypatch.setattr(products, "_multiply", multiply)
+    monkeypatch.setattr(gemms, "_multiply", multiply)
     _assert_each_pairing_matches(*LINEAR_FUNCTIONS[name], "cpu")
 
 
@@ -180,7 +180,7 @@ def test_the_error_of_either_pass_names_the_budget(monkeypatch):
 
     h, w, _, y = head_inputs()
     losses = functional.linear_log_probs(h, w, y, memory_budget=9000)
-    monkeypatch.setattr(products, "logits", refuse)
+    monkeypatch.setattr(gemms, "logits", refuse)
     for run in (losses.sum().backward, lambda: functional.linear_cross_entropy(h, w, y, memory_budget=9000)):
         with pytest.raises(torch.OutOfMemoryError, match=r"(?s)memory_budget \(now 9000\).*9 GiB"):
             run()
@@ -189,7 +189,7 @@ def test_the_error_of_either_pass_names_the_budget(monkeypatch):
 @pytest.mark.gpu
 def test_tritons_public_launcher(monkeypatch):
     """Which a release of Triton gets if it has not been run on a GPU."""
-    monkeypatch.setattr(direct, "DIRECT_LAUNCHES", {})
+    monkeypatch.setattr(launch, "DIRECT_LAUNCHES", {})
     x, y = torch.randn(37, 1013, device="cuda", requires_grad=True), torch.randint(1013, (37,), device="cuda")
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda.current_stream().wait_stream(torch.cuda.default_stream())

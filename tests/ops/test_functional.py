@@ -194,7 +194,7 @@ def test_opcheck(kernel_device, name, select, dtype):
     assert set(torch.library.opcheck(forward, (wanted, *args)).values()) == {"SUCCESS"}
     args = [each.detach() if isinstance(each, torch.Tensor) else each for each in args]
     result, stats = forward(wanted, *args)
-    assert set(torch.library.opcheck(backward, (result, stats, wanted, *args)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(backward, (result, result, stats, wanted, *args)).values()) == {"SUCCESS"}
 
 
 def every_call(module):

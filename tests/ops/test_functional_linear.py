@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from tests.support.heads import FUSED, head_inputs, head_loss, step
 from tests.support.helpers import assert_matches_eager, chunked_calls, operators
 from thunder_lossfuse import functional
-from thunder_lossfuse._ops import from_hidden
+from thunder_lossfuse._ops.definitions import Inputs, Settings
 
 OPTIONS = {"label_smoothing": 0.1, "ignore_index": -100}
 
@@ -58,15 +58,15 @@ def test_torch_compile_with_dynamic_shapes(default_device, backend, dtype, reduc
         assert_matches_eager(fn, partial(plain, reduction=reduction), *inputs(length, dtype), norm=2)
     with profile(activities=[ProfilerActivity.CPU]) as profiler, torch.compiler.set_stance("fail_on_recompile"):
         step(fn, *inputs(31, dtype))
-    assert "lossfuse::linear_cross_entropy" in {event.name for event in profiler.events()}
+    assert "lossfuse::linear" in {event.name for event in profiler.events()}
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_the_operator_keeps_torchs_rules(default_device, reduction):
     h, w, b, y, class_weights = inputs()
-    settings = -100, reduction, 0.1, 1.0, None, torch.float32, None, default_device == "cuda"
-    args = from_hidden.Arguments(h, w, b.detach(), None, None, y, class_weights, *settings)
-    report = torch.library.opcheck(torch.ops.lossfuse.linear_cross_entropy, ([True, True] + [False] * 5, *args))
+    settings = Settings("loss", torch.float32, None, 1.0, reduction=reduction, smoothing=0.1)
+    args = *Inputs(h, w, b.detach(), labels=y, class_weights=class_weights), *settings
+    report = torch.library.opcheck(torch.ops.lossfuse.linear, ([True, True] + [False] * 10, *args))
     assert set(report.values()) == {"SUCCESS"}
 
 
@@ -78,14 +78,14 @@ def test_under_thunder_without_the_executor(default_device, via, checkpoints):
 
     compiled = {"jit": thunder.jit, "thunderfx": thunderfx}[via](fn)
     assert_matches_eager(compiled, partial(plain, reduction="none"), *inputs(dtype=torch.bfloat16), norm=2)
-    assert operators(compiled) == [FUSED] and {each.kwargs["budget"] for each in chunked_calls(compiled)} == {5000}
+    assert operators(compiled) == [FUSED] and {each.kwargs["query"].query.memory_budget for each in chunked_calls(compiled)} == {5000}
 
 
 def test_under_thunder_and_autocast(default_device, via):
     autocast = torch.autocast(default_device, torch.bfloat16)
     compiled = {"jit": thunder.jit, "thunderfx": thunderfx}[via](ours)
     assert_matches_eager(autocast(compiled), autocast(plain), *inputs(), norm=2)
-    assert {each.kwargs["hidden"].dtype for each in chunked_calls(compiled)} == {thunder.dtypes.bfloat16}
+    assert {each.kwargs["logits"][0].dtype for each in chunked_calls(compiled)} == {thunder.dtypes.bfloat16}
 
 
 def test_second_derivatives(default_device):
@@ -182,7 +182,7 @@ def test_options_that_become_symbolic(kernel_device, name, operator, dynamic):
         torch.testing.assert_close(step(compiled, h, w, y, number), step(fn, h, w, y, number))
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
         compiled(h, w, y, number)
-    assert f"lossfuse::{operator}" in {event.name for event in profiler.events()}
+    assert "lossfuse::linear" in {event.name for event in profiler.events()}
 
 
 PER_TOKEN = {

@@ -13,7 +13,7 @@ from tests.support.heads import FUSED, step
 from tests.support.helpers import assert_matches_eager, chunked_calls, operators
 from tests.support.readers import at, inputs, logit_inputs, token_kl, wide
 from thunder_lossfuse import functional
-from thunder_lossfuse._ops import distillation
+from thunder_lossfuse._ops.definitions import Inputs, Settings
 
 THUNDER = {"jit": thunder.jit, "thunderfx": thunderfx}
 
@@ -125,10 +125,10 @@ def test_nothing_but_masked_tokens(default_device):
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_the_operator_keeps_torchs_rules(default_device, reduction):
     y, *heads = inputs()
-    settings = 0.5, 0.3, reduction, False, torch.float32, torch.float32, None, default_device == "cuda"
-    args = distillation.Arguments(*heads[:3], *[None] * 4, *heads[3:], y >= 0, *settings)
-    wanted = [True] * 3 + [False] * 8
-    assert set(torch.library.opcheck(torch.ops.lossfuse.linear_divergence, (wanted, *args)).values()) == {"SUCCESS"}
+    settings = Settings("divergence", torch.float32, None, 0.5, None, reduction, teacher_dtype=torch.float32, beta=0.3)
+    args = *Inputs(*heads[:3], None, None, None, *heads[3:], mask=y >= 0), *settings
+    wanted = [True] * 3 + [False] * 9
+    assert set(torch.library.opcheck(torch.ops.lossfuse.linear, (wanted, *args)).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.support import readers
-from tests.support.heads import BUDGETS, gemm_count, head_inputs, peak_bytes
+from tests.support.heads import BUDGETS, gemm_count, head_inputs, peak_bytes, tune
 from tests.support.helpers import (
     assert_matches_eager,
     compiled_with_lossfuse,
@@ -87,7 +87,7 @@ def with_labels(count, *args, **options):
 @pytest.fixture
 def on_kernels(chunk_device, as_a_large_head, request, monkeypatch):
     if "triton" in request.node.name:
-        monkeypatch.setattr(functional, "uses_kernels", lambda tensor: True)
+        tune(monkeypatch, has_kernels=True)
 
 
 @pytest.mark.usefixtures("on_kernels")

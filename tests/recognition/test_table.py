@@ -7,7 +7,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from tests.support.readers import WITH_A_TEACHER, WITH_LABELS, logit_inputs
-from thunder_lossfuse._core.formulas import scaled
+from thunder_lossfuse._core.statistics import scaled
 from thunder_lossfuse._recognition.layers import operands_of
 from thunder_lossfuse._recognition.logits import Logits, logits_of
 from thunder_lossfuse._recognition.records import Known

@@ -15,9 +15,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from thunder_lossfuse import functional
-from thunder_lossfuse._chunked import choice, plan, rows
-from thunder_lossfuse._kernels import direct, selection
-from thunder_lossfuse._ops import eligibility
+from thunder_lossfuse._head import rows
+from thunder_lossfuse._kernels import launch, selection
+from thunder_lossfuse._planner.hardware import CPU, HARDWARE
 from thunder_lossfuse._trl import heads
 
 WIDTH, CLASSES = 896, 1003
@@ -90,12 +90,10 @@ def compile_all():
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
     )
-    direct.starter, functional.uses_kernels = compile_only, lambda tensor: True
-    eligibility.uses_kernels = functional.uses_kernels
-    select = selection.select  # no kernel runs, so torch finds the rows
-    selection.select = lambda *args: select(*args) and rows._selected_in_torch(*args)
-    choice.WIDEST_IN_GEMM[None], rows._LEAST_WORK_FOR_A_SYNC, plan._DEFAULT_ROWS["cpu"] = WIDTH, 0, 64
-    choice.FEWEST_SMOOTHED_LOGITS = 0
+    launch.starter, select = compile_only, selection.select  # no kernel runs, so torch finds the rows
+    selection.select = lambda *args: select(*args) and rows._select_in_torch(*args)
+    limits = {"widest_in_gemm": WIDTH, "least_work_for_sync": 0, "chunk_rows": 64, "fewest_smoothed_in_gemm": 0}
+    HARDWARE[torch.device("cpu")] = CPU._replace(has_kernels=True, **limits)
     report = {}
     for name, case in CASES.items():
         before = len(built)

@@ -5,26 +5,18 @@ It is a script because a process either interprets Triton or compiles it.
 
 import json
 import sys
-from dataclasses import replace
+from types import SimpleNamespace
 
 import torch
+import triton
 from triton.backends.compiler import GPUTarget
 
 from thunder_lossfuse import _kernels, functional
-from thunder_lossfuse._core.tasks import (
-    TEACHER,
-    UNSCALED,
-    CrossEntropy,
-    Divergence,
-    Readout,
-    Scaling,
-    Softmax,
-    Statistic,
-)
-from thunder_lossfuse._kernels import binaries, cross_entropy, divergence, softmax
+from thunder_lossfuse._core.query import TEACHER, UNSCALED, Query, Readout, Scaling, Statistic
+from thunder_lossfuse._core.tasks import CrossEntropy, Divergence, Softmax
+from thunder_lossfuse._kernels import cross_entropy, divergence, launch, softmax
 from thunder_lossfuse._kernels.readout import passes as readout
-from thunder_lossfuse._ops.distillation import terms_for
-from thunder_lossfuse._ops.readouts import with_tangents
+from thunder_lossfuse._ops.from_hidden import divergences_for, tangents
 
 CAPPED = Scaling(0.1, 30.0)
 LOG_PROB = Statistic("log_prob", label=0, weight=0)
@@ -34,23 +26,22 @@ def run_cross_entropy(x, scaling=UNSCALED, **fields):
     rows, dtype = x.shape[:-1], torch.promote_types(x.dtype, torch.float32)
     labels = torch.zeros(rows, dtype=torch.int64), torch.ones(rows, dtype=dtype), torch.ones(rows, dtype=torch.bool)
     task = CrossEntropy(x, (x.ndim - 1,), dtype, True, torch.ones((), dtype=dtype), scaling, *labels, **fields)
-    _, stats, prepared, products = cross_entropy.forward(task, prepare="multiplier" not in fields)
-    addend = None if products is None else x
-    cross_entropy.backward(task, stats, torch.ones(()), addend, prepared, products)
+    _, stats, prepared = cross_entropy.forward(task, prepare="soft" not in fields)
+    cross_entropy.backward(task, stats, torch.ones(()), x if prepared is None else None, prepared)
 
 
 def run_chunk(classes):
     x, upstream = half(4, -(-classes // 128) * 128)[:, :classes], torch.ones(4)
     task = CrossEntropy(x, (1,), torch.float32, True, None, label=torch.zeros(4, dtype=torch.int64))
-    _, stats = cross_entropy.of_chunk(task, upstream, task.logits)
-    cross_entropy.of_block(replace(task, label=None), stats, upstream, task.logits)
+    _, stats = cross_entropy.forward_tile(task, upstream, task.logits)
+    cross_entropy.backward_tile(task._replace(label=None), stats, upstream, task.logits)
 
 
 def run_wide_chunk(classes):
     """The logits are fp32, and their gradient bf16."""
-    x, (statistics, *_), ones = half(4, classes).float(), terms_for(0.5), (torch.ones(4),) * 2
-    task = Readout(x, statistics, torch.float32, teacher=x, weights=ones, constants=ones)
-    readout.of_chunk(task, ones[0], half(4, classes))
+    x, (statistics, *_), ones = half(4, classes).float(), divergences_for(0.5), (torch.ones(4),) * 2
+    task = Readout(Query(statistics, torch.float32), x, teacher=x, weights=ones, constants=ones)
+    readout.forward_tile(task, ones[0], half(4, classes))
 
 
 def run_softmax(x, form, dim=1):
@@ -66,10 +57,12 @@ def run_divergence(x, scaling, sums):
         divergence.backward(task, stats, torch.ones(()) if sums else result, for_input=for_input)
 
 
-def run_readout(x, *statistics, **fields):
+def run_readout(x, *statistics, teacher=None, constants=(), scalings=(UNSCALED,) * 3, **settings):
     labels, weights = (torch.zeros(len(x), dtype=torch.int64),), (torch.ones(len(x)),) * 2
-    task = Readout(x, statistics, torch.float32, labels=labels, sums=True, weights=weights, **fields)
-    _, stats, prepared, _ = readout.forward(task, prepare=True)
+    task = Readout(
+        Query(statistics, torch.float32, scalings, is_summed=True, **settings), x, teacher, labels, weights, constants
+    )
+    _, stats, prepared = readout.forward(task, prepare=True)
     readout.backward(task, stats, torch.ones(()), prepared=prepared)
 
 
@@ -85,13 +78,14 @@ def with_new_row_counts():
         functional.kl_div(x, x, reduction="batchmean")
 
 
+MIXTURE = divergences_for(0.5).statistics
 ROW_SCALES = {"constants": (torch.ones(4),) * 3, "row_scales": (2, None, 2)}
 CASES = {
     "llama3": lambda: run_cross_entropy(half(4, 128256)),
     "gpt2": lambda: run_cross_entropy(half(4, 50257)),
     "bert, shifted": lambda: run_cross_entropy(half(2, 4, 30522)[:, :-1]),
     "options": lambda: run_cross_entropy(half(4, 32000), CAPPED, share=0.1, class_weights=torch.ones(32000)),
-    "fp64, dense": lambda: run_cross_entropy(x := half(4, 1000).double(), soft=x, multiplier=x),
+    "fp64, dense": lambda: run_cross_entropy(x := half(4, 1000).double(), soft=x),
     "a chunk of gpt2": lambda: run_chunk(50257),
     "a wide chunk": lambda: run_wide_chunk(151936),
     "softmax": lambda: run_softmax(half(4, 262147), "softmax"),
@@ -104,10 +98,14 @@ CASES = {
     "log-probabilities": lambda: run_divergence(half(4, 100).float(), None, sums=True),
     "z-loss": lambda: run_readout(half(4, 50257), LOG_PROB, Statistic("logsumexp", slope=1), Statistic("argmax")),
     "a teacher": lambda: run_readout(
-        x := half(4, 32000), LOG_PROB, Statistic("kl_div", TEACHER, 1, weight=1), second_scaling=CAPPED, teacher=x
+        x := half(4, 32000),
+        LOG_PROB,
+        Statistic("kl_div", TEACHER, 1, weight=1),
+        scalings=(UNSCALED, CAPPED, UNSCALED),
+        teacher=x,
     ),
     "a mixture, with tangents": lambda: run_readout(
-        x := half(4, 32000), *with_tangents(terms_for(0.5).statistics), teacher=x, **ROW_SCALES
+        x := half(4, 32000), *MIXTURE, *(tangent for _, tangent in tangents(MIXTURE)), teacher=x, **ROW_SCALES
     ),
     "new row counts": with_new_row_counts,
 }
@@ -116,12 +114,12 @@ CASES = {
 def main(capability):
     target, built = GPUTarget("cuda", capability, 32), {}
 
-    def compile_only(kernel, tiles, kind, values, device):
-        binary = binaries.compiled(kernel, tiles, binaries.as_job(kind, values), target, device)
+    def compile_only(binary, device):
         built[binary.hash] = binary
-        return lambda values: None
+        return lambda programs, arguments: None
 
-    binaries.runner, _kernels.why_unavailable = compile_only, lambda device: None
+    triton.runtime.driver.set_active(SimpleNamespace(get_current_target=lambda: target))
+    launch.starter, _kernels.why_unavailable = compile_only, lambda device: None
     report = {}
     for name, case in CASES.items():
         built.clear()

@@ -10,7 +10,8 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from thunder_lossfuse import functional
-from thunder_lossfuse._chunked.in_gemm import SweepsInGemm
+from thunder_lossfuse._head.in_gemm import InGemm
+from thunder_lossfuse._planner.hardware import HARDWARE
 
 FUSED = "linear_cross_entropy"
 # For 43 or 203 classes: one chunk; several, with a wide sum; several, and the weight gradient by blocks of classes.
@@ -86,15 +87,21 @@ def synchronisations(run):
     return sum("synchronizing CUDA operation" in str(each.message) for each in caught)
 
 
+def tune(monkeypatch, **limits):
+    """Changes the planner's limits for the CPU and the GPU."""
+    for device in ("cpu", "cuda:0")[: 1 + torch.cuda.is_available()]:
+        monkeypatch.setitem(HARDWARE, torch.device(device), HARDWARE[torch.device(device)]._replace(**limits))
+
+
 def record_walks(monkeypatch):
     """Returns a list that gets the name of each walk with the softmax inside the GEMM."""
-    walks = []
+    walks, begin = [], InGemm.begin
 
-    def recorded(method, name):
-        return lambda *args: (walks.append(name), method(*args))[1]
+    def recorded(self):
+        walks.append("classes" if self.walk.from_row_stats else "sums" if self.grad_output is None else "rows")
+        begin(self)
 
-    for attribute, name in (("losses", "sums"), ("_by_rows", "rows"), ("_by_classes", "classes")):
-        monkeypatch.setattr(SweepsInGemm, attribute, recorded(getattr(SweepsInGemm, attribute), name))
+    monkeypatch.setattr(InGemm, "begin", recorded)
     return walks
 
 

@@ -102,18 +102,15 @@ def kernel_calls(compiled):
 
 
 def chunked_calls(compiled):
-    return _calls(compiled, chunks.FORWARDS | chunks.BACKWARDS)
+    return _calls(compiled, {chunks.FORWARD, chunks.BACKWARD})
 
 
 def _has_a_kernel(operator):
-    logits, options = operator.args[0], operator.args[-1]
-    tensors = operator.args[:2] if "kl_div" in operator.sym.name else [logits]
+    if operator.sym.name in ("lossfuse_nll_loss", "lossfuse_linear_cross_entropy", "lossfuse_linear_readout"):
+        return False
+    tensors = operator.args[: 2 if "kl_div" in operator.sym.name else 1]
     has_rows = any(each.ndim for each in tensors) and all(each.numel for each in tensors)
-    return (
-        operator.sym.name not in ("lossfuse_nll_loss", "lossfuse_linear_cross_entropy", "lossfuse_linear_readout")
-        and has_rows
-        and len(getattr(options, "dims", ())) < 2
-    )
+    return has_rows and len(getattr(operator.args[-1], "dims", ())) < 2
 
 
 # What torch would run for a loss, or for its backward, if ours were not used.
@@ -133,7 +130,7 @@ def assert_loss_is_fused(compiled):
 
     in_kernels = {own_site(bsym) for bsym in kernel_calls(compiled)}
     for bsym in chunked_calls(compiled):
-        assert bsym.kwargs["uses_kernels"] == (BACKEND == "triton" or bsym.kwargs["hidden"].device.type == "cuda")
+        assert chunks.uses_kernels(bsym) == (BACKEND == "triton" or bsym.kwargs["logits"][0].device.type == "cuda")
     if BACKEND == "triton":
         assert in_kernels == {own_site(bsym) for bsym in losses if _has_a_kernel(bsym)}
         return
@@ -147,7 +144,7 @@ def assert_loss_is_fused(compiled):
                 ours
                 and computes
                 and on_gpu
-                and bsym.sym not in {*FORWARDS, *BACKWARDS, *chunks.FORWARDS, *chunks.BACKWARDS}
+                and bsym.sym not in {*FORWARDS, *BACKWARDS, chunks.FORWARD, chunks.BACKWARD}
             ):
                 assert bsym.sym.name.startswith("nvFusion"), f"outside nvFuser: {bsym}"
 

@@ -1,8 +1,8 @@
 """Who holds the gradients that a forward pass has prepared. It decides time and memory, and at most a rounding.
 
 This is global for two reasons. A trace, a checkpoint and a saved-tensor hook carry nothing but tensors from a forward
-pass to its backward pass, so a receipt is found by the storage of one of them. And losses that know nothing of each
-other must take turns, or a loop of them would hold a gradient each.
+pass to its backward pass, so a receipt is found by the storage of one of them. And of the losses that share a weight,
+only one at a time may prepare, or a loop of them would hold a gradient each.
 """
 
 import weakref
@@ -17,11 +17,11 @@ class Receipt:
     """Holds no tensor, which torch.compile's CUDA graphs would take for a leak."""
 
     is_prepared: bool = False  # and not handed to the caller yet
-    turn: Hashable = None  # of the losses with the same one, only one at a time prepares
+    grad_buffer_key: Hashable = None  # the same for the losses that must not prepare at once
     is_read_only: bool = False  # a CUDA graph writes the gradients again at each replay
     is_irreplaceable: bool = False  # the operands may change, so a second backward pass could not make them again
     valid_count: int | None = None  # of the rows, which spares the backward pass a host sync
-    has_statistics: bool = False  # the saved tensor holds those of the rows, which spares it their exponentials
+    has_row_stats: bool = False  # the saved tensor holds them, which spares the backward pass their exponentials
 
     def take(self) -> bool:
         """Whether the caller may overwrite the gradients and hand them out. It is true at most once."""
@@ -30,18 +30,18 @@ class Receipt:
 
 
 _receipts: weakref.WeakKeyDictionary[UntypedStorage, Receipt] = weakref.WeakKeyDictionary()
-_turns: weakref.WeakValueDictionary[Hashable, Receipt] = weakref.WeakValueDictionary()
+_holders: weakref.WeakValueDictionary[Hashable, Receipt] = weakref.WeakValueDictionary()
 
 
-def is_free(turn: Hashable) -> bool:
-    holder = _turns.get(turn)
+def is_free(grad_buffer_key: Hashable) -> bool:
+    holder = _holders.get(grad_buffer_key)
     return holder is None or not holder.is_prepared
 
 
 def attach(receipt: Receipt, saved: Tensor) -> None:
     _receipts[saved.untyped_storage()] = receipt
-    if receipt.is_prepared and receipt.turn is not None:
-        _turns[receipt.turn] = receipt
+    if receipt.is_prepared and receipt.grad_buffer_key is not None:
+        _holders[receipt.grad_buffer_key] = receipt
 
 
 def receipt_of(saved: Tensor) -> Receipt:

@@ -7,21 +7,27 @@ from typing import Any
 
 import torch
 
-from thunder_lossfuse._core.tasks import Bounds, Dims, Shape, Tensor
+Tensor = Any  # a Thunder proxy or a torch tensor
+Dims = tuple[int, ...]  # never negative
+Shape = Sequence[int]
+Bounds = tuple[Shape, Shape]  # of a slice: the starts and the ends
 
-where: Any = singledispatch(torch.where)
-reshape: Any = singledispatch(torch.reshape)
-permute: Any = singledispatch(torch.permute)
-exp: Any = singledispatch(torch.exp)
-sum_all: Any = singledispatch(torch.sum)
-log: Any = singledispatch(torch.log)
-detached: Any = singledispatch(torch.detach)
-current_value: Any = singledispatch(lambda size: size)  # of a size that may be symbolic
+_PLAIN: list[Any] = [torch.where, torch.reshape, torch.permute, torch.exp, torch.log, torch.sum, torch.detach]
+where, reshape, permute, exp, log, sum_all, detached = (singledispatch(function) for function in _PLAIN)
+current_value = singledispatch(lambda size: size)  # of a size that may be symbolic
 
 
-def are_static(*sizes: Any) -> bool:
+def compute_dtype(result: torch.dtype) -> torch.dtype:
+    return torch.float64 if result is torch.float64 else torch.float32
+
+
+def row_shape(shape: Shape, dims: Dims) -> Shape:
+    return tuple([size for dim, size in enumerate(shape) if dim not in dims])
+
+
+def are_static(*sizes: object) -> bool:
     """A symbolic size is not guarded, so only a static one may decide anything."""
-    return all(type(size) is int for size in sizes)
+    return {int}.issuperset(map(type, sizes))
 
 
 def are_dense(strides: Shape | None) -> bool:
@@ -31,7 +37,7 @@ def are_dense(strides: Shape | None) -> bool:
 
 def sizes(shape: Shape) -> tuple[int, ...]:
     """Gives a symbolic size's value in the call that is traced. See `same_sizes`."""
-    return tuple([size if type(size) is int else current_value(size) for size in shape])
+    return tuple(shape if {int}.issuperset(map(type, shape)) else map(current_value, shape))
 
 
 def same_sizes(first: Shape, second: Shape) -> bool:
@@ -112,6 +118,11 @@ def not_recomputed(values: Tensor) -> Tensor:
 
 @singledispatch
 def checked(labels: Tensor, classes: int, ignore_index: int | None) -> Tensor:
+    """On a GPU the check would take a host sync, so there a label out of range gives NaN."""
+    return labels if labels.is_cuda else check_labels(labels, classes, ignore_index)
+
+
+def check_labels(labels: Tensor, classes: int, ignore_index: int | None) -> Tensor:
     """Raises eager's error for a label out of range, or for an index of a `gather` if there is no `ignore_index`."""
     invalid = labels[(labels < 0) | (labels >= classes)]
     if ignore_index is None and invalid.numel():

@@ -8,33 +8,35 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from thunder_lossfuse._core import tasks
-from thunder_lossfuse._deferred.journal import Journal
+from thunder_lossfuse._core.query import Head
 from thunder_lossfuse._deferred.lazy import Lazy
 from thunder_lossfuse._deferred.recipes import Memory, viewed
+from thunder_lossfuse._deferred.step_log import StepLog
 from thunder_lossfuse._deferred.watchers import Watchers
+from thunder_lossfuse._planner.predictor import Forecast
 from thunder_lossfuse._platform import torch_internals
 
 _KEPT = "those of an earlier call are still held, and are smaller than the copies of the operands that they need"
 
 
-class Call:
-    def __init__(self, operands: tasks.Head, journal: Journal, trains: bool) -> None:
+class HeadCall:
+    def __init__(
+        self, operands: Head, grad_dtypes: Head, memory_budget: int | None, log: StepLog, trains: bool
+    ) -> None:
         """Nothing else writes to the `operands`."""
-        self.operands, self.journal, self.trains = operands, journal, trains
+        self.operands, self.grad_dtypes, self.memory_budget = operands, grad_dtypes, memory_budget
+        self.log, self.trains, self.device = log, trains, operands.hidden.device
         self.saved_tensor_hooks = torch_internals.saved_tensor_hooks()
         # A checkpoint's second run must save what its first did, whatever has happened between them.
-        self.expects_sharing = trains and journal.shares_backward and self.saved_tensor_hooks is None
-        self.expected_formulas = journal.later_formulas[trains]
-        self.later_formulas = journal.later_formulas[trains] = {}  # that readers ask for after the first
+        self.forecast = Forecast(log.predictor, trains, may_prepare=trains and self.saved_tensor_hooks is None)
         self.is_whole = False  # from then on, everything runs as in eager
         self.watchers = Watchers()
         self.logsumexps: list[Any] = []  # that have been handed out
         self._stand_ins: list[weakref.ref[Lazy]] = []
         self._memories: weakref.WeakSet[Memory] = weakref.WeakSet()
         self._backward_passes: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
-        journal.add_call(self, operands.weight, trains)
-        self._step = journal.steps
+        log.add_call(self, operands.weight, trains)
+        self._step = log.steps
 
     def add_stand_in(self, stand_in: Lazy) -> None:
         self._stand_ins.append(weakref.ref(stand_in))
@@ -50,7 +52,7 @@ class Call:
         if piece is not None and reason is _KEPT:
             return piece
         if not self.is_whole:
-            self.journal.note_whole(reason, self.trains and reason is not _KEPT)
+            self.log.note_whole(reason, self.trains and reason is not _KEPT)
             self.is_whole = True
         if piece is not None:
             return piece
@@ -59,11 +61,11 @@ class Call:
     def release(self) -> None:
         """Computes what the program still holds of the logits, if that frees larger operands."""
         # A checkpoint's second run would not do the same, so its calls wait for their backward pass to end.
-        if self._backward_passes or (self.saved_tensor_hooks is not None and self._step == self.journal.steps):
+        if self._backward_passes or (self.saved_tensor_hooks is not None and self._step == self.log.steps):
             return
         hidden, weight = self.operands.hidden, self.operands.weight
         kept = [each for each in self._memories if each.recipe]
-        operand_bytes = hidden.nbytes + (0 if self.journal.is_latest(weight) else weight.nbytes)
+        operand_bytes = hidden.nbytes + (0 if self.log.is_latest(weight) else weight.nbytes)
         if sum(each.recipe.meta.nbytes for each in kept if each.recipe) < operand_bytes:
             for each in kept:
                 each.compute(_KEPT)
@@ -78,7 +80,7 @@ class Call:
         return [each for ref in self._stand_ins if (each := ref()) is not None]
 
 
-def _piece(head: tasks.Head, view: Tensor) -> Tensor | None:
+def _piece(head: Head, view: Tensor) -> Tensor | None:
     """Multiplies only the rows and the classes that a view has. Returns None if it runs from one row into the next."""
     classes = head.shape[-1]
     first_row, first_class = divmod(int(view.storage_offset()), classes)

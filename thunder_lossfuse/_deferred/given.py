@@ -9,13 +9,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from thunder_lossfuse._chunked.products import pieces
-from thunder_lossfuse._core.tasks import compute_dtype
+from thunder_lossfuse._core.tensors import compute_dtype
+from thunder_lossfuse._deferred.head import numbers
 from thunder_lossfuse._deferred.lazy import Needed
-from thunder_lossfuse._deferred.quantities import Formula
-from thunder_lossfuse._deferred.vectors import Rows, numbers
-from thunder_lossfuse._recognition.logits import Logits, is_matrix
+from thunder_lossfuse._deferred.vectors import in_rows
+from thunder_lossfuse._head.gemms import pieces
+from thunder_lossfuse._planner.packing import Column, Request
+from thunder_lossfuse._recognition.logits import is_matrix
 from thunder_lossfuse._recognition.records import Kind, Known, Step
+from thunder_lossfuse._recognition.rows import RowSet
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -36,35 +38,32 @@ def as_softmax(known: Known, kind: Kind, other: Known) -> Known:
     return Known(meta, True, step=Step(kind, root, (tensor.ndim - 1,)))
 
 
-class Teacher:
-    """A copy of given logits, in the rows of a student's head."""
+class GivenTeacher:
+    """A copy of given logits, for the rows of a student's head that its reader has."""
 
-    def __init__(self, given: Given, student: Logits) -> None:
+    def __init__(self, given: Given, rows: RowSet) -> None:
         source, self.number = given.source.detach(), next(numbers)
-        *rows, classes = source.shape
-        index = student.to_root_rows(torch.arange(math.prod(rows), device=source.device).view(rows))
-        matrix, wide = source.reshape(-1, classes), compute_dtype(source.dtype)
+        matrix, wide = source.reshape(-1, source.shape[-1]), compute_dtype(source.dtype)
         # The logarithm of a probability needs more bits than the probability.
-        logits = matrix.new_empty(index.numel(), classes, dtype=source.dtype if given.holds_logarithms else wide)
-        log_sums = matrix.new_empty(index.numel(), dtype=wide)
+        logits = torch.empty_like(
+            matrix, dtype=source.dtype if given.holds_logarithms else wide, memory_format=torch.contiguous_format
+        )
+        self._logits, self._log_sums = Column(rows, logits), matrix.new_empty(len(matrix), dtype=wide)
         for part in pieces(*logits.shape):
-            own = matrix[index.reshape(-1)[part]].to(wide)
-            logits[part] = own = own if given.holds_logarithms else own.log_()
-            log_sums[part] = own.logsumexp(-1)
+            logits[part] = own = matrix[part].to(wide) if given.holds_logarithms else matrix[part].to(wide).log()
+            self._log_sums[part] = own.logsumexp(-1)
         # Logarithms that are far from those of a distribution would cancel in the correction.
-        is_usual = log_sums.abs() < 1 if given.holds_logarithms else log_sums < math.inf
-        if not is_usual.all():
+        if not (self._log_sums.abs() < 1 if given.holds_logarithms else self._log_sums < math.inf).all():
             raise Needed("the tensor beside them holds neither probabilities nor their logarithms")
-        self._logits, self._log_sums = logits.view(*index.shape, classes), log_sums
 
-    def operands(self) -> Tensor:
-        return self._logits
+    def in_rows(self, rows: RowSet) -> Tensor:
+        return in_rows(rows, [self._logits])
 
-    def corrected(self, formula: Formula, value: Tensor, rows: Rows) -> Tensor:
-        log_sum = rows.of(self._log_sums)
-        if formula.tangent is not None:  # no constant has a derivative
-            return value * log_sum.exp() if formula.p.is_teachers else value
-        if not formula.p.is_teachers:
+    def corrected(self, request: Request, value: Tensor) -> Tensor:
+        log_sum, is_teachers = self._log_sums, request.sides[0].teacher is not None
+        if request.tangent is not None:  # no constant has a derivative
+            return value * log_sum.exp() if is_teachers else value
+        if not is_teachers:
             return value - log_sum
-        value = value if formula.name == "cross_entropy" else value + log_sum
+        value = value if request.name == "cross_entropy" else value + log_sum
         return value.masked_fill(log_sum == -math.inf, 0.0) * log_sum.exp()

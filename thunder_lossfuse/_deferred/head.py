@@ -1,26 +1,33 @@
 """Logits that are never whole: their readers share the sweeps of the forward pass, and one backward pass."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import reduce
-from typing import Any
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from itertools import repeat
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from thunder_lossfuse._chunked import passes
-from thunder_lossfuse._chunked.products import logits_at
-from thunder_lossfuse._chunked.sweeps import Gradients
-from thunder_lossfuse._core import tasks
-from thunder_lossfuse._core.formulas import scaled
-from thunder_lossfuse._core.tasks import Readout, compute_dtype
-from thunder_lossfuse._core.tensors import cast
-from thunder_lossfuse._deferred.call import Call
-from thunder_lossfuse._deferred.quantities import Formula, Quantity, Weighted, grouped, merged, readout_of
-from thunder_lossfuse._deferred.vectors import Rows, Vector, numbers
+from thunder_lossfuse._core.query import CLASS_VALUED, NO_GRADS, Head, Readout
+from thunder_lossfuse._core.statistics import scaled
+from thunder_lossfuse._core.tensors import cast, compute_dtype, within
+from thunder_lossfuse._deferred.call import HeadCall
+from thunder_lossfuse._deferred.vectors import in_all_rows, in_rows, summed, take
+from thunder_lossfuse._head import passes
+from thunder_lossfuse._head.gemms import logits_at
+from thunder_lossfuse._planner.packing import Column, Group, Request, pack
+from thunder_lossfuse._planner.predictor import has_one_label, mirrored, of_first_side
 from thunder_lossfuse._platform import torch_internals
-from thunder_lossfuse._recognition.layers import BY_CLASS, as_one_adapter, of_classes
+from thunder_lossfuse._recognition.layers import of_classes, with_adapters
+from thunder_lossfuse._recognition.logits import Logits
+from thunder_lossfuse._recognition.rows import RowSet
+
+Weighted = list[tuple[Request, Column]]  # each with its grad_output
+numbers = itertools.count(1)  # name teachers in keys, which must not keep them alive
 
 
 @dataclass
@@ -28,184 +35,239 @@ class Share:
     """What one reader adds to the gradient. `weighted` gives None if a readout cannot stand in for `alone`."""
 
     weighted: Callable[[], Weighted | None]
-    alone: Callable[[], Gradients] | None = None  # quicker, if no other reader has a share
+    alone: Callable[[], Head] | None = None  # quicker, if no other reader has a share
     is_first_class_loss: bool = False
 
 
+class _Guess(NamedTuple):
+    """A gradient that the first sweep has prepared."""
+
+    requests: Collection[Request]
+    rows: RowSet
+    backward: Callable[[Tensor], Head]
+
+
 @dataclass(eq=False)
-class Head:
-    call: Call
+class DeferredHead:
+    call: HeadCall
     bias: Tensor | None = None  # that the program has added to the call's result
     trains_bias: bool = False
-    adapters: Sequence[tuple["Head", float]] = ()  # whose logits it has added, each times its number
+    adapters: Sequence[tuple["DeferredHead", float]] = ()  # whose logits it has added, each times its number
     classes: tuple[int, int] | None = None  # to which it has cut them
-    number: int = field(default_factory=numbers.__next__, init=False)
-    reads: int = field(default=0, init=False)
-    has_class_loss: bool = field(default=False, init=False)  # with a gradient
 
     def __post_init__(self) -> None:
-        self.constants: dict[Hashable, Vector] = {}  # row scales and weights of mixtures, by what they are made from
-        self._values: dict[Hashable, Tensor] = {}  # in flat rows
-        self._maxima_and_excesses: dict[Hashable, Tensor] = {}  # beside each argmax
+        self.number, self.has_class_loss = next(numbers), False
+        self.columns: dict[Hashable, Column] = {}  # row scales and weights of mixtures, by what they are made from
+        self.readers: list[Logits] = []  # so far
+        self._known: dict[Hashable, Tensor] = {}  # by the rows that were swept, and the request
         self._shares: dict[int, list[Share]] = {}  # by the backward pass
-        self._ready: dict[int, list[Gradients]] = {}
-        self._cuts: dict[tuple[int, int], Head] = {}
+        self._ready: dict[int, list[Head]] = {}
+        self._cuts: dict[tuple[int, int], DeferredHead] = {}
+        self._guess: _Guess | None = None
+        self.operands, self.grad_dtypes = self.call.operands, self.call.grad_dtypes
+        if self.bias is not None:
+            self.operands = self.operands._replace(bias=self.bias)
+            self.grad_dtypes = self.grad_dtypes._replace(bias=self.bias.dtype if self.trains_bias else None)
+        if self.adapters:
+            dtype, adapters = self.operands.hidden.dtype, [(head.operands, scale) for head, scale in self.adapters]
+            self.operands = with_adapters(self.operands, adapters).to(dtype)
+            for name in ("hidden", "weight"):
+                wanted = {getattr(head.grad_dtypes, name) for head, _ in self.adapters} - {None}
+                common = (dtype if wanted == {dtype} else compute_dtype(dtype)) if wanted else None
+                self.grad_dtypes = self.grad_dtypes._replace(**{f"adapter_{name}": common})
+        self.operands = of_classes(self.operands, self.classes)
 
-    def cut(self, classes: tuple[int, int] | None) -> "Head":
+    def cut(self, classes: tuple[int, int] | None) -> "DeferredHead":
         """Returns the head of some of its classes, whose gradients it collects."""
         if classes and classes not in self._cuts:
             self._cuts[classes] = replace(self, classes=classes)
         return self._cuts[classes] if classes else self
 
-    def operands(self) -> tasks.Head:
-        head = self.call.operands
-        if self.bias is not None:
-            dtypes = *head.gradient_dtypes[:2], self.bias.dtype if self.trains_bias else None
-            head = replace(head, bias=self.bias, gradient_dtypes=dtypes)
-        if self.adapters:
-            head = _with_adapters(head, [(each.operands(), scale) for each, scale in self.adapters])
-        if self.classes:
-            head = head.with_operands(of_classes(head.operands, self.classes))
-        return head
+    def has_read(self, rows: RowSet) -> bool:
+        """Whether a sweep for an earlier reader has passed these rows."""
+        return any(not _are_few(logits.rows) or logits.rows.key == rows.key for logits in self.readers)
 
-    def values(self, asked: Sequence[Quantity], rows: Rows, valid: Callable[[], Tensor | None]) -> list[Tensor]:
-        """Returns each quantity's values in the rows, as new tensors. The reader ignores those that are not `valid`."""
-        is_first, self.reads = not self.reads, self.reads + 1
-        needed = asked if is_first else self.as_later_reader(asked)
-        found = dict(self._values)
-        if missing := [each for each in needed if each.key not in found]:
-            ahead = self._ahead(missing, is_first)
-            is_for_one = (
-                is_first and not ahead and not any(each.mixture or each.formula.name == "top" for each in asked)
-            )
-            ahead += [each.mirrored() for each in missing if each.mixture and each.formula.tangent is None]
-            ahead += [each.with_name("logsumexp") for each in missing[:1] if not each.formula.p.is_teachers]
-            wanted = {each.key: each for each in (*missing, *ahead) if each.key not in found}
-            for group in grouped(wanted.values()):
-                if any(wanted[each.key] in group for each in missing):
-                    found |= self._swept(group, valid() if is_for_one else None)
-        return [rows.of(found[each.key], copies=True) if each.key in found else self._at_label(each) for each in asked]
+    def values(self, asked: Sequence[Request], logits: Logits, valid: Tensor | None) -> list[Tensor]:
+        """Returns each request's values in the rows of `logits`. The reader ignores those that are not `valid`."""
+        rows, is_first, forecast = logits.rows, not self.readers, self.call.forecast
+        is_later = self.has_read(rows)
+        self.readers.append(logits)
+        if is_later:
+            forecast.note_later(asked)
+        found = {request: self._recalled(request, rows) for request in asked}
+        if missing := [request for request, values in found.items() if values is None]:
+            swept = rows if _are_few(rows) else RowSet(rows.shape)
+            guessed = forecast.trained(asked) if is_first and swept is not rows else {}
+            ahead = forecast.ahead(missing, is_later, swept is rows, self.operands.shape[-1])
+            is_for_one = not (is_later or ahead or guessed or any(own.mixture or own.name == "top" for own in asked))
+            mask = valid if is_for_one else None
+            if is_for_one and (mask is not None or swept.count != rows.count):
+                mask = torch.ones(rows.count, dtype=torch.bool, device=self.call.device) if mask is None else mask
+                mask = in_rows(swept, [Column(rows, mask.reshape(-1))])
+            elif swept is not rows and missing[0].sides[0].teacher is None:  # it costs nothing
+                ahead.append(of_first_side(missing[0], "logsumexp"))
+            ahead += [mirrored(request) for request in missing if request.mixture and request.tangent is None]
+            for request, values in self._swept(missing, ahead, guessed, rows, swept, mask):
+                found[request] = values if swept is rows else take(rows, values)
+        return [values.clone(memory_format=torch.contiguous_format) for values in map(found.__getitem__, asked)]  # type: ignore[union-attr]
 
-    def as_later_reader(self, asked: Sequence[Quantity]) -> list[Quantity]:
-        """Returns what must come from a sweep, and has the next call compute that in its first."""
-        needed = [each.with_name("argmax") if _is_one_label(each) else each for each in asked]
-        self.call.later_formulas |= {each.formula: None for each in needed if each.is_reusable and not each.mixture}
-        return needed
+    def _swept(
+        self,
+        missing: Sequence[Request],
+        ahead: Sequence[Request],
+        guessed: Mapping[Request, float],
+        rows: RowSet,
+        swept: RowSet,
+        mask: Tensor | None,
+    ) -> Iterator[tuple[Request, Tensor]]:
+        """Yields the `missing` values. Without a mask, it keeps all that it computes for later readers."""
+        requests = {_key(request): request._replace(trains=()) for request in (*missing, *ahead)}
+        requests |= {_key(request): request for request in guessed}
+        wanted = {requests[_key(request)]: request for request in missing}
+        for group in pack(requests.values()):
+            if wanted.keys().isdisjoint(group.places):
+                continue
+            readout = self._readout(group, swept)._replace(valid=mask)
+            if guessed and guessed.keys() <= group.places.keys():
+                full = partial(torch.full, (rows.count,), dtype=group.query.dtype, device=self.call.device)
+                shares = [guessed[request] for request in group.places if request in guessed]
+                weights = tuple(in_rows(swept, [Column(rows, full(share))]) for share in shares)
+                readout = readout._replace(query=replace(readout.query, is_summed=True), weights=weights)
+                row_stats, saved, prepared = passes.forward(readout)
+                backward = partial(passes.backward, readout, saved=saved, prepared=prepared)
+                self._guess = _Guess(guessed.keys(), rows, backward)
+            else:
+                row_stats = passes.row_stats(readout._replace(query=replace(readout.query, grad_dtypes=None)))
+            values = group.query.values(row_stats)
+            for request, place in group.places.items():
+                own = values[place].long() if request.name in CLASS_VALUED else values[place]
+                if mask is None and request.label is None and request.class_weights is None:
+                    self._known[swept.key, _key(request)] = own
+                if mask is None and request.name == "argmax":
+                    softmax = 2 * group.query.statistics[place].p
+                    self._known[swept.key, _key(request._replace(name="logit"))] = row_stats[:, softmax : softmax + 2]
+                if request in wanted:
+                    yield wanted[request], own
 
-    def _ahead(self, missing: Sequence[Quantity], is_first: bool) -> list[Quantity]:
-        """Guesses what later readers will ask for: what they did last time, or after a surprise all that it can."""
-        formulas = list(self.call.expected_formulas)
-        surprise = missing[0].formula
-        if not is_first and surprise not in formulas:
-            own = next(side for side in surprise.sides if not side.is_teachers)
-            formulas += [Formula(name, surprise.dtype, own) for name in ("logsumexp", "argmax", "log_prob_sum")]
-            formulas += [Formula("cross_entropy", surprise.dtype, own, own)]
-        teacher = next((each.teacher for each in missing if each.teacher), None)
-        scales = {side: scale for each in missing for side, scale in each.distributions}
-        classes = self.operands().shape[-1] if formulas else 0
-        return [
-            Quantity(each, teacher if each.needs_teacher else None, row_scales=tuple(map(scales.get, each.sides)))
-            for each in formulas
-            if (teacher or not each.needs_teacher) and (each.width or 0) <= classes
-            if all(side in scales for side in each.sides if side.has_row_scale)
-        ]
+    def _recalled(self, request: Request, rows: RowSet) -> Tensor | None:
+        """Returns what an earlier sweep has found. A logit without a label stands for the max and the excess."""
+        if not self._known:
+            return None
+        if has_one_label(request):
+            argmax, stats = (self._recalled(of_first_side(request, name), rows) for name in ("argmax", "logit"))
+            return None if argmax is None or stats is None else self._at_label(request, argmax, *stats.unbind(1))
+        if (values := self._known.get((rows.key, _key(request)))) is not None:
+            return values
+        values = self._known.get((RowSet(rows.shape).key, _key(request)))
+        return None if values is None else take(rows, values)
 
-    def _swept(self, group: Sequence[Quantity], mask: Tensor | None) -> dict[Hashable, Tensor]:
-        """Without a mask, it keeps the values for later readers. A constant of all of them bounds their rows."""
-        task, keeps = self._readout(group), mask is None
-        partial = (each.parts[0][0] for each in group[0].constants if all(each in other.constants for other in group))
-        if keeps and (rows := next((each for each in partial if not each.are_all), None)):
-            mask = Vector([(rows, torch.ones_like(rows.index, dtype=torch.bool))]).in_all_rows()
-        task = replace(task, valid=None if mask is None else mask.view(task.logits.shape[:-1]))
-        stats = passes.statistics(task).flatten(0, -2)
-        found = {each.key: values for each, values in zip(group, task.results(stats), strict=True)}
-        for each, statistic in zip(group, task.statistics, strict=True):
-            if keeps and each.is_reusable:
-                self._values[each.key] = found[each.key]
-            if keeps and statistic.name == "argmax":
-                self._maxima_and_excesses[each.key] = stats[:, 2 * statistic.p : 2 * statistic.p + 2]
-        return found
-
-    def _at_label(self, quantity: Quantity) -> Tensor:
+    def _at_label(self, request: Request, argmax: Tensor, row_max: Tensor, excess: Tensor) -> Tensor:
         """Takes a dot product for each row, in place of a sweep."""
-        assert quantity.label is not None
-        ((rows, label),), head, formula = quantity.label.parts, self.operands(), quantity.formula
-        argmax, (row_scale, *_) = quantity.with_name("argmax").key, quantity.row_scales
-        largest, excess = rows.of(self._maxima_and_excesses[argmax]).unbind(1)
-        raw = logits_at(rows.of(head.hidden.flatten(0, -2)), head.weight, head.bias, label, head.budget)
-        if head.adapter_hidden is not None and head.adapter_weight is not None:
-            raw += logits_at(rows.of(head.adapter_hidden.flatten(0, -2)), head.adapter_weight, None, label, head.budget)
-        logit = scaled(raw.to(formula.dtype), formula.p.scaling)
-        logit = logit if row_scale is None else logit * rows.of(row_scale.in_all_rows())
+        (side,), rows, label = request.sides, request.label.rows, request.label.values
+        inside, in_range = within(label, self.operands.shape[-1])
+        logit = scaled(logits_at(self.in_rows(rows), inside, self.call.memory_budget).to(request.dtype), side.scaling)
+        logit = logit if side.row_scale is None else logit * in_rows(rows, [side.row_scale])
         # It may round otherwise than the GEMM did, which a confident label's tiny loss would not survive.
-        logit = largest.where(label == rows.of(self._values[argmax]), logit.clamp(max=largest.nan_to_num(torch.inf)))
-        return logit if formula.name == "logit" else (logit - largest) - excess.log1p()
+        logit = row_max.where(label == argmax, logit.clamp(max=row_max.nan_to_num(torch.inf))).where(
+            in_range, torch.nan
+        )
+        return logit if request.name == "logit" else (logit - row_max) - excess.log1p()
 
-    def _readout(self, group: Sequence[Quantity], weights: Sequence[Tensor] = ()) -> Readout:
-        head = self.operands()
-        teacher = next((each.teacher.operands() for each in group if each.teacher), None)
-        if isinstance(teacher, tasks.Head):
-            states = {"hidden": teacher.hidden, "adapter_hidden": teacher.adapter_hidden}
-            in_rows = {name: each.reshape(*head.shape[:-1], -1) for name, each in states.items() if each is not None}
-            teacher = replace(teacher, budget=None, **in_rows).frozen()
-        return readout_of(group, head, teacher, weights)
+    def in_rows(self, rows: RowSet) -> Head:
+        return self.operands.map_rows(lambda hidden: take(rows, hidden.flatten(0, -2)))
+
+    def _readout(self, group: Group, rows: RowSet) -> Readout:
+        query = replace(
+            group.query,
+            operand_dtype=self.operands.hidden.dtype,
+            grad_dtypes=self.grad_dtypes,
+            memory_budget=self.call.memory_budget,
+            needs_row_max=any(request.name == "argmax" for request in group.places),
+        )
+        labels = tuple(in_rows(rows, lane) for lane in group.labels)
+        constants = tuple(in_rows(rows, lane, filler=1) for lane in group.constants)
+        teacher, class_weights = group.teacher and group.teacher.in_rows(rows), group.class_weights
+        return Readout(
+            query, self.in_rows(rows), teacher, labels, (), constants, None, class_weights and class_weights.tensor
+        )
 
     def add(self, share: Share) -> None:
         """Each reader's node calls this. Autograd runs the head's own node after all of them."""
         self._shares.setdefault(torch_internals.backward_pass(), []).append(share)
 
-    def add_ready(self, gradients: Gradients) -> None:
+    def add_ready(self, grads: Head) -> None:
         if self.call.trains:  # or no node would collect them
-            self._ready.setdefault(torch_internals.backward_pass(), []).append(gradients)
+            self._ready.setdefault(torch_internals.backward_pass(), []).append(grads)
 
-    def gradients(self) -> list[Gradients]:
+    def grads(self) -> list[Head]:
         """Returns parts of the gradient, which add up to the shares of this backward pass."""
-        parts, upstreams = self._sorted_out(self._shares.pop(torch_internals.backward_pass(), []))
-        parts += self._ready.pop(torch_internals.backward_pass(), [])
-        for (start, end), cut in self._cuts.items():
-            margins = start, self.call.operands.shape[-1] - end
-            parts += [_in_all_classes(each, margins) for each in cut.gradients()]
-        for group in grouped(upstreams):
-            task = self._readout(group, [upstreams[each] for each in group])
-            parts = [total([*parts, passes.backward(task, None, task.weights[0].new_ones(()), ())])]
-        return parts
-
-    def _sorted_out(self, shares: Sequence[Share]) -> tuple[list[Gradients], dict[Quantity, Tensor]]:
-        """Returns the gradients of the readers that go alone, and the upstream gradient of what the others read."""
-        parts: list[Gradients] = []
-        together: Weighted = []
+        shares = self._shares.pop(torch_internals.backward_pass(), [])
+        parts, together = self._ready.pop(torch_internals.backward_pass(), []), defaultdict[Request, list[Column]](list)
         for share in shares:
-            self.call.journal.shares_backward = len(shares) > 1 or not share.is_first_class_loss
+            self.call.forecast.predictor.shares_backward = len(shares) > 1 or not share.is_first_class_loss
             weighted = None if share.alone and len(shares) == 1 else share.weighted()
             parts += [share.alone()] if share.alone and weighted is None else []
-            together += weighted or ()
-        return parts, merged(together)
+            for request, column in weighted or ():
+                together[request].append(column)
+        for (start, end), cut in self._cuts.items():
+            pad = partial(_padded, (start, self.call.operands.shape[-1] - end))
+            parts += [grads.map_classes(pad) for grads in cut.grads()]
+        return [*parts, self._grads_together(together)] if together else parts
+
+    def _grads_together(self, together: Mapping[Request, Sequence[Column]]) -> Head:
+        groups, guess, total = pack(together), self._guess, None
+        self._guess = guess if torch_internals.keeps_graph() else None
+        for group in groups:
+            by_place = defaultdict[int, list[Column]](list)
+            for request, place in group.places.items():
+                by_place[place] += together[request]
+            rows, *others = (column.rows for columns in by_place.values() for column in columns)
+            are_alike = all(other.key == rows.key for other in others)
+            swept = rows if are_alike and _are_few(rows) else RowSet(rows.shape)
+            weights = tuple(summed(swept, columns) for columns in by_place.values())
+            if len(groups) == 1 and are_alike and swept is not rows:
+                is_expected = guess and guess.rows.key == rows.key and guess.requests == together.keys()
+                factor = self.call.forecast.observe(
+                    {request: take(rows, weights[at]) for request, at in group.places.items()}, guess is not None
+                )
+                if guess and is_expected and factor is not None:
+                    return guess.backward(weights[0].new_full((), factor)).map_rows(self._unflattened)
+            elif group is groups[0]:
+                self.call.forecast.observe({}, guess is not None)
+            guess = None  # frees what it has prepared
+            grads = passes.backward(self._readout(group, swept)._replace(weights=weights), None)
+            grads = grads.map_rows(lambda grad: self._unflattened(in_all_rows([Column(swept, grad)])))  # noqa: B023
+            # Each sum in half precision would round.
+            total = Head(*map(_accumulated, total or NO_GRADS, grads, repeat(len(groups) > 2)))
+        return total or NO_GRADS
+
+    def _unflattened(self, grad: Tensor) -> Tensor:
+        return grad.view(*self.operands.shape[:-1], -1)
 
 
-def total(parts: Sequence[Gradients]) -> Gradients:
+def total(parts: Sequence[Head]) -> Head:
     """Adds up each operand's gradients."""
-    places = range(max(map(len, parts), default=3))
-    each_operands = ([part[place] for part in parts if part[place] is not None] for place in places)
-    return tuple([reduce(torch.add, gradients) if gradients else None for gradients in each_operands])
+    if len(parts) < 2:
+        return parts[0] if parts else NO_GRADS
+    given = ([grad for grad in grads if grad is not None] for grads in zip(*parts, strict=True))
+    return Head(*[reduce(torch.add, grads) if grads else None for grads in given])
 
 
-def _is_one_label(quantity: Quantity) -> bool:
-    return quantity.label is not None and quantity.formula.width is None and quantity.formula.tangent is None
+def _accumulated(total: Tensor | None, grad: Tensor | None, widens: bool) -> Tensor | None:
+    if total is None or grad is None:
+        return cast(grad, compute_dtype(grad.dtype)) if widens and grad is not None else grad
+    return total.add_(grad)
 
 
-def _with_adapters(head: tasks.Head, adapters: Sequence[tuple[tasks.Head, float]]) -> tasks.Head:
-    both: Any = as_one_adapter([(each.hidden, each.weight, scale) for each, scale in adapters])
-    wanted = [{each.gradient_dtypes[place] for each, _ in adapters} - {None} for place in range(2)]
-    dtypes = [
-        (head.hidden.dtype if each == {head.hidden.dtype} else compute_dtype(head.hidden.dtype)) if each else None
-        for each in wanted
-    ]
-    hidden, weight = (cast(each, head.hidden.dtype) for each in both)
-    return replace(head, adapter_hidden=hidden, adapter_weight=weight, gradient_dtypes=(*head.gradient_dtypes, *dtypes))
+def _padded(margins: tuple[int, int], grad: Tensor) -> Tensor:
+    return F.pad(grad, (*[0, 0] * (grad.ndim - 1), *margins))
 
 
-def _in_all_classes(gradients: Gradients, margins: tuple[int, int]) -> Gradients:
-    return tuple(
-        F.pad(each, (*[0, 0] * (each.ndim - 1), *margins)) if each is not None and place in BY_CLASS else each
-        for place, each in enumerate(gradients)
-    )
+def _are_few(rows: RowSet) -> bool:
+    return 2 * rows.count <= rows.total
+
+
+def _key(request: Request) -> Hashable:
+    """Requests with the same one have the same values."""
+    sides = [side._replace(teacher=side.teacher.number) if side.teacher else side for side in request.sides]
+    return request._replace(sides=tuple(sides), trains=())

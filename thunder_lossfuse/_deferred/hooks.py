@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from thunder_lossfuse._deferred.interception import GRAPH_BREAK, Interception
-from thunder_lossfuse._deferred.journal import Journal
+from thunder_lossfuse._deferred.step_log import StepLog
 from thunder_lossfuse._platform import torch_internals
 
 _ATTRIBUTE = "_lossfuse_deferral"
@@ -27,7 +27,7 @@ class Deferral:
         return self.memory_budget, self._handles
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        (self.memory_budget, self._handles), self.journal = state, Journal()
+        (self.memory_budget, self._handles), self.log = state, StepLog()
         torch_internals.call_also_after_errors(self._handles[1])
         _prepare_torch()
 
@@ -81,7 +81,7 @@ def _enter(module: nn.Module, args: tuple[Any, ...]) -> None:
             torch_internals.remove_function_mode(outer)
     inner = [] if isinstance(module, nn.Linear) else _widest_layers(module)
     classes = inner[-1].out_features if inner else None
-    Interception(module, args[0], classes, deferral.journal, deferral.memory_budget).__enter__()
+    Interception(module, args[0], classes, deferral.log, deferral.memory_budget).__enter__()
 
 
 @torch.compiler.disable(reason=GRAPH_BREAK)
@@ -93,8 +93,8 @@ def _leave(module: nn.Module, output: Any) -> None:
     deferral: Deferral | None = vars(module).get(_ATTRIBUTE)
     has_run = output is not None if own else _is_real(output)
     if deferral and has_run and not (own and (own.has_product or own.is_delegated)):
-        deferral.journal.begin_call()
-        deferral.journal.note_whole(_NO_PRODUCT, bool(getattr(output, "requires_grad", False)))
+        deferral.log.begin_call()
+        deferral.log.note_whole(_NO_PRODUCT, bool(getattr(output, "requires_grad", False)))
 
 
 def _is_real(value: object) -> bool:

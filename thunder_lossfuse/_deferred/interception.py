@@ -12,14 +12,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from thunder_lossfuse import _kernels
-from thunder_lossfuse._core.tasks import MOST_CLASSES_FOR_ARGMAX
+from thunder_lossfuse._core.query import MOST_CLASSES_FOR_ARGMAX, Head
+from thunder_lossfuse._core.trees import map_arguments
 from thunder_lossfuse._deferred import layers
-from thunder_lossfuse._deferred.call import Call
-from thunder_lossfuse._deferred.journal import Journal
+from thunder_lossfuse._deferred.call import HeadCall
 from thunder_lossfuse._deferred.operands import owned_head
 from thunder_lossfuse._deferred.stand_in import DeferredLogits, is_torchs
-from thunder_lossfuse._deferred.trees import replaced
+from thunder_lossfuse._deferred.step_log import StepLog
 from thunder_lossfuse._ops import arguments, eligibility
+from thunder_lossfuse._planner.hardware import HARDWARE
 from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._recognition.layers import operands_of
 from thunder_lossfuse._recognition.records import Known
@@ -27,6 +28,8 @@ from thunder_lossfuse._recognition.table import recognize
 
 GRAPH_BREAK = "defer_logits needs a graph break at the head. Use fullgraph=False, or restore_logits"
 _PRODUCTS = ("linear", "matmul", "mm", "addmm", "einsum")
+_SMALL = "they are so few that eager is quicker. A memory_budget below their size fuses them"
+_EAGER_BYTES = 12  # that each logit takes at the peak of a cross-entropy in fp32
 _FEW_ROWS = 1 / 32  # of the hidden size. Copying the weight would take longer than all that eager does with so few.
 
 
@@ -37,11 +40,11 @@ class Interception(TorchFunctionMode):
     """
 
     def __init__(
-        self, module: nn.Module, input: Tensor, classes: int | None, journal: Journal, memory_budget: int | None
+        self, module: nn.Module, input: Tensor, classes: int | None, log: StepLog, memory_budget: int | None
     ) -> None:
         """With `classes`, it takes only a product that has so many."""
         super().__init__()
-        self.module, self.journal = module, journal
+        self.module, self.log = module, log
         self.has_product = False
         self.is_delegated = False  # to a layer inside the module, which has hooks of its own
         self._input, self._input_size = weakref.ref(input), input.numel()
@@ -65,21 +68,22 @@ class Interception(TorchFunctionMode):
 
     def _deferred(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         """Returns None if eager must compute the logits."""
-        given = arguments.given(hidden, weight, bias)
-        trains = (self._has_gradients or torch.is_grad_enabled()) and any(each.requires_grad for each in given)
-        self.has_product = True
-        self.journal.begin_call()
-        if reason := self._why_not_here() or _why_not(hidden, weight, bias, trains):
-            self.journal.note_whole(reason, trains)
+        given, has_grad = [hidden, weight] if bias is None else [hidden, weight, bias], torch.is_grad_enabled()
+        wanted = [operand.requires_grad for operand in given]
+        trains, self.has_product = (self._has_gradients or has_grad) and any(wanted), True
+        self.log.begin_call()
+        is_small = _is_quicker_in_eager(hidden, weight, self._budget)
+        if reason := _SMALL if is_small else self._why_not_here() or _why_not(given, trains):
+            self.log.note_whole(reason, warns=trains and not is_small)
             return None
         try:
             dtype = arguments.operand_dtype(given)
         except RuntimeError:  # eager says it better
             return None
         with torch_internals.without_subclass_functions():
-            states = hidden.clone()
-            call = Call(owned_head(states, weight, bias, dtype, self._budget), self.journal, trains)
-            return layers.stand_in(DeferredLogits, call, states, weight, bias)
+            hidden, grad_dtypes = hidden.clone(), Head(*given).grad_dtypes(dtype, wanted if has_grad else ())
+            call = HeadCall(owned_head(hidden, weight, bias, dtype), grad_dtypes, self._budget, self.log, trains)
+            return layers.stand_in(DeferredLogits, call, hidden, weight, bias)
 
     def _why_not_here(self) -> str | None:
         if self._has_gradients and not torch.is_grad_enabled():
@@ -96,16 +100,23 @@ def _as_linear(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, 
     if function is F.linear and not kwargs:
         return [*args, None][:3]
     if is_torchs(function, name):
-        on_meta = replaced(Tensor, lambda each: torch.empty(each.shape, device="meta"), args, kwargs)
+        on_meta = map_arguments(Tensor, lambda each: torch.empty(each.shape, device="meta"), args, kwargs)
         with suppress(RuntimeError, TypeError):  # eager raises it again
-            found = recognize(name, function(*on_meta[0], **on_meta[1]), *replaced(Tensor, Known, args, kwargs))
+            found = recognize(name, function(*on_meta[0], **on_meta[1]), *map_arguments(Tensor, Known, args, kwargs))
             if isinstance(found, Known) and found.linear and (not found.linear.bias or found.linear.bias.ndim == 1):
-                return operands_of(found.linear)[:3]
+                head = operands_of(found.linear)
+                return head.hidden, head.weight, head.bias
     return None
 
 
-def _why_not(hidden: Tensor, weight: Tensor, bias: Tensor | None, trains: bool) -> str | None:
-    if not eligibility.are_plain(hidden, weight, *(() if bias is None else (bias,))):
+def _is_quicker_in_eager(hidden: Tensor, weight: Tensor, budget: int | None) -> bool:
+    logits = math.prod(hidden.shape[:-1]) * math.prod(weight.shape[:1])
+    return logits < HARDWARE[hidden.device].fewest_deferred_logits and _EAGER_BYTES * logits <= (budget or math.inf)
+
+
+def _why_not(operands: Sequence[Tensor], trains: bool) -> str | None:
+    hidden, weight, bias, *_ = Head(*operands)
+    if not eligibility.are_plain(*operands) or torch_internals.derivatives_are_transformed():
         return "an operand of the head is empty, of a subclass or on another device, or torch.func is at work"
     if hidden.is_cuda and (reason := _kernels.why_unavailable(hidden.device)):
         return reason

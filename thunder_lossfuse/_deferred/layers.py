@@ -2,15 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from thunder_lossfuse._chunked.sweeps import Gradients
-from thunder_lossfuse._core.tensors import cast
-from thunder_lossfuse._deferred.call import Call
-from thunder_lossfuse._deferred.head import Head, total
+from thunder_lossfuse._core.query import Head
+from thunder_lossfuse._deferred.call import HeadCall
+from thunder_lossfuse._deferred.head import DeferredHead, total
 from thunder_lossfuse._deferred.lazy import Needed
 from thunder_lossfuse._deferred.nodes import Deferred, with_history_of
 from thunder_lossfuse._deferred.recipes import Memory
@@ -19,11 +17,11 @@ from thunder_lossfuse._recognition.layers import DETACHED, why_not_in_chunks
 from thunder_lossfuse._recognition.records import Kind, Known, Linear, Step
 
 
-def stand_in(kind: type[Tracked], call: Call, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tracked:
+def stand_in(kind: type[Tracked], call: HeadCall, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tracked:
     """`hidden` is the call's own copy, with its history."""
-    head, operands = Head(call), call.operands
+    head, operands = DeferredHead(call), call.operands
     meta = torch.empty(operands.shape, dtype=operands.hidden.dtype, device="meta")
-    make = partial(kind.of, Memory(call.logits, meta, operands.device), meta)
+    make = partial(kind.of, Memory(call.logits, meta, call.device), meta)
     if call.trains:
         call.add_backward(differentiate := partial(_differentiate, head, hidden, weight))
         result = Deferred.apply(make, differentiate, hidden, weight, bias)
@@ -31,37 +29,31 @@ def stand_in(kind: type[Tracked], call: Call, hidden: Tensor, weight: Tensor, bi
         result = make()
     product = Known(result.described(), not call.trains)
     # The table reads nothing of the hidden states, so the product stands for them.
-    factors = product, Known(operands.weight)
-    known = Known(
-        meta,
-        not call.trains,
-        linear=Linear(product, *factors, False, None if bias is None else Known(operands.bias, True)),
+    linear = Linear(
+        product, product, Known(operands.weight), False, None if bias is None else Known(operands.bias, True)
     )
+    known = Known(meta, not call.trains, linear=linear)
     return result.track(known, {known: head})
 
 
-def _differentiate(head: Head, hidden: Tensor, weight: Tensor, dense: Tensor | None) -> Gradients:
+def _differentiate(head: DeferredHead, hidden: Tensor, weight: Tensor, dense: Tensor | None) -> Sequence[Tensor | None]:
     """`dense` is the gradient from whatever has read the whole logits."""
-    head.call.journal.end_step()
-    parts = head.gradients()
+    head.call.log.end_step()
+    parts, wanted = head.grads(), head.grad_dtypes
     if dense is not None:
-        operands = head.operands()
-        factors = operands.hidden, operands.weight
         if torch.is_grad_enabled():  # a second derivative needs their history
-            factors = hidden, with_history_of(weight, operands.weight.detach)
-        states, matrix = (cast(each, dense.dtype) for each in factors)
-        rows, (for_hidden, for_weight, for_bias) = dense.reshape(-1, len(matrix)), operands.gradient_dtypes
-        parts.append(
-            (
-                for_hidden and rows.mm(matrix).view(states.shape),
-                for_weight and rows.t().mm(states.reshape(len(rows), -1)),
-                for_bias and rows.sum(0),
-            )
-        )
-    return total(parts)
+            weight = with_history_of(weight, head.operands.weight.detach)
+        else:
+            hidden, weight = head.operands.hidden, head.operands.weight
+        rows = dense.reshape(-1, len(weight))
+        grad_hidden = wanted.hidden and rows.mm(weight.to(dense.dtype)).view(hidden.shape)
+        grad_weight = wanted.weight and rows.t().mm(hidden.to(dense.dtype).reshape(len(rows), -1))
+        parts.append(Head(grad_hidden, grad_weight, wanted.bias and rows.sum(0)))
+    grads = total(parts)
+    return grads.hidden, grads.weight, grads.bias
 
 
-def with_addends(result: Tracked, known: Known, heads: Mapping[Known, Head]) -> Tracked:
+def with_addends(result: Tracked, known: Known, heads: Mapping[Known, DeferredHead]) -> Tracked:
     """Makes a head of its own for logits with a bias or adapters added, which hands the layers their gradients."""
     linear, by_product = known.linear, {id(root.tensor): root for root in heads}
     assert linear is not None
@@ -81,22 +73,23 @@ def with_addends(result: Tracked, known: Known, heads: Mapping[Known, Head]) -> 
             return result.track(Known(known.tensor, known.is_detached, step=Step(Kind.UPCAST, root)), heads)
     if reason := why_not_in_chunks(linear, known, knows_gradients=bool(linear.adapters)):
         raise Needed(reason)
-    parent, adapters = (
-        heads[root],
-        [(heads[each], scale) for each, (_, scale) in zip(others, linear.adapters, strict=True)],
-    )
+    parent = heads[root]
+    adapters = [(heads[other], scale) for other, (_, scale) in zip(others, linear.adapters, strict=True)]
     if _stops_a_gradient(linear, known):
         raise Needed(DETACHED)
     flat_bias = None if bias is None else bias.detach().reshape(-1)
-    head = Head(parent.call, flat_bias, bias is not None and bias.requires_grad, adapters)
+    head = DeferredHead(parent.call, flat_bias, bias is not None and bias.requires_grad, adapters)
 
-    def differentiate(dense: Tensor | None) -> Gradients:
-        if not (parts := head.gradients()):
+    def differentiate(dense: Tensor | None) -> Sequence[Tensor | None]:
+        if not (parts := head.grads()):
             return dense, None
-        for_hidden, for_weight, for_bias, *for_adapters = total(parts)
-        parent.add_ready((for_hidden, for_weight, for_bias if bias is None else None))
-        _hand_to(adapters, *for_adapters)
-        return dense, None if for_bias is None or bias is None else for_bias.view(bias.shape)
+        grads, start = total(parts), 0
+        parent.add_ready(Head(grads.hidden, grads.weight, grads.bias if bias is None else None))
+        for adapter, scale in adapters:
+            own = slice(start, start := start + adapter.operands.weight.shape[1])
+            grad_hidden = None if grads.adapter_hidden is None else grads.adapter_hidden[..., own] * scale
+            adapter.add_ready(Head(grad_hidden, None if grads.adapter_weight is None else grads.adapter_weight[:, own]))
+        return dense, None if grads.bias is None or bias is None else grads.bias.view(bias.shape)
 
     if not known.is_detached:
         for call in (parent.call, *(each.call for each, _ in adapters)):
@@ -112,11 +105,3 @@ def _stops_a_gradient(linear: Linear, known: Known) -> bool:
     return any(not each.is_detached for each in products) or any(
         each.bias and not each.bias.is_detached for each in sums
     )
-
-
-def _hand_to(adapters: Sequence[tuple[Head, float]], for_hidden: Any = None, for_weight: Any = None) -> None:
-    start = 0
-    for adapter, scale in adapters:
-        own = slice(start, start := start + adapter.operands().weight.shape[1])
-        for_states = None if for_hidden is None else for_hidden[..., own] * scale
-        adapter.add_ready((for_states, None if for_weight is None else for_weight[:, own], None))

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from thunder_lossfuse._core.trees import leaves, map_arguments
 from thunder_lossfuse._deferred.metas import Layout, meta_result
 from thunder_lossfuse._deferred.recipes import Memory, Operand, run, run_in_place
-from thunder_lossfuse._deferred.trees import among, replaced
 from thunder_lossfuse._platform import torch_internals
 
 _Lazy = TypeVar("_Lazy", bound="Lazy")
@@ -93,13 +93,13 @@ class Lazy(Tensor):
                     return view
                 if _state.is_recording:
                     return _recorded(operation, args, kwargs)
-            for each in among(Lazy, (*args, *kwargs.values())) if traits.reads else ():
+            for each in leaves(Lazy, (*args, *kwargs.values())) if traits.reads else ():
                 each.fill(_state.reason or f"{traits.name} reads them")
                 each.memory.may_change |= traits.exposes
             with torch_internals.without_subclass_dispatch():
                 if len(types) == 1:
                     return operation(*args, **kwargs)
-                args, kwargs = replaced(Lazy, torch.ops.aten.alias.default, args, kwargs)
+                args, kwargs = map_arguments(Lazy, torch.ops.aten.alias.default, args, kwargs)
             return operation(*args, **kwargs)
 
 
@@ -120,7 +120,7 @@ def _follow_data_assignments() -> None:
 
     def expose(*tensors: Tensor) -> None:
         with torch_internals.without_subclass_functions():
-            for each in among(Lazy, tensors):
+            for each in leaves(Lazy, tensors):
                 each.fill("an assignment to data reads them")
                 each.memory.may_change = True
 
@@ -185,8 +185,8 @@ def _view(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _recorded(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Lazy:
-    tensors = among(Tensor, (*args, *kwargs.values()))
-    lazy, traits = among(Lazy, tensors), _traits(operation)
+    tensors = leaves(Tensor, (*args, *kwargs.values()))
+    lazy, traits = leaves(Lazy, tensors), _traits(operation)
     device = lazy[0].device
     if traits.is_view or any(each.memory.recipe is None for each in lazy):
         raise Needed
@@ -197,10 +197,10 @@ def _recorded(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> La
     if length > _LONGEST_RECIPE or depth > _DEEPEST_RECIPE:
         raise Needed
     on_meta = kwargs | {"device": _META} if "device" in kwargs else kwargs
-    meta = meta_result(operation, *replaced(Tensor, _layout_of, args, on_meta))
+    meta = meta_result(operation, *map_arguments(Tensor, _layout_of, args, on_meta))
     if meta is None:
         raise Needed
-    operands = replaced(Tensor, _as_operand, args, kwargs)
+    operands = map_arguments(Tensor, _as_operand, args, kwargs)
     if not traits.writes:
         return lazy[0].of(Memory(partial(run, operation, operands, meta), meta, device, length, depth), meta)
     if (target := lazy[0]) is not args[0] or (earlier := target.memory.recipe) is None:

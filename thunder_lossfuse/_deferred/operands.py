@@ -1,32 +1,26 @@
 """Gives a call of the head operands of its own, so that no later write changes its logits or their gradient."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from thunder_lossfuse._core.losses import head_of
+from thunder_lossfuse._core.query import Head
 from thunder_lossfuse._core.snapshots import snapshot
-from thunder_lossfuse._core.tasks import Head
-from thunder_lossfuse._ops import eligibility
 from thunder_lossfuse._platform import torch_internals
 
 
-def owned_head(states: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, budget: int | None) -> Head:
-    """`states` are the call's own copy of the hidden states. The head multiplies in `dtype`."""
-    given = states, weight, bias
-    wanted = [each is not None and each.requires_grad and torch.is_grad_enabled() for each in given]
+def owned_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Head:
+    """`hidden` is the call's own copy already. The head multiplies in `dtype`."""
     cast_weight, cast_bias = _as_eager_casts(weight, bias, dtype)
-    owned = snapshot(weight, cast_weight), None if cast_bias is None else cast_bias.detach().clone()
-    head = head_of((states.detach(), *owned), dtype, budget, eligibility.uses_kernels(states))
-    dtypes = [None if each is None else each.dtype if each.dtype is torch.float32 else dtype for each in given]
-    return replace(head, gradient_dtypes=tuple(dtypes)).with_gradients(wanted)
+    return Head(
+        hidden.detach().to(dtype), snapshot(weight, cast_weight), None if bias is None else cast_bias.detach().clone()
+    )
 
 
-def _as_eager_casts(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+def _as_eager_casts(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Any]:
     """Autocast keeps a parameter's cast until its block ends. A product of no rows shows which tensors it has."""
     if weight.dtype is dtype and (bias is None or bias.dtype is dtype):
         return weight, bias

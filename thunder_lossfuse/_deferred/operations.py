@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thunder_lossfuse._core.options import ClassOptions
-from thunder_lossfuse._core.tasks import row_shape
+from thunder_lossfuse._core.tasks import ClassOptions
+from thunder_lossfuse._core.tensors import row_shape
+from thunder_lossfuse._core.trees import leaves, map_arguments
 from thunder_lossfuse._deferred import lazy, ordinary
-from thunder_lossfuse._deferred.head import Head
+from thunder_lossfuse._deferred.head import DeferredHead
 from thunder_lossfuse._deferred.layers import with_addends
 from thunder_lossfuse._deferred.lazy import Needed
 from thunder_lossfuse._deferred.nodes import Deferred
 from thunder_lossfuse._deferred.readers import ClassLoss, Reading, why_no_head
 from thunder_lossfuse._deferred.replay import Replay
 from thunder_lossfuse._deferred.tracked import Tracked
-from thunder_lossfuse._deferred.trees import among, replaced
 from thunder_lossfuse._ops import arguments, eligibility
 from thunder_lossfuse._ops.factory import needs_torch
 from thunder_lossfuse._platform import torch_internals
@@ -32,13 +32,13 @@ class Operation:
     """Each method returns the call's result, or raises `Needed`."""
 
     def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self._function, self._heads = function, dict[Known, Head]()
+        self._function, self._heads = function, dict[Known, DeferredHead]()
         self._known: dict[int, Known] = {}  # of each argument, and of each stand-in's meta tensor
-        self._operands = list({id(each): each for each in among(Tracked, (*args, *kwargs.values()))}.values())
+        self._operands = list({id(each): each for each in leaves(Tracked, (*args, *kwargs.values()))}.values())
         for each in self._operands:
             self._known[id(each)] = self._known[id(each.meta)] = each.facts()
             self._heads |= each.heads
-        self._args, self._kwargs = replaced(Tensor, self._as_constant, args, kwargs)
+        self._args, self._kwargs = map_arguments(Tensor, self._as_constant, args, kwargs)
 
     def by_name(self, name: str) -> Any:
         chosen = self._as_indices() if name == "__getitem__" else None
@@ -54,7 +54,7 @@ class Operation:
 
     def top_k(self) -> Any:
         """Its results are ordinary tensors, so only their shapes are worked out first."""
-        args, kwargs = replaced(Tracked, lambda each: each.meta, self._args, self._kwargs)
+        args, kwargs = map_arguments(Tracked, lambda each: each.meta, self._args, self._kwargs)
         try:
             metas = self._function(*args, **kwargs)
         except (TypeError, RuntimeError, IndexError) as error:  # eager says it better
@@ -72,7 +72,7 @@ class Operation:
         target = self._args[0]
         if self._operands[0] is not target or (target.requires_grad and not torch.is_grad_enabled()):
             raise Needed
-        tensors = among(Tensor, (*self._args, *self._kwargs.values()))
+        tensors = leaves(Tensor, (*self._args, *self._kwargs.values()))
         trains = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
         meta = torch.empty_like(target.meta, requires_grad=trains)
         found = recognize(name, meta, *self._as_known())
@@ -82,7 +82,7 @@ class Operation:
         return target.track(found, self._heads)
 
     def _as_known(self) -> tuple[Any, Any]:
-        return replaced(Tensor, self._known_of, self._args, self._kwargs)
+        return map_arguments(Tensor, self._known_of, self._args, self._kwargs)
 
     def _as_indices(self) -> Chosen | None:
         """Replaces a mask over the first dimensions with its indices, from which the result's shape follows."""
@@ -97,7 +97,7 @@ class Operation:
         return Chosen(indices)
 
     def as_loss(self, function: Function) -> Tensor:
-        on_meta = replaced(Tracked, lambda each: each.meta, self._args, self._kwargs)
+        on_meta = map_arguments(Tracked, lambda each: each.meta, self._args, self._kwargs)
         try:
             call = function.parse(*on_meta)
         except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:  # eager says it better
@@ -193,11 +193,11 @@ class Operation:
                 return self._differentiable(reading.result(self._operands))
             raise Needed(reason)
         is_first_class_loss = trains and not head.has_class_loss
-        is_alone = is_first_class_loss and not head.call.expects_sharing if trains else not head.reads
+        is_alone = is_first_class_loss and not head.call.forecast.shares_backward if trains else not head.readers
         head.has_class_loss |= trains
         if not is_alone and (reading := as_reading()):
             return self._differentiable(reading.result(self._operands, is_first_class_loss))
-        loss = ClassLoss(logits, head, target, weight, options)
+        loss = ClassLoss(logits, head, target, weight, options.as_loss())
         share = partial(loss.share, as_reading, is_first_class_loss) if trains else None
         return self._differentiable(loss.result(name, trains), share)
 

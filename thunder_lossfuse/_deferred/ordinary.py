@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from thunder_lossfuse._deferred.given import as_softmax
-from thunder_lossfuse._deferred.head import Head
+from thunder_lossfuse._deferred.head import DeferredHead
 from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._recognition.logits import logits_of
 from thunder_lossfuse._recognition.records import Kind, Known, RowNumbers, Step
@@ -20,11 +20,11 @@ class Logsumexp:
     """One that a head has handed out. It may come back in `z - z.logsumexp(...)`."""
 
     def __init__(self, values: Tensor, known: Known) -> None:
-        self._values, self._version, self.known = values.detach(), torch_internals.version(values), known
+        self._values, self._version, self.known = values.detach(), torch_internals.versions([values]), known
         self._node = weakref.ref(values.grad_fn) if values.grad_fn else None
 
     def is_unsqueezed_in(self, tensor: Tensor) -> bool:
-        is_same = tensor.data_ptr() == self._values.data_ptr() and torch_internals.version(tensor) == self._version
+        is_same = tensor.data_ptr() == self._values.data_ptr() and torch_internals.versions([tensor]) == self._version
         if not (is_same and tensor.shape == (*self.known.shape, 1) and tensor.is_contiguous()):
             return False
         node, own = tensor.grad_fn, self._node and self._node()
@@ -32,7 +32,7 @@ class Logsumexp:
         return tensor.dtype is self._values.dtype and bool(has_its_history or not tensor.requires_grad)
 
 
-def constant(tensor: Tensor, heads: Iterable[Head]) -> Known:
+def constant(tensor: Tensor, heads: Iterable[DeferredHead]) -> Known:
     """Holds a copy, as it is read later."""
     calls, step = [head.call for head in heads], None
     if total := next((each for call in calls for each in call.logsumexps if each.is_unsqueezed_in(tensor)), None):

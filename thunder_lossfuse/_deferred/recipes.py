@@ -2,12 +2,13 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from thunder_lossfuse._deferred.trees import among, replaced
+from thunder_lossfuse._core.trees import leaves, map_arguments
 from thunder_lossfuse._platform import torch_internals
 
 # Takes the reason why the values are needed, and None or a meta tensor: a view of them, which is all that is needed.
@@ -68,8 +69,8 @@ class Operand(NamedTuple):
 def run(operation: Any, operands: tuple[Any, Any], result: Tensor, reason: str, view: Tensor | None) -> Tensor:
     """A view of a pointwise operation's `result` needs only that view of its operands."""
     if view is not None and _is_pointwise(operation, operands, result):
-        operands, view = replaced(Operand, lambda each: each._replace(meta=view), *operands), None
-    args, kwargs = replaced(Operand, lambda each: each.value(reason), *operands)
+        operands, view = map_arguments(Operand, partial(Operand._replace, meta=view), *operands), None
+    args, kwargs = map_arguments(Operand, lambda each: each.value(reason), *operands)
     value = operation(*args, **kwargs)
     return value if view is None else viewed(_laid_out_as(result, value), view)
 
@@ -85,8 +86,8 @@ def run_in_place(operation: Any, operands: tuple[Any, Any], reason: str, view: T
 def _is_pointwise(operation: Any, operands: tuple[Any, Any], result: Tensor) -> bool:
     """Whether each element of the result comes from the same place in the memories of its operands."""
     given = [*operands[0], *operands[1].values()]
-    layouts = {(each.meta.shape, each.meta.stride(), each.meta.storage_offset()) for each in among(Operand, given)}
-    are_alike = layouts == {(result.shape, result.stride(), 0)} and not any(each.ndim for each in among(Tensor, given))
+    layouts = {(each.meta.shape, each.meta.stride(), each.meta.storage_offset()) for each in leaves(Operand, given)}
+    are_alike = layouts == {(result.shape, result.stride(), 0)} and not any(each.ndim for each in leaves(Tensor, given))
     return are_alike and torch_internals.is_pointwise(operation)
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from thunder_lossfuse._core.trees import map_arguments
 from thunder_lossfuse._deferred import lazy
 from thunder_lossfuse._deferred.lazy import Lazy
 from thunder_lossfuse._deferred.nodes import with_history_of
-from thunder_lossfuse._deferred.trees import replaced
 
 _ASKED_FOR = "the program asks for their gradient, or for a second derivative"
 
@@ -21,7 +21,7 @@ class Replay:
         """Keeps lazy copies of the `operands`, which the program may write to before the backward pass."""
         copies = {id(each): with_history_of(each, each.copied) for each in operands}
         self._function, self._operands = function, list(copies.values())
-        self._args, self._kwargs = replaced(Lazy, lambda each: copies[id(each)], args, kwargs)
+        self._args, self._kwargs = map_arguments(Lazy, lambda each: copies[id(each)], args, kwargs)
         device = operands[0].device.type
         self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
 

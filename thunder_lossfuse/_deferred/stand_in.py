@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from thunder_lossfuse._core.trees import leaves, map_arguments
 from thunder_lossfuse._deferred import lazy
 from thunder_lossfuse._deferred.lazy import Needed
 from thunder_lossfuse._deferred.operations import Operation
 from thunder_lossfuse._deferred.tracked import Tracked
-from thunder_lossfuse._deferred.trees import among, replaced
 from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._recognition.signatures import FUNCTIONS, Function
 from thunder_lossfuse._recognition.table import RULES
@@ -32,7 +32,9 @@ class DeferredLogits(Tracked):
     def __torch_function__(cls, function: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         if len(types) > 1 and not all(issubclass(cls, each) for each in types):
-            args, kwargs = replaced(cls, lambda each: each.as_ordinary("another subclass reads them"), args, kwargs)
+            args, kwargs = map_arguments(
+                cls, lambda each: each.as_ordinary("another subclass reads them"), args, kwargs
+            )
             return function(*args, **kwargs)
         if name == "max" and (pair := _max_by_argmax(*args, **kwargs)):
             return pair
@@ -93,14 +95,14 @@ def _with_watchers(function: Any, name: str, args: Sequence[Any], kwargs: dict[s
 
 
 def _watch(tensors: Sequence[Any]) -> None:
-    for watchers in (watchers for each in among(Tracked, tensors) for watchers in each.watchers()):
+    for watchers in (watchers for each in leaves(Tracked, tensors) for watchers in each.watchers()):
         watchers.is_certain = True
 
 
 def _backward_pass(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Leaves subclass functions on, since a checkpoint runs the head again. The arguments alone lose theirs."""
     _watch(args[-1:] if function is torch.autograd.grad else ())
-    stand_ins = among(DeferredLogits, (*args, *kwargs.values()))
+    stand_ins = leaves(DeferredLogits, (*args, *kwargs.values()))
     for each in stand_ins:
         each.__class__ = Tracked  # type: ignore[assignment]
     try:

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from thunder_lossfuse._deferred.call import Call
-from thunder_lossfuse._deferred.head import Head
+from thunder_lossfuse._deferred.call import HeadCall
+from thunder_lossfuse._deferred.head import DeferredHead
 from thunder_lossfuse._deferred.lazy import Lazy, Needed
 from thunder_lossfuse._deferred.watchers import Watchers
 from thunder_lossfuse._platform import torch_internals
@@ -24,8 +24,8 @@ class Tracked(Lazy):
     """The records hold meta tensors, so that they keep no history alive. Its methods need subclass functions off."""
 
     known: Known | None = None
-    heads: Mapping[Known, Head] = {}  # that it is made from, by what is known of their results
-    calls: Sequence[weakref.ref[Call]] = ()  # of those heads, which it lets go once it has its values
+    heads: Mapping[Known, DeferredHead] = {}  # that it is made from, by what is known of their results
+    calls: Sequence[weakref.ref[HeadCall]] = ()  # of those heads, which it lets go once it has its values
     node: Any = None  # the `grad_fn` for which `known` holds
     recipe: object = None  # of its memory, likewise
 
@@ -33,7 +33,7 @@ class Tracked(Lazy):
         """Returns the tensor that the table sees."""
         return self.meta.requires_grad_() if self.grad_fn else self.meta
 
-    def track(self, known: Known, heads: Mapping[Known, Head]) -> "Tracked":
+    def track(self, known: Known, heads: Mapping[Known, DeferredHead]) -> "Tracked":
         self.known, self.heads, self.node, self.recipe = known, heads, self.grad_fn, self.memory.recipe
         self.calls = [weakref.ref(head.call) for head in heads.values()]
         for head in heads.values():

@@ -8,11 +8,14 @@ from typing import Any
 
 import torch
 
-from thunder_lossfuse._core.tasks import CrossEntropy, Divergence, Readout, Shape, Softmax, Task
+from thunder_lossfuse._core.query import Readout
+from thunder_lossfuse._core.tasks import CrossEntropy, Divergence, Softmax, Task
+from thunder_lossfuse._core.tensors import Shape
 from thunder_lossfuse._platform.versions import install_triton
 
 # The numbers that a row keeps for the backward pass.
 SAVED_STATS = {CrossEntropy: 4, Softmax: 2, Divergence: 4}
+HEAD_ROW_STATS = 6  # with the softmax inside the GEMM
 _MODULES = {CrossEntropy: "cross_entropy", Softmax: "softmax", Divergence: "divergence", Readout: "readout.passes"}
 
 
@@ -38,7 +41,7 @@ def is_lazy(tensor: torch.Tensor) -> bool:
 
 def readable(values: Any) -> Any:
     """Returns a tensor whose memory holds its values in order, or None for None."""
-    if values is None or (values.is_contiguous() and not is_lazy(values)):
+    if values is None or (values.is_contiguous() and values.data_ptr() and not values.is_neg()):
         return values
     return torch.empty(values.shape, dtype=values.dtype, device=values.device).copy_(values)
 
@@ -81,4 +84,4 @@ def why_unavailable(device: torch.device) -> str | None:
             target = triton.runtime.driver.active.get_current_target()
     except Exception as error:  # it builds its driver with a C compiler on first use
         return f"Triton cannot start ({error}). It needs Python's headers, and a C compiler on PATH or in CC"
-    return module("probe").why_not_compiled(target)
+    return module("launch").why_not_compiled(target)

@@ -1,24 +1,22 @@
 """The Triton kernels for any task: on real tensors, and the shapes of their results for a tracer."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from thunder_lossfuse import _kernels
-from thunder_lossfuse._core.tasks import (
-    Divergence,
-    Outputs,
-    Readout,
-    Shape,
-    Softmax,
-    Task,
-    Tensor,
-    compute_dtype,
-    row_shape,
-    saves_result,
-)
-from thunder_lossfuse._core.tensors import broadcast_shape, torch_dtype
+from thunder_lossfuse._core.query import Readout
+from thunder_lossfuse._core.tasks import Divergence, Softmax, Task
+from thunder_lossfuse._core.tensors import Shape, Tensor, broadcast_shape, compute_dtype, row_shape, torch_dtype
+
+
+class Outputs(NamedTuple):
+    """What a forward kernel returns."""
+
+    result: Tensor  # of a readout, a tuple
+    stats: Tensor  # a few numbers a row for the backward kernel, or None if it needs none
+    prepared: Tensor | None = None  # the gradient for the expected grad_output
 
 
 def forward(task: Task, prepare: bool = False) -> Outputs:
@@ -26,7 +24,7 @@ def forward(task: Task, prepare: bool = False) -> Outputs:
     return module.forward(task, prepare=True) if prepare else module.forward(task)
 
 
-def backward(task: Task, addend: torch.Tensor | None = None, **arguments: Any) -> torch.Tensor:
+def backward(task: Task, addend: Tensor | None = None, **arguments: Any) -> Tensor:
     """An `addend` may be any reshape of the gradient."""
     if addend is not None:
         addend = addend.reshape(differentiated(task, **arguments).shape)
@@ -35,32 +33,19 @@ def backward(task: Task, addend: torch.Tensor | None = None, **arguments: Any) -
 
 def empty_outputs(task: Task, empty: Callable[[Shape, torch.dtype], Tensor], prepare: bool = False) -> Outputs:
     """Returns what `forward` would, with each tensor made by `empty`."""
+    shape = broadcast_shape(task.input, task.target) if isinstance(task, Divergence) else task.logits.shape
+    rows, prepared = row_shape(shape, task.dims), empty(shape, torch_dtype(differentiated(task))) if prepare else None
     if isinstance(task, Readout):
-        rows = task.logits.shape[:-1]
-        stats = empty((*rows, task.columns), task.dtype)
-        prepared = empty(task.logits.shape, torch_dtype(task.logits)) if prepare else None
-        return Outputs(tuple(empty(rows, dtype) for dtype in task.result_dtypes), stats, prepared)
-    dtype, kept = compute_dtype(task.dtype), _kernels.SAVED_STATS[type(task)]
-    if isinstance(task, Divergence):
-        shape = broadcast_shape(task.input, task.target)
-        stats = empty((*row_shape(shape, task.dims), kept), dtype) if task.dims else None
-        return Outputs(empty(() if task.sums else shape, task.dtype), stats)
-    shape, logits_dtype = task.logits.shape, torch_dtype(task.logits)
-    rows = row_shape(shape, task.dims)
+        results = tuple(empty(rows, task.query.result_dtype(statistic)) for statistic in task.query.statistics)
+        return Outputs(results, empty((*rows, task.query.columns), task.query.dtype), prepared)
     if isinstance(task, Softmax):
-        stats = None if saves_result(task, logits_dtype) else empty((*rows, kept), dtype)
-        return Outputs(empty(rows if task.form == "logsumexp" else shape, task.dtype), stats)
-    return Outputs(
-        empty(() if task.sums else rows, task.dtype),
-        empty((*rows, kept), dtype),
-        empty(shape, logits_dtype) if prepare else None,
-        None if task.multiplier is None else empty(rows, dtype),
-    )
+        result, has_stats = rows if task.form == "logsumexp" else shape, not task.saves_result()
+    else:
+        result = () if task.sums else shape if isinstance(task, Divergence) else rows
+        has_stats = bool(task.dims)
+    stats = empty((*rows, _kernels.SAVED_STATS[type(task)]), compute_dtype(task.dtype)) if has_stats else None
+    return Outputs(empty(result, task.dtype), stats, prepared)
 
 
-def leading_operand(task: Task) -> Tensor:
-    return task.input if isinstance(task, Divergence) else task.logits
-
-
-def differentiated(task: Task, for_input: bool = True, **_: Any) -> Tensor:
-    return task.target if isinstance(task, Divergence) and not for_input else leading_operand(task)
+def differentiated(task: Task, for_input: bool = True, **_: object) -> Tensor:
+    return (task.input if for_input else task.target) if isinstance(task, Divergence) else task.logits

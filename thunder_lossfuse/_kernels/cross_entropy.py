@@ -1,15 +1,16 @@
 """Cross-entropy against a label, a dense target, or both."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from thunder_lossfuse._core.tasks import CrossEntropy, Outputs, can_prepare, compute_dtype, row_shape
+from thunder_lossfuse._core.tasks import CrossEntropy, can_prepare
+from thunder_lossfuse._core.tensors import compute_dtype, row_shape
 from thunder_lossfuse._kernels import SAVED_STATS, preparation
-from thunder_lossfuse._kernels.launch import Launch, launcher, new, new_like, read, written
+from thunder_lossfuse._kernels.calls import Outputs
 from thunder_lossfuse._kernels.layout import Grid, Passes
 from thunder_lossfuse._kernels.logits import (
     INF,
@@ -35,6 +36,7 @@ from thunder_lossfuse._kernels.logits import (
     valid_rows,
 )
 from thunder_lossfuse._kernels.preparation import write_unless_prepared
+from thunder_lossfuse._kernels.strided import Launch, launcher, new, new_like, read, written
 from thunder_lossfuse._kernels.tiles import FIRST, ONLY, SECOND, Span, load, load_column, own_rows, per_lane, sweep
 
 # The max, the excess of the sum over 1, the target's mass, and the upstream gradient for which a gradient was prepared.
@@ -45,7 +47,6 @@ class _Job(NamedTuple):
     logits: Any
     soft: Any
     class_weights: Any
-    multiplier: Any
     label: Any
     label_weight: Any
     valid: Any
@@ -57,9 +58,7 @@ class _Job(NamedTuple):
     gradient: Any = None
     expected_upstream: Any = None
     losses: Any = None
-    products: Any = None
     upstream: Any = None
-    products_upstream: Any = None
     addend: Any = None
     sums: Any = None
 
@@ -93,33 +92,20 @@ def _label(grid: Grid, job: _Job, row: tl.tensor, exists: tl.tensor, valid: tl.t
 
 @triton.jit
 def _read(state: tl.tuple, span: Span, job: _Job) -> tl.tuple:
-    largest, total, mass, weighted, products = state  # weighted is Σ target·(logit - max)
-    if job.multiplier is None:
-        logits = load_logits(span, job.logits)
-    else:
-        raw_logits = load(span, job.logits)
-        products += tl.sum(raw_logits * load(span, job.multiplier), 2)
-        logits = tl.where(span.mask, scaled(raw_logits, job.logits), -INF)
+    largest, total, mass, weighted = state  # weighted is Σ target·(logit - max)
+    logits = load_logits(span, job.logits)
     new_largest, total, shifted = advance(largest, total, logits)
     if job.soft is not None or job.share is not None:
         target = tl.where(span.mask, _dense_target(span, job, logits), 0.0)
         weighted += mass * (shift_of(largest) - shift_of(new_largest))
         weighted += tl.sum(target * tl.where(span.mask, shifted, 0.0), 2)
         mass += tl.sum(target, 2)
-    return new_largest, total, mass, weighted, products
+    return new_largest, total, mass, weighted
 
 
 @triton.jit
 def _read_below_max(below: tl.tensor, span: Span, job: _Job, largest: tl.tensor) -> tl.tensor:
     return below + sum_below_max(load_logits(span, job.logits), largest)
-
-
-@triton.jit
-def _store(span: Span, job: _Job, gradient: tl.tensor) -> None:
-    if job.products_upstream is not None:
-        row, exists = own_rows(span.grid)
-        gradient += load(span, job.multiplier) * spread(load_row_values(span.grid, job.products_upstream, row, exists))
-    store_sum(span, job, gradient)
 
 
 @triton.jit
@@ -133,7 +119,7 @@ def _write_valid(
         gradient = tl.where(span.columns == spread(label[0]), spread(label[1]), gradient)
     if job.soft is not None or job.share is not None:
         gradient -= _dense_target(span, job, logits) * spread(scale)
-    _store(span, job, through_scaling(job.logits, logits, gradient))
+    store_sum(span, job, through_scaling(job.logits, logits, gradient))
     return state
 
 
@@ -148,7 +134,7 @@ def _gradient_at_label(job: _Job, scale: tl.tensor, stats: tl.tuple, label: tl.t
 
 @triton.jit
 def _write_ignored(state: tl.tuple, span: Span, job: _Job) -> tl.tuple:
-    _store(span, job, tl.zeros(span.mask.shape, span.grid.dtype))
+    store_sum(span, job, tl.zeros(span.mask.shape, span.grid.dtype))
     return state
 
 
@@ -179,9 +165,8 @@ def cross_entropy_forward(grid: Grid, job: _Job) -> None:
     label = _label(grid, job, row, exists, valid)  # early, to arrive while the row is read
     zeros = per_lane(grid, 0)
     visit: tl.constexpr = ONLY if job.gradient is None else FIRST
-    state = (per_lane(grid, -INF), zeros, zeros, zeros, zeros)
-    state = sweep(_read, state, grid, job, job.logits, valid if job.multiplier is None else exists, visit, ())
-    lane_largest, lane_total, lane_mass, lane_weighted, lane_products = state
+    state = sweep(_read, (per_lane(grid, -INF), zeros, zeros, zeros), grid, job, job.logits, valid, visit, ())
+    lane_largest, lane_total, lane_mass, lane_weighted = state
     largest, total = merge_lanes(lane_largest, lane_total)
     excess = tl.where(valid, normalizer(largest, total) - 1, 0.0)
     below = sweep(_read_below_max, zeros, grid, job, job.logits, valid & is_confident(excess), visit, (largest,))
@@ -197,8 +182,6 @@ def cross_entropy_forward(grid: Grid, job: _Job) -> None:
         losses += label[1] * (log1p(excess) - (scaled(label[2], job.logits) - largest))
         mass += label[1]
     tl.store(job.losses + row, divided(job, tl.where(valid, losses, 0.0)), exists)
-    if job.multiplier is not None:
-        tl.store(job.products + row, tl.sum(lane_products, 1), exists)
 
     stats = job.stats + row * _KEPT
     tl.store(stats, largest, exists)
@@ -210,7 +193,7 @@ def cross_entropy_forward(grid: Grid, job: _Job) -> None:
         rows = exists & (upstream == upstream)  # none if no upstream gradient is expected
         _write_gradient(grid, job, rows, valid, upstream, (largest, excess, mass), label, SECOND)
     if job.upstream is not None:
-        upstream = load_row_values(grid, job.upstream, row, exists)
+        upstream = load_row_values(grid, job.upstream, row * 0 if job.sums else row, exists)
         tl.debug_barrier()  # the gradient replaces logits that another warp may still read
         _write_gradient(grid, job, exists, valid, upstream, (largest, excess, mass), label, SECOND)
 
@@ -236,22 +219,16 @@ def _job(task: CrossEntropy, **rest: Any) -> _Job:
     shape, weights = task.logits.shape, task.class_weights
     if weights is not None:
         weights = weights.as_strided(shape, [weights.stride(0) * (dim in task.dims) for dim in range(len(shape))])
-    multiplier = None if task.multiplier is None else task.multiplier.expand(shape)
-    matrices = read(task.logits, task.scaling), read(task.soft), read(weights), read(multiplier)
-    return _Job(*matrices, task.label, task.label_weight, task.valid, task.kept, task.share, *divisors(task), **rest)
+    matrices = read(task.logits, task.scaling), read(task.soft), read(weights)
+    vectors = task.label, task.label_weight, task.valid
+    return _Job(*matrices, *vectors, task.kept, task.share, *divisors(task), sums=task.sums, **rest)
 
 
 @launcher
 def _forward(task: CrossEntropy, gradient: torch.Tensor | None, **rest: Any) -> Launch:
     rows, dtype = row_shape(task.logits.shape, task.dims), compute_dtype(task.dtype)
-    job = _job(
-        task,
-        stats=new((*rows, _KEPT.value), dtype),
-        gradient=written(gradient),
-        losses=new(rows, dtype if task.sums else task.dtype),
-        products=None if task.multiplier is None else new(rows, dtype),
-        **rest,
-    )
+    stats, losses = new((*rows, _KEPT.value), dtype), new(rows, dtype if task.sums else task.dtype)
+    job = _job(task, stats=stats, gradient=written(gradient), losses=losses, **rest)
     # The tile decides the order of the sums, so it must not depend on whether this call prepares.
     passes = Passes.READ_THEN_WRITE if can_prepare(task) or gradient is not None else Passes.READ
     return Launch(cross_entropy_forward, job, task.dims[0], dtype, passes)
@@ -260,39 +237,30 @@ def _forward(task: CrossEntropy, gradient: torch.Tensor | None, **rest: Any) -> 
 @launcher
 def _backward(task: CrossEntropy, gradient: torch.Tensor | None, addend: torch.Tensor | None, **rest: Any) -> Launch:
     output = written(new_like(task.logits) if gradient is None else gradient)
-    job = _job(task, gradient=output, addend=read(addend), sums=task.sums, **rest)
+    job = _job(task, gradient=output, addend=read(addend), **rest)
     passes = Passes.WRITE if job.expected_upstream is None else Passes.SELDOM_WRITE
     return Launch(cross_entropy_backward, job, task.dims[0], compute_dtype(task.dtype), passes)
 
 
 def forward(task: CrossEntropy, prepare: bool = False) -> Outputs:
-    gradient, expected_upstream = preparation.reserve(task.logits, task.dims[0]) if prepare else (None, None)
-    made = _forward(task, gradient=None if expected_upstream is None else gradient, expected_upstream=expected_upstream)
-    return Outputs(reduced(task, made["losses"]), made["stats"], gradient, made.get("products"))
+    gradient, expected = preparation.reserve(task.logits, task.dims[0]) if prepare else (None, None)
+    made = _forward(task, gradient=None if expected is None else gradient, expected_upstream=expected)
+    return Outputs(reduced(task, made["losses"]), made["stats"], gradient)
 
 
 def backward(
-    task: CrossEntropy,
-    stats: torch.Tensor,
-    upstream: torch.Tensor,
-    addend: torch.Tensor | None = None,
-    prepared: torch.Tensor | None = None,
-    products_upstream: torch.Tensor | None = None,
-) -> torch.Tensor:
+    task: CrossEntropy, stats: Tensor, upstream: Tensor, addend: Tensor | None = None, prepared: Tensor | None = None
+) -> Tensor:
     """Returns the logits' gradient. It takes a `prepared` gradient or an `addend`, never both."""
-    gradient, expected_upstream = preparation.claim(prepared, task.dims[0])
-    upstreams = {"upstream": upstream, "products_upstream": products_upstream}
-    return _backward(
-        task, gradient=gradient, addend=addend, expected_upstream=expected_upstream, stats=stats, **upstreams
-    )["gradient"]
+    gradient, expected = preparation.claim(prepared, task.dims[0])
+    made = _backward(task, gradient=gradient, addend=addend, expected_upstream=expected, stats=stats, upstream=upstream)
+    return made["gradient"]
 
 
-def of_chunk(task: CrossEntropy, upstream: torch.Tensor | None, out: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns each row's loss and statistics. Given `upstream`, it writes the gradient to `out`, perhaps in place."""
+def forward_tile(task: CrossEntropy, upstream: Tensor | None, out: Tensor) -> tuple[Tensor, Tensor]:
     made = _forward(task, gradient=None if upstream is None else out, upstream=upstream)
     return made["losses"], made["stats"]
 
 
-def of_block(task: CrossEntropy, stats: torch.Tensor, upstream: torch.Tensor, out: torch.Tensor) -> None:
-    """Writes the gradient of some classes' logits to `out`, which may be those, given the whole rows' statistics."""
-    _backward(replace(task, sums=False), gradient=out, addend=None, stats=stats, upstream=upstream)
+def backward_tile(task: CrossEntropy, stats: Tensor, upstream: Tensor, out: Tensor) -> None:
+    _backward(task, gradient=out, addend=None, stats=stats, upstream=upstream)

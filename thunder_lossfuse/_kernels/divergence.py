@@ -6,9 +6,10 @@ import torch
 import triton
 import triton.language as tl
 
-from thunder_lossfuse._core.tasks import Divergence, Outputs, compute_dtype, row_shape
+from thunder_lossfuse._core.tasks import Divergence
+from thunder_lossfuse._core.tensors import compute_dtype, row_shape
 from thunder_lossfuse._kernels import SAVED_STATS
-from thunder_lossfuse._kernels.launch import Launch, launcher, new, new_like, read, written
+from thunder_lossfuse._kernels.calls import Outputs
 from thunder_lossfuse._kernels.layout import Grid, Passes
 from thunder_lossfuse._kernels.logits import (
     HEADROOM,
@@ -29,6 +30,7 @@ from thunder_lossfuse._kernels.logits import (
     store_sum,
     through_scaling,
 )
+from thunder_lossfuse._kernels.strided import Launch, launcher, new, new_like, read, written
 from thunder_lossfuse._kernels.tiles import FIRST, ONLY, SECOND, Span, load, own_rows, per_lane, store, sweep
 
 # The max and the sum of q, then of p. If p is not logits, its sum is its mass.

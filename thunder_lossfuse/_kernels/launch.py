@@ -1,153 +1,153 @@
-"""Launches a kernel. All but the addresses is worked out once for each shape, to keep the host's time short."""
+"""Compiles a kernel for an explicit signature, and launches it past Triton's bookkeeping.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+That bookkeeping takes the host longer than the launch itself. It also specialises on the values of integers in tuples,
+so it would compile again for a new row count.
+"""
+
+import contextlib
+import io
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+import triton
 import triton.language as tl
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+from triton.runtime.jit import mangle_type
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from thunder_lossfuse._core.tasks import UNSCALED, Scaling, Task
-from thunder_lossfuse._kernels import binaries, is_lazy
-from thunder_lossfuse._kernels.layout import Passes, Placement, tiling
+from thunder_lossfuse._platform.versions import series
 
-_COARSEST_ALIGNMENT = 64  # bytes: a vector's 8 elements in fp64
-_MOST_PLANS = 1024  # of one kernel
+Start = Callable[[int, Sequence[object]], None]  # takes the number of programs, and the arguments
 
-Named = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Operand:
-    """A field of a job that has the job's shape, with any strides. The kernel receives it as a `Matrix`."""
-
-    tensor: torch.Tensor
-    scaling: Scaling = UNSCALED
-    is_output: bool = False
+INTERPRETS = triton.knobs.runtime.interpret
+_NO_SCRATCH, _NO_HOOKS = (None, None), (None, None, None)  # arguments of Triton's launcher
+_HINTED = 16
+# A direct launch has only the handle of a binary's function, which Triton 3.9 unloads when the binary is freed.
+_binaries: dict[Hashable, CompiledKernel] = {}
 
 
-def read(tensor: torch.Tensor | None, scaling: Scaling | None = None) -> Operand | None:
-    return None if tensor is None else Operand(tensor, scaling or UNSCALED)
+class Tiles(TensorDescriptor):
+    """A matrix whose maker has checked its alignment. Triton's own checks take as long as a launch."""
+
+    def __init__(self, matrix: Tensor, *tile: int) -> None:
+        self.base, self.shape, self.strides, self.block_shape = matrix, [*matrix.shape], [matrix.stride(0), 1], [*tile]
 
 
-def written(tensor: torch.Tensor | None) -> Operand | None:
-    return None if tensor is None else Operand(tensor, is_output=True)
+class Kernel:
+    def __init__(self, function: triton.JITFunction, aligned: Collection[str] = (), **options: int) -> None:
+        """It is compiled apart for `aligned` arguments that are multiples of 16, which allow wide accesses."""
+        # Contracting x·scale - max would subtract a rounded max from an unrounded product.
+        self.function, self._options = function, options | {"enable_fp_fusion": False}
+        self._names, self._aligned, self._starts = function.arg_names, aligned, dict[Hashable, Start]()
+
+    def __call__(self, programs: int, device: int, named: Mapping[str, Any]) -> None:
+        """Takes its arguments from `named`; a missing one is None. The CPU's index as a device is negative."""
+        arguments: list[Any] = list(map(named.get, self._names))
+        if INTERPRETS:
+            return self.function[(programs,)](*arguments)
+        if device >= 0 and device != torch.accelerator.current_device_index():
+            with torch.cuda.device(device):
+                return self(programs, device, named)
+        values, kinds = arguments.copy(), [device, *map(arguments.__getitem__, self.function.constexprs)]
+        for place, value in enumerate(arguments):  # a kind holds all for which there could be another binary
+            if (kind := type(value)) is int:
+                kinds.append(value % _HINTED == 0)
+            elif kind is Tiles:
+                kinds.append((value.base.dtype, *value.block_shape))
+            elif value is not None and kind is not float and isinstance(value, Tensor):
+                values[place] = address = value.data_ptr()
+                kinds.append((value.dtype, address % _HINTED == 0))
+            else:
+                kinds.append(kind)
+        if (start := self._starts.get(key := tuple(kinds))) is None:
+            start = self._starts[key] = self.bind(arguments, device)
+        return start(programs, values)
+
+    def bind(self, examples: Sequence[object], device: int) -> Start:
+        """Compiles for arguments like these. Inside a tuple, a scalar's example may be its type in Triton.
+
+        The result takes a tensor as its address, or Triton would ask the driver about it.
+        """
+        if INTERPRETS:
+            return lambda programs, arguments: self.function[(programs,)](*arguments)
+        signature, constants, hints = {}, dict[tuple[int, ...], object](), {}
+        for parameter, value in zip(self.function.params, examples, strict=True):
+            path = (parameter.num,)
+            own = _type_of(tl.constexpr(value) if parameter.is_constexpr else value, path, constants)
+            scalar_types = {} if parameter.is_constexpr else {int: parameter.annotation_type, float: "fp32"}
+            signature[parameter.name] = scalar_types.get(type(value), own)
+            number = value.data_ptr() if isinstance(value, Tensor) else value
+            if parameter.name in self._aligned and type(number) is int and number % _HINTED == 0:
+                hints[path] = [["tt.divisibility", _HINTED]]
+        target = triton.runtime.driver.active.get_current_target()
+        key = self.function, *signature.values(), *constants.values(), *hints, *self._options.values(), target, device
+        if key not in _binaries:
+            _binaries[key] = triton.compile(
+                ASTSource(self.function, signature, constants, hints), target, self._options
+            )
+        return starter(_binaries[key], device)
 
 
-def new(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """Stands for a tensor that each launch allocates."""
-    return torch.empty(shape, dtype=dtype, device="meta")
+def kernel(aligned: Collection[str] = (), **options: int) -> Callable[[Callable[..., None]], Kernel]:
+    return lambda function: Kernel(triton.jit(function), aligned, **options)
 
 
-def new_like(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty_like(tensor, device="meta")
+def _type_of(value: object, path: tuple[int, ...], constants: dict[tuple[int, ...], object]) -> object:
+    """Also collects the `constants`, by their paths."""
+    if isinstance(value, tuple):
+        types: list[Any] = [_type_of(inner, (*path, place), constants) for place, inner in enumerate(value)]
+        return type(value)(*types)
+    if value is None or isinstance(value, tl.constexpr):
+        constants[path] = getattr(value, "value", None)
+        return "constexpr"
+    if isinstance(value, tl.dtype):
+        return value.mangle()
+    return {int: "i64", float: "fp64"}.get(type(value)) or mangle_type(value)
 
 
-@dataclass(frozen=True)
-class Launch:
-    """`kernel(grid, job)` over the rows of the job's first field.
-
-    `job` is a named tuple of operands, tensors that the kernel indexes as contiguous, floats, and constants that are
-    compiled in. A tensor is `new`, or is the argument of the field's name, or a view that starts where that does.
-    The last field must be a constant, or Triton 3.6 resets the constants of the matrices to None in a loop.
-    """
-
-    kernel: Any
-    job: Any
-    dim: int
-    dtype: torch.dtype  # of the arithmetic
-    passes: Passes
+def starter(binary: CompiledKernel, device: int) -> Start:
+    binary[1, 1, 1]  # loads it, also after an attempt that ran out of memory
+    stream = partial(triton.runtime.driver.active.get_current_stream, device)
+    direct = DIRECT_LAUNCHES.get(series(triton.__version__))
+    if direct is None or binary.run.global_scratch_size or binary.run.profile_scratch_size:
+        return lambda programs, arguments: binary[programs, 1, 1](*arguments, stream=stream())
+    return direct(binary, stream)
 
 
-def launcher(describe: Callable[..., Launch]) -> Callable[..., Named]:
-    """Turns `describe(task, **more)` into a function that runs the launch, and returns all arguments and new tensors.
-
-    It runs on the device of the task's tensors, and on that device's current stream.
-    """
-    plans: dict[Any, _Plan] = {}
-
-    def launch(task: Task, **more: Any) -> Named:
-        named = vars(task) | more
-        key = tuple([_signature(value) if isinstance(value, torch.Tensor) else value for value in named.values()])
-        index = next(iter(named.values())).get_device()
-        if index >= 0 and index != torch.accelerator.current_device_index():
-            with torch.cuda.device(index):
-                return launch(task, **more)
-        plan = plans.get(key)
-        if plan is None:
-            if len(plans) >= _MOST_PLANS:
-                plans.clear()
-            plan = plans[key] = _Plan(describe(task, **more))
-        return plan.run(named)
-
-    return launch
+def _start_on_3_6(binary: CompiledKernel, stream: Callable[[], int]) -> Start:
+    run, launch = binary.run, binary.run.launch
+    modes = run.launch_cooperative_grid, run.launch_pdl
+    constant = binary.function, *modes, *_NO_SCRATCH, binary.packed_metadata, *_NO_HOOKS
+    return lambda programs, arguments: launch(programs, 1, 1, stream(), *constant, *arguments)
 
 
-def _signature(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """A plan may depend on nothing else of a tensor."""
-    address = tensor.data_ptr()
-    alignment = address % _COARSEST_ALIGNMENT if address else None
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.get_device(), alignment, tensor.is_neg()
+def _start_on_3_9(binary: CompiledKernel, stream: Callable[[], int]) -> Start:
+    run, launch = binary.run, binary.run.launch
+    modes, types = (run.launch_cooperative_grid, run.launch_pdl), (run.arg_annotations, run.kernel_signature)
+    constant = binary.function, *modes, binary.packed_metadata, *_NO_HOOKS, *_NO_SCRATCH, *types
+    return lambda programs, arguments: launch(programs, 1, 1, stream(), *constant, tuple(arguments))
 
 
-def _placement(operand: Operand, is_copied: bool) -> Placement:
-    tensor = new(operand.tensor.shape, operand.tensor.dtype) if is_copied else operand.tensor
-    misalignment = tensor.data_ptr() % _COARSEST_ALIGNMENT
-    return Placement(tensor.dtype, tensor.stride(), misalignment, operand.scaling, operand.is_output)
+# Triton's private launcher. Its arguments change between releases, so a release is listed only once the tests have
+# passed with it on a GPU.
+DIRECT_LAUNCHES = {"3.6": _start_on_3_6, "3.9": _start_on_3_9}
 
 
-class _Plan:
-    """All of a launch but the addresses. It holds no tensor."""
+@triton.jit
+def _store_zero(pointer: tl.tensor) -> None:
+    tl.store(pointer, 0.0)
 
-    def __init__(self, launch: Launch) -> None:
-        fields = dict(zip(type(launch.job).__annotations__, launch.job, strict=True))
-        operands = {name: field for name, field in fields.items() if isinstance(field, Operand)}
-        vectors = {name: field for name, field in fields.items() if isinstance(field, torch.Tensor)}
-        tensors = vectors | {name: operand.tensor for name, operand in operands.items()}
-        self._kernel, self._kind, self._device = launch.kernel, type(launch.job), launch.job[0].tensor.device
-        for name, each in tensors.items():
-            if not each.is_meta and each.device != self._device:
-                raise RuntimeError(f"Expected all tensors to be on {self._device}, but {name} is on {each.device}")
-        self._new = [(name, each.shape, each.stride(), each.dtype) for name, each in tensors.items() if each.is_meta]
 
-        copied = {name for name, each in tensors.items() if is_lazy(each)}
-        copied |= {name for name, each in vectors.items() if not each.is_contiguous()}
-        read_bytes = sum(operand.tensor.itemsize for operand in operands.values() if not operand.is_output)
-        settings = launch.job[0].tensor.shape, launch.dim, read_bytes, launch.passes, launch.dtype, self._device
-        while not (tiles := tiling([_placement(each, name in copied) for name, each in operands.items()], *settings)):
-            copied |= operands.keys()  # the strides are too irregular
-        self._tiles = tiles
-        self._copied = [(name, tensors[name].shape, tensors[name].stride()) for name in copied]
-        self._copied_back = [name for name in copied if name in operands and operands[name].is_output]
-
-        places = list(fields)
-        self._vectors = [(places.index(name), name) for name in vectors]
-        self._matrices = [(places.index(name), name, each) for name, each in zip(operands, tiles.layouts, strict=True)]
-        constants = (None if name in tensors else field for name, field in fields.items())
-        self._template = [each if each is None or type(each) is float else tl.constexpr(each) for each in constants]
-        self._runner: Callable[..., None] | None = None
-
-    def run(self, named: Named) -> Named:
-        for name, shape, strides, dtype in self._new:
-            named[name] = torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
-        if not self._tiles.launched:
-            return named
-        tensors = named.copy() if self._copied else named
-        for name, shape, strides in self._copied:
-            source = named[name].as_strided(shape, strides)
-            tensors[name] = torch.empty(shape, dtype=source.dtype, device=self._device).copy_(source)
-        if self._runner is None:
-            example = self._values(tensors, lambda tensor: tensor)
-            self._runner = binaries.runner(self._kernel, self._tiles, self._kind, example, self._device)
-        self._runner(self._values(tensors, binaries.pointer))
-        for name in self._copied_back:
-            named[name].copy_(tensors[name])
-        return named
-
-    def _values(self, tensors: Named, pointer: Callable[[torch.Tensor], Any]) -> list[Any]:
-        values = self._template.copy()
-        for place, name in self._vectors:
-            values[place] = pointer(tensors[name])
-        for place, name, layout in self._matrices:
-            values[place] = (pointer(tensors[name]), *layout)
-        return values
+def why_not_compiled(target: GPUTarget) -> str | None:
+    """Triton's `ptxas` rejects a GPU that is newer than itself. Only the first process waits for this binary."""
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):  # on an error it prints all of the PTX
+            triton.compile(ASTSource(_store_zero, {"pointer": "*fp32"}), target)
+    except Exception as error:  # each stage of the compiler has errors of its own
+        cause = next((line for line in str(error).splitlines() if "fatal" in line), type(error).__name__)
+        return f"Triton {triton.__version__} cannot compile for sm_{target.arch} ({cause}). A newer Triton may"
+    return None

@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from thunder_lossfuse._core.tasks import Scaling
+from thunder_lossfuse._core.query import Scaling
 
 _VECTOR_BYTES = 16
 _STORE_BYTES = 256  # stores that start at such a boundary fill whole cache lines
@@ -82,9 +82,9 @@ class Tiling:
 
 
 @cache
-def _resources(device: torch.device) -> tuple[int, int]:
+def resources(device: int) -> tuple[int, int]:
     """The number of multiprocessors, and the bytes of L2 cache. The interpreter stands for one multiprocessor."""
-    if device.type != "cuda":
+    if device < 0:
         return 1, 2**18
     properties = torch.cuda.get_device_properties(device)
     return properties.multi_processor_count, properties.L2_cache_size
@@ -105,7 +105,7 @@ def _row_axes(shape: Sequence[int], dim: int, matrices: Sequence[Placement]) -> 
     return [(1, [0] * len(matrices))] * (2 - len(axes)) + axes
 
 
-def _tile(passes: Passes, classes: int, read_bytes: int, is_capped: bool, device: torch.device) -> tuple[int, int, int]:
+def _tile(passes: Passes, classes: int, read_bytes: int, is_capped: bool, device: int) -> tuple[int, int, int]:
     """Returns a program's warps, and the rows and columns that it holds at once. The rules are fitted on an H100."""
     width = triton.next_power_of_2(max(classes, 1))
     # A thread's share is bounded by its registers.
@@ -116,7 +116,7 @@ def _tile(passes: Passes, classes: int, read_bytes: int, is_capped: bool, device
         warps = 32 if width > 2**16 else 16
     else:
         per_thread *= 2 if read_bytes <= 2 and not is_capped else 1
-        multiprocessors, cache_bytes = _resources(device)
+        multiprocessors, cache_bytes = resources(device)
         # Larger programs mean fewer rows in flight, and those must stay in the L2 cache beside the stores.
         share = 3 / 2 * classes * read_bytes / (cache_bytes / multiprocessors)
         fitting = 32 if share > 1 / 2 else min(16, triton.next_power_of_2(math.ceil(64 * share)))
@@ -144,7 +144,7 @@ def tiling(
     read_bytes: int,
     passes: Passes,
     dtype: torch.dtype,
-    device: torch.device,
+    device: int,
 ) -> Tiling | None:
     """Returns None if the rows must be made contiguous first. `read_bytes` is the sum over all operands."""
     axes, classes = _row_axes(shape, dim, matrices), shape[dim]
@@ -191,6 +191,6 @@ def tiling(
     if programs > _MOST_PROGRAMS and outer > 1:
         return None
     if passes is Passes.SELDOM_WRITE:
-        launched = min(programs, _WAVES * _resources(device)[0] * 32 // warps)
+        launched = min(programs, _WAVES * resources(device)[0] * 32 // warps)
     grid = Grid(0, programs, inner, programs_per_outer, classes, *map(tl.constexpr, constants))
     return Tiling(launched, warps, grid, layouts)

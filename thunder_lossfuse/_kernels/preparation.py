@@ -3,20 +3,23 @@
 The backward kernel compares, and writes the gradient again if the real one differs. So only the time is at stake.
 """
 
+from collections import defaultdict
+
 import torch
 import triton
 import triton.language as tl
 
 from thunder_lossfuse._core import ownership
-from thunder_lossfuse._kernels import direct, is_captured
+from thunder_lossfuse._kernels import is_captured
+from thunder_lossfuse._kernels.launch import kernel
 from thunder_lossfuse._kernels.layout import Grid
+from thunder_lossfuse._planner.predictor import Predictor
 
 _BLOCK = 8192
 _MOST_PROGRAMS = 4096  # few enough that finding nothing to do takes microseconds
 _Key = tuple[int, int, torch.dtype, int]
 
-# On the device: the last upstream gradient, and the expected one. That is NaN, for none, until a value repeats.
-_expected_upstreams: dict[_Key, torch.Tensor] = {}
+_predictors: dict[_Key, Predictor] = defaultdict(Predictor)
 
 
 def _key(tensor: torch.Tensor, dim: int) -> _Key:
@@ -31,11 +34,9 @@ def reserve(logits: torch.Tensor, dim: int) -> tuple[torch.Tensor, torch.Tensor 
     key = _key(logits, dim)
     if not ownership.is_free(key) or is_captured(key[0]):  # a replayed graph would skip the bookkeeping here
         return logits.new_empty(()).expand(logits.shape), None
-    if key not in _expected_upstreams:
-        _expected_upstreams[key] = logits.new_ones(2, dtype=torch.float64)
     gradient = torch.empty_like(logits)
-    ownership.attach(ownership.Receipt(is_prepared=True, turn=key), gradient)
-    return gradient, _expected_upstreams[key]
+    ownership.attach(ownership.Receipt(is_prepared=True, grad_buffer_key=key), gradient)
+    return gradient, _predictors[key].expected_on_device(logits)
 
 
 def claim(gradient: torch.Tensor | None, dim: int) -> tuple[torch.Tensor, torch.Tensor] | tuple[None, None]:
@@ -43,9 +44,9 @@ def claim(gradient: torch.Tensor | None, dim: int) -> tuple[torch.Tensor, torch.
     if gradient is None:
         return None, None
     key, receipt = _key(gradient, dim), ownership.receipt_of(gradient)
-    if receipt.turn == key and receipt.take() and not is_captured(key[0]):
+    if receipt.grad_buffer_key == key and receipt.take() and not is_captured(key[0]):
         # `data` has a version counter of its own, so the caller may change the gradient and still run backward again.
-        return gradient.data, _expected_upstreams[key]
+        return gradient.data, _predictors[key].expected_on_device(gradient)
     return None, None
 
 
@@ -69,11 +70,10 @@ def write_unless_prepared(write: tl.constexpr, grid: Grid, job: tl.tuple, prepar
             program -= tl.num_programs(0)
 
 
-@triton.jit(do_not_specialize_on_alignment=["factor"])
+@kernel(aligned=("source", "target", "size"), num_warps=8)
 def rescale_kernel(
     source: tl.tensor, target: tl.tensor, factor: tl.tensor, size: tl.int64, in_place: tl.constexpr, block: tl.constexpr
 ) -> None:
-    """`size` is annotated `tl.int64`, because Triton gives an `int` only 32 bits."""
     value = tl.load(factor)
     start = tl.program_id(0).to(tl.int64) * block
     if in_place:
@@ -85,11 +85,8 @@ def rescale_kernel(
         start += tl.num_programs(0) * block
 
 
-_launch_rescale = direct.launcher(rescale_kernel, num_warps=8)
-
-
 def rescale(source: torch.Tensor, factor: torch.Tensor, target: torch.Tensor) -> None:
     """Multiplies a head's prepared gradient, and keeps its zeros. Both tensors are contiguous, and may be one."""
     size = source.numel()
-    programs = min(-(-size // _BLOCK), _MOST_PROGRAMS)
-    _launch_rescale(programs, source.get_device(), source, target, factor, size, source is target, _BLOCK)
+    named = dict(source=source, target=target, factor=factor, size=size, in_place=source is target, block=_BLOCK)
+    rescale_kernel(min(-(-size // _BLOCK), _MOST_PROGRAMS), source.get_device(), named)

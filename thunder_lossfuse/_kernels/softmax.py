@@ -6,9 +6,10 @@ import torch
 import triton
 import triton.language as tl
 
-from thunder_lossfuse._core.tasks import Outputs, Softmax, compute_dtype, row_shape, saves_result
+from thunder_lossfuse._core.tasks import Softmax
+from thunder_lossfuse._core.tensors import compute_dtype, row_shape
 from thunder_lossfuse._kernels import SAVED_STATS
-from thunder_lossfuse._kernels.launch import Launch, launcher, new, new_like, read, written
+from thunder_lossfuse._kernels.calls import Outputs
 from thunder_lossfuse._kernels.layout import Grid, Passes
 from thunder_lossfuse._kernels.logits import (
     INF,
@@ -24,6 +25,7 @@ from thunder_lossfuse._kernels.logits import (
     store_sum,
     through_scaling,
 )
+from thunder_lossfuse._kernels.strided import Launch, launcher, new, new_like, read, written
 from thunder_lossfuse._kernels.tiles import FIRST, ONLY, SECOND, Span, load, own_rows, per_lane, store, sweep
 
 _KEPT = tl.constexpr(SAVED_STATS[Softmax])  # the max and the sum
@@ -125,7 +127,7 @@ def softmax_backward(grid: Grid, job: _Job) -> None:
 def _forward(task: Softmax) -> Launch:
     logits, dtype = task.logits, compute_dtype(task.dtype)
     rows, reduces = row_shape(logits.shape, task.dims), task.form == "logsumexp"
-    stats = None if saves_result(task, logits.dtype) else new((*rows, _KEPT.value), dtype)
+    stats = None if task.saves_result() else new((*rows, _KEPT.value), dtype)
     result = new(rows, task.dtype) if reduces else written(new(logits.shape, task.dtype))
     job = _Job(read(logits, task.scaling), stats, result, form=task.form)
     return Launch(softmax_forward, job, task.dims[0], dtype, Passes.READ if reduces else Passes.READ_THEN_WRITE)

@@ -62,7 +62,7 @@ def load_columns(grid: Grid, matrix: Matrix, columns: tl.tensor, rows: tl.tensor
 
 @triton.jit
 def _addresses(span: Span, matrix: Matrix) -> tl.tensor:
-    tl.static_assert(matrix.phase is not None, "Triton lost a constant; see `launch`")
+    tl.static_assert(matrix.phase is not None, "Triton lost a constant; see `strided.Launch`")
     addresses = _row_starts(span.grid, matrix)[:, None, None] + span.columns * matrix.class_stride
     if matrix.phase == span.phase and span.phase != _SCATTERED:
         element_bytes: tl.constexpr = matrix.pointer.dtype.element_ty.primitive_bitwidth // 8

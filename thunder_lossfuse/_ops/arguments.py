@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from thunder_lossfuse._core.tasks import Tensor
-from thunder_lossfuse._core.tensors import cast, same_sizes, torch_dtype
+from thunder_lossfuse._core.query import Head
+from thunder_lossfuse._core.tensors import Tensor, cast, same_sizes, torch_dtype
 from thunder_lossfuse._ops.definitions import functions
 
 _PLAIN = (bool, int, float, type(None))
@@ -63,11 +63,6 @@ def given(*tensors: Tensor | None) -> list[Tensor]:
     return [each for each in tensors if each is not None]
 
 
-def is_learned(tensor: Tensor | None) -> bool:
-    """Under Thunder, the passes find that out."""
-    return isinstance(tensor, torch.Tensor) and tensor.requires_grad
-
-
 def is_tensor(value: object) -> bool:
     return isinstance(value, functions().tensor_type)
 
@@ -89,51 +84,39 @@ def inverse_of(temperature: Any, input: Tensor, dtype: torch.dtype) -> tuple[flo
     return 1.0, (1 / cast(temperature, dtype)).expand(rows)
 
 
-def adapter_operands(adapter: Any, input: Tensor, linear_weight: Tensor) -> tuple[Any, Any]:
+def head_of(hidden: Tensor, weight: Tensor, bias: Tensor | None, adapter: object) -> Head:
     if adapter is None:
-        return None, None
+        return Head(hidden, weight, bias)
     if not isinstance(adapter, (tuple, list)) or len(adapter) != 2 or not all(map(is_tensor, adapter)):
         raise TypeError("adapter must be two tensors: its low-rank hidden states, and its weight")
-    given, rank = [tuple(each.shape) for each in adapter], tuple(adapter[0].shape[-1:])
-    if given != (expected := [(*input.shape[:-1], *rank), (*linear_weight.shape[:1], *rank)]) or not rank:
-        raise ValueError(f"the adapter's hidden states and weight have the shapes {given}, not {expected}")
-    if not all(torch_dtype(each).is_floating_point for each in adapter):
+    return Head(hidden, weight, bias, *adapter)
+
+
+def check_adapter(head: Head) -> None:
+    if head.adapter_weight is None:
+        return
+    adapter = head.adapter_hidden, head.adapter_weight
+    shapes, rank = [tuple(tensor.shape) for tensor in adapter], tuple(head.adapter_hidden.shape[-1:])
+    if shapes != (expected := [(*head.hidden.shape[:-1], *rank), (*head.weight.shape[:1], *rank)]) or not rank:
+        raise ValueError(f"the adapter's hidden states and weight have the shapes {shapes}, not {expected}")
+    if not all(torch_dtype(tensor).is_floating_point for tensor in adapter):
         raise TypeError("the adapter must be of floating-point dtypes")
-    return tuple(adapter)
 
 
-def check_head(name: str, operands: list[Tensor], rows: tuple[int, ...], classes: tuple[int, ...]) -> None:
-    """The operands are the hidden states, the weight and perhaps the bias."""
-    width = tuple(operands[0].shape[-1:])
-    given, expected = [tuple(each.shape) for each in operands], [rows + width, classes + width, classes]
-    if not width or not classes or given != expected[: len(given)]:
-        raise ValueError(f"the {name} hidden states and head have the shapes {given}, not {expected[: len(given)]}")
+def layer_of(head: Head) -> list[Tensor]:
+    return [head.hidden, head.weight, *given(head.bias)]
 
 
-def check_statistics(operands: list[Tensor], target: Tensor | None, ignore_index: object, top_k: object) -> None:
-    rows, classes = tuple(operands[0].shape[:-1]), tuple(operands[1].shape[:1])
-    check_head("layer's", operands, rows, classes)
-    if type(top_k) is not int or not 0 <= top_k <= classes[0]:
-        raise ValueError(f"top_k must be an integer from 0 to the {classes[0]} classes, not {top_k!r}")
-    if type(ignore_index) is not int:
-        raise TypeError(f"ignore_index must be an integer, not {ignore_index!r}")
-    if target is not None:
-        check_labels(target)
-        if rows not in (tuple(target.shape), tuple(target.shape[:-1])):
-            raise ValueError(f"target must have the shape {rows}, or one more dimension, not {tuple(target.shape)}")
-
-
-def check_distillation(student: list[Tensor], teacher: list[Tensor], mask: Tensor | None, reduction: object) -> None:
-    """Each model gives its hidden states, its weight and perhaps its bias."""
-    if reduction not in ("none", "sum", "mean"):
-        raise ValueError(f"reduction must be 'none', 'sum' or 'mean', not {reduction!r}")
-    rows, classes = tuple(student[0].shape[:-1]), tuple(student[1].shape[:1])
-    check_head("student's", student, rows, classes)
-    check_head("teacher's", teacher, rows, classes)
-    if mask is not None and tuple(mask.shape) != rows:
-        raise ValueError(f"mask must be of shape {rows}, not {tuple(mask.shape)}")
-    if isinstance(mask, torch.Tensor) and mask.requires_grad and torch.is_grad_enabled():
-        raise ValueError('mask gets no gradient. Detach it, or multiply the result of reduction="none" by it')
+def check_head(name: str, head: Head, student: Head) -> None:
+    rows, classes, width = (
+        tuple(student.hidden.shape[:-1]),
+        tuple(student.weight.shape[:1]),
+        tuple(head.hidden.shape[-1:]),
+    )
+    shapes = [tuple(operand.shape) for operand in layer_of(head)]
+    expected = [rows + width, classes + width, classes][: len(shapes)]
+    if not width or not classes or shapes != expected:
+        raise ValueError(f"the {name} hidden states and head have the shapes {shapes}, not {expected}")
 
 
 def operand_dtype(operands: list[Tensor]) -> torch.dtype:
@@ -145,6 +128,6 @@ def operand_dtype(operands: list[Tensor]) -> torch.dtype:
     return used.pop()
 
 
-def check_labels(target: Tensor) -> None:
+def check_label_dtype(target: Tensor) -> None:
     if torch_dtype(target) is not torch.int64:
         raise TypeError(f"target must hold int64 labels, not {torch_dtype(target)}")

@@ -1,5 +1,6 @@
 """What the losses that torch lacks are made of. Thunder traces the same definitions that eager falls back to."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -8,8 +9,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from thunder_lossfuse._core.tasks import Tensor, compute_dtype
-from thunder_lossfuse._core.tensors import cast, torch_dtype
+from thunder_lossfuse._core.query import Head
+from thunder_lossfuse._core.tensors import Tensor, cast, compute_dtype, torch_dtype
 
 
 def _autocast_dtype(device_type: str) -> torch.dtype | None:
@@ -69,23 +70,110 @@ def computed_with(traced: Functions) -> Iterator[None]:
         _current.reset(token)
 
 
-def head_logits(
-    operands: Sequence[Tensor],
-    dtype: torch.dtype,
-    wide: torch.dtype,
-    scale: float,
-    softcap: float | None = None,
-    row_scale: Tensor | None = None,
-    widens_logits: bool = False,
-) -> Tensor:
-    """The linear layer multiplies in `dtype`, and its logits are scaled and capped in `wide`."""
-    linear = functions().wide_linear if widens_logits else linear_in
-    layer, adapter = ([each for each in part if each is not None] for part in (operands[:3], operands[3:]))
-    logits = linear(dtype, *layer)
-    logits = cast(logits + linear(dtype, *adapter) if adapter else logits, wide)
-    logits = logits if scale == 1 else logits * scale
-    logits = logits if softcap is None else (logits / softcap).tanh() * softcap
-    return logits if row_scale is None else logits * row_scale.unsqueeze(-1)
+class Inputs(NamedTuple):
+    """The tensors of a loss that starts from hidden states."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor = None
+    adapter_hidden: Tensor = None
+    adapter_weight: Tensor = None
+    row_scale: Tensor = None  # for each token, the inverse of its temperature
+    teacher_hidden: Tensor = None
+    teacher_weight: Tensor = None
+    teacher_bias: Tensor = None
+    labels: Tensor = None
+    class_weights: Tensor = None
+    mask: Tensor = None  # the tokens where it is 0 are skipped
+
+    @property
+    def student(self) -> Head:
+        return Head(self.hidden, self.weight, self.bias, self.adapter_hidden, self.adapter_weight)
+
+    @property
+    def teacher(self) -> Head:
+        return Head(self.teacher_hidden, self.teacher_weight, self.teacher_bias)
+
+
+class Settings(NamedTuple):
+    outputs: str  # "loss", "divergence", or names of statistics with spaces between them
+    operand_dtype: torch.dtype
+    memory_budget: int | None
+    scale: float
+    softcap: float | None = None
+    reduction: str = "none"
+    ignore_index: int = -100
+    smoothing: float = 0.0
+    top_k: int = 0
+    teacher_dtype: torch.dtype | None = None
+    beta: float = 0.0  # the teacher's share of the mixture; 0 and 1 stand for the two KL divergences
+    learns_scale: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return compute_dtype(torch.promote_types(self.operand_dtype, self.teacher_dtype or self.operand_dtype))
+
+
+def _logits(head: Head, dtype: torch.dtype, inputs: Inputs, settings: Settings) -> Tensor:
+    """The linear layer multiplies in `dtype`. Beside a teacher, it does not round its result to that."""
+    linear, cap = functions().wide_linear if settings.teacher_dtype else linear_in, settings.softcap
+    logits = linear(dtype, head.hidden, head.weight, *(() if head.bias is None else (head.bias,)))
+    if head.adapter_weight is not None:
+        logits = logits + linear(dtype, head.adapter_hidden, head.adapter_weight)
+    logits = cast(logits, settings.dtype) if settings.scale == 1 else cast(logits, settings.dtype) * settings.scale
+    logits = logits if cap is None else (logits / cap).tanh() * cap
+    return logits if inputs.row_scale is None else logits * inputs.row_scale.unsqueeze(-1)
+
+
+def cross_entropy(inputs: Inputs, settings: Settings) -> Tensor:
+    logits = classes_second(_logits(inputs.student, settings.operand_dtype, inputs, settings))
+    options = None, settings.ignore_index, None, settings.reduction, settings.smoothing
+    return functions().cross_entropy(logits, inputs.labels, like_logits(inputs.class_weights, logits), *options)
+
+
+def divergences(inputs: Inputs, settings: Settings) -> list[Tensor]:
+    """Returns each token's KL divergence, or the two halves of its Jensen-Shannon divergence."""
+    heads, beta = ((inputs.student, settings.operand_dtype), (inputs.teacher, settings.teacher_dtype)), settings.beta
+    logits = [_logits(head, dtype or settings.dtype, inputs, settings) for head, dtype in heads]
+    student, teacher = (functions().log_softmax(own, -1) for own in logits)
+    pairs = [(student, teacher) if beta == 0 else (teacher, student)]
+    if 0 < beta < 1:
+        mixture = functions().logaddexp(teacher + math.log(beta), student + math.log1p(-beta))
+        pairs = [(mixture, teacher), (mixture, student)]
+    return [functions().kl_div(*pair, reduction="none", log_target=True).sum(-1) for pair in pairs]
+
+
+def token_weights(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """An integer mask counts each token at most once."""
+    return cast(mask if torch_dtype(mask).is_floating_point else mask != 0, dtype)
+
+
+def reduced(terms: Sequence[Tensor], mask: Tensor | None, settings: Settings) -> Tensor:
+    losses = terms[0] + 0.0 if len(terms) == 1 else terms[0] * settings.beta + terms[1] * (1 - settings.beta)
+    if (weights := None if mask is None else token_weights(mask, settings.dtype)) is not None:
+        losses = losses.masked_fill(weights == 0, 0.0) * weights  # a token that is skipped may hold NaN
+    if settings.reduction == "mean":
+        return losses.mean() if weights is None else losses.sum() / weights.sum()
+    return losses.sum() if settings.reduction == "sum" else losses
+
+
+def statistics(inputs: Inputs, settings: Settings) -> list[Tensor]:
+    logits, labels, found = _logits(inputs.student, settings.operand_dtype, inputs, settings), inputs.labels, []
+    log_p = functions().log_softmax(logits, -1)
+    if labels is not None:
+        is_one = labels.ndim < log_p.ndim
+        found.append(log_p.gather(-1, labels.unsqueeze(-1)).squeeze(-1) if is_one else log_p.gather(-1, labels))
+    if "entropy" in settings.outputs:
+        found.append(-(log_p.exp() * log_p).sum(-1))
+    if "logsumexp" in settings.outputs:
+        found.append(functions().logsumexp(logits, -1))
+    if "log_prob_sum" in settings.outputs:
+        found.append(log_p.sum(-1))
+    found += log_p.topk(settings.top_k, -1) if settings.top_k else ()
+    if inputs.mask is None:
+        return found
+    is_skipped = ~inputs.mask
+    return [own.masked_fill(is_skipped.unsqueeze(-1) if own.ndim == log_p.ndim else is_skipped, 0) for own in found]
 
 
 def classes_second(logits: Tensor) -> Tensor:

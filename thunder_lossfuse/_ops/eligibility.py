@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from thunder_lossfuse import _kernels
-from thunder_lossfuse._core.tasks import is_moderate, row_shape
-from thunder_lossfuse._ops import from_hidden
+from thunder_lossfuse._core.tensors import row_shape
 from thunder_lossfuse._platform import torch_internals
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -17,7 +16,7 @@ REDUCTIONS = ("none", "sum", "mean")
 
 def are_plain(input: Any, *others: Any) -> bool:
     tensors = input, *others
-    if not all(map(torch_internals.is_plain_or_traced, tensors)) or torch_internals.derivatives_are_transformed():
+    if not all(map(torch_internals.is_plain_or_traced, tensors)):
         return False
     alike = all(each.device == input.device and each.numel() > 0 for each in tensors)
     return alike and input.ndim > 0 and input.dtype in FLOATS
@@ -31,7 +30,9 @@ def have_kernels(device: torch.device) -> bool:
 
 
 def suit_kernels(input: Any, *others: Any) -> bool:
-    return are_plain(input, *others) and have_kernels(input.device)
+    return (
+        are_plain(input, *others) and not torch_internals.derivatives_are_transformed() and have_kernels(input.device)
+    )
 
 
 def are_ordinary(ignore_index: Any, reduction: Any, label_smoothing: Any) -> bool:
@@ -45,7 +46,7 @@ def cast_dtype(tensor: Tensor) -> torch.dtype:
     return torch.float32 if is_half and torch.is_autocast_enabled(tensor.device.type) else tensor.dtype
 
 
-def _is_one_row_on_a_gpu(input: Tensor) -> bool:
+def is_one_row_on_a_gpu(input: Tensor) -> bool:
     """There eager's mean of an ignored label is 0, not NaN, and the kernels have nothing to gain."""
     return input.ndim == 1 and input.is_cuda
 
@@ -64,30 +65,17 @@ def dtype_if_valid(input: Tensor, target: Tensor, weight: Tensor | None, ignore_
     ):
         return None
     if target.dtype is torch.int64 and target.shape == row_shape(input.shape, (dim,)):
-        return None if _is_one_row_on_a_gpu(input) else dtype
+        return None if is_one_row_on_a_gpu(input) else dtype
     if target.dtype in FLOATS and target.shape == input.shape and ignore_index < 0 and not target.requires_grad:
         return torch.promote_types(dtype, cast_dtype(target))
     return None
 
 
-def suit_chunks(args: from_hidden.Arguments) -> bool:
-    classes = args.linear_weight.shape[:1]
-    if args.linear_weight.shape != (*classes, args.hidden.shape[-1]) or args.target.shape != args.hidden.shape[:-1]:
-        return False
-    if any(each is not None and each.shape != classes for each in (args.bias, args.weight)):
-        return False
-    if _is_one_row_on_a_gpu(args.hidden):
-        return False
-    if args.weight is not None and (args.weight.requires_grad or args.weight.dtype not in FLOATS):
-        return False
-    ordinary = are_ordinary(args.ignore_index, args.reduction, args.smoothing) and args.target.dtype is torch.int64
-    return ordinary and is_moderate(args.scale) and is_moderate(args.softcap or 1)
+def has_head_backend(device: torch.device) -> bool:
+    return (
+        device.type == "cpu" or (device.type == "cuda" and have_kernels(device))
+    ) and not torch_internals.derivatives_are_transformed()
 
 
-def uses_kernels(tensor: Tensor) -> bool:
-    """Whether chunks on this tensor's device run on the kernels."""
-    return isinstance(tensor, Tensor) and tensor.is_cuda and have_kernels(tensor.device)
-
-
-def runs_in_chunks(*tensors: Tensor) -> bool:
-    return are_plain(*tensors) and (tensors[0].is_cpu or uses_kernels(tensors[0]))
+def runs_in_chunks(*tensors: Tensor | None) -> bool:
+    return are_plain(*[tensor for tensor in tensors if tensor is not None]) and has_head_backend(tensors[0].device)  # type: ignore[union-attr]

@@ -1,72 +1,86 @@
 """The losses of given logits, on the kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from thunder_lossfuse._core.losses import divergence_task, label_task, soft_task
-from thunder_lossfuse._core.options import ClassOptions, DivergenceOptions
+from thunder_lossfuse._core.query import Scaling
 from thunder_lossfuse._core.tasks import (
+    ClassOptions,
     Divergence,
-    Outputs,
-    Scaling,
+    DivergenceOptions,
     Softmax,
     Task,
     can_prepare,
-    compute_dtype,
-    saves_result,
+    divergence_task,
+    label_task,
+    soft_task,
 )
-from thunder_lossfuse._core.tensors import cast
+from thunder_lossfuse._core.tensors import cast, compute_dtype
 from thunder_lossfuse._kernels import calls
+from thunder_lossfuse._kernels.calls import Outputs
 from thunder_lossfuse._ops.definitions import functions, like_logits
-from thunder_lossfuse._ops.factory import Loss, Tensors
+from thunder_lossfuse._ops.factory import Arguments, Loss, Tensors
 
 
 class _OnKernels(Loss):
+    def __init__(self, name: str, parameters: str, task: Callable[..., Task], in_torch: Callable[..., Tensor]) -> None:
+        super().__init__(name, parameters)
+        self._task, self._in_torch = task, in_torch
+
+    def task(self, args: Arguments, wanted: Sequence[bool]) -> Task:
+        return self._task(*args)
+
+    def in_torch(self, args: Arguments) -> Tensor:
+        return self._in_torch(*args)
+
     def forward(self, task: Task, wanted: Sequence[bool], in_operator: bool = True) -> Tensors:
         return _as_tensors(calls.forward(task, prepare=wanted[0] and can_prepare(task) and not in_operator))
 
-    def backward(self, task: Any, wanted: Sequence[bool], upstream: Tensor, stats: Tensor, *prepared: Any) -> Tensors:
-        given = {"stats": stats if stats.numel() else None, "upstream": upstream}
+    def backward(self, task: Task, wanted: Sequence[bool], grad_output: Tensor, *from_forward: Any) -> Tensors:
+        _, stats, *prepared = from_forward
+        given = {"stats": stats if stats.numel() else None, "upstream": grad_output}
         if isinstance(task, Divergence):
             return [calls.backward(task, for_input=not at, **given) if wanted[at] else None for at in range(2)]
         return [calls.backward(task, **given, **({"prepared": prepared[0]} if prepared else {}))]
 
     def empty_outputs(self, task: Task, wanted: Sequence[bool]) -> Tensors:
-        like = calls.leading_operand(task)
+        like = calls.differentiated(task)
         return _as_tensors(calls.empty_outputs(task, lambda shape, dtype: like.new_empty(shape, dtype=dtype)))
 
-    def empty_gradients(self, task: Task, wanted: Sequence[bool], *_: Tensor) -> Tensors:
-        return [
-            torch.empty_like(calls.differentiated(task, not at)) for at, is_wanted in enumerate(wanted) if is_wanted
-        ]
+    def empty_grads(self, task: Task, wanted: Sequence[bool], *_: Tensor) -> Tensors:
+        return [torch.empty_like(calls.differentiated(task, not at)) for at in range(len(wanted)) if wanted[at]]
 
 
 def _as_tensors(outputs: Outputs) -> Tensors:
-    result, stats, prepared, _ = outputs
+    result, stats, prepared = outputs
     return result, result.new_empty(0) if stats is None else stats, *(() if prepared is None else (prepared,))
 
 
 class _Softmax(_OnKernels):
     """As in eager, the backward pass reads the result, unless the input is narrower or it is a log-softmax."""
 
-    def saved_args(self, args: Sequence[Any], result: Tensor) -> Sequence[Any]:
-        return (result, *args[1:]) if saves_result(self._task(*args), args[0].dtype) else args
+    def to_save(self, args: Arguments, result: Tensor) -> tuple[Arguments, None]:
+        return (result, *args[1:]) if _softmax_task(*args).saves_result() else args, None
 
-    def gradients_in_torch(self, args: Sequence[Any], wanted: Sequence[bool], upstream: Tensor) -> Tensors:
-        if not saves_result(self._task(*args), args[0].dtype):
-            return super().gradients_in_torch(args, wanted, upstream)
-        probabilities, wide = (each.to(compute_dtype(upstream.dtype)) for each in (args[0], upstream))
-        return [(probabilities * (wide - (wide * probabilities).sum(args[1], keepdim=True))).to(upstream.dtype)]
+    def grads_in_torch(self, args: Arguments, wanted: Sequence[bool], grad_output: Tensor) -> Tensors:
+        if not (task := _softmax_task(*args)).saves_result():
+            return super().grads_in_torch(args, wanted, grad_output)
+        probabilities, wide = (tensor.to(compute_dtype(task.dtype)) for tensor in (task.logits, grad_output))
+        return [(probabilities * (wide - (wide * probabilities).sum(task.dims, keepdim=True))).to(task.dtype)]
+
+
+def _softmax_task(input: Tensor, dim: int, log: bool, dtype: torch.dtype) -> Softmax:
+    return Softmax(input, (dim,), dtype, "log_softmax" if log else "softmax")
 
 
 softmax = _Softmax(
     "softmax",
     "Tensor input, int dim, bool log, ScalarType dtype",
-    lambda input, dim, log, dtype: Softmax(input, (dim,), dtype, "log_softmax" if log else "softmax"),
+    _softmax_task,
     lambda input, dim, log, dtype: (torch.log_softmax if log else torch.softmax)(input, dim, dtype),
 )
 

@@ -1,21 +1,22 @@
 """Cross-entropy over classes that are split between ranks: from DTensors or a process group to checked shards."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from itertools import repeat
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from thunder_lossfuse._core.losses import from_log_probabilities, label_task
-from thunder_lossfuse._core.options import ClassOptions
-from thunder_lossfuse._core.tasks import compute_dtype
-from thunder_lossfuse._core.tensors import checked
+from thunder_lossfuse._core.query import UNSCALED, Head, LabelLoss, Query, Readout, label_loss_query
+from thunder_lossfuse._core.tasks import ClassOptions, from_log_probabilities, label_task
+from thunder_lossfuse._core.tensors import check_labels
 from thunder_lossfuse._ops import eligibility, from_hidden
-from thunder_lossfuse._ops.shard_statistics import Shard, gathered, log_probabilities
+from thunder_lossfuse._ops.definitions import Inputs, Settings
+from thunder_lossfuse._ops.shard_statistics import across_shards, gathered
 from thunder_lossfuse._platform import torch_internals
 
 if dist.is_available():
@@ -40,8 +41,8 @@ def shapes_only() -> Iterator[None]:
         _wants_shape_only.reset(token)
 
 
-def has_dtensor(values: Sequence[Any]) -> bool:
-    return any(isinstance(each, _DTENSOR) for each in values)
+def has_dtensor(values: Iterable[object]) -> bool:
+    return any(map(isinstance, values, repeat(_DTENSOR)))
 
 
 def _mesh_dim(tensor: Any, dim: int) -> int | None:
@@ -99,46 +100,45 @@ def cross_entropy(
     logits, group = _local(input, dim, group)
     if logits.dtype not in eligibility.FLOATS or not logits.ndim:
         raise TypeError(f"input must be floating-point logits, not {logits.dtype} of shape {tuple(logits.shape)}")
-    options = ClassOptions(logits.ndim - 1, eligibility.cast_dtype(logits), reduction, ignore_index, smoothing)
-    shard = Shard(group, None, None, uses_kernels=eligibility.have_kernels(logits.device))
-    return _like(input, _loss([logits.movedim(dim, -1)], shard, _whole(target), _whole(weight), options))
+    query = label_loss_query(LabelLoss(eligibility.cast_dtype(logits), reduction, ignore_index, smoothing), UNSCALED)
+    return _like(input, _loss(query, logits.movedim(dim, -1), _whole(target), _whole(weight), group))
 
 
-def linear_cross_entropy(args: from_hidden.Arguments, group: Any) -> Tensor:
-    if args.adapter_weight is not None:
+def linear_cross_entropy(inputs: Inputs, settings: Settings, group: Any) -> Tensor:
+    if inputs.adapter_weight is not None:
         raise NotImplementedError("A head that is sharded over the classes takes no adapter")
-    linear_weight, group = _local(args.linear_weight, 0, group)
-    hidden, bias = _whole(args.hidden), _bias_beside(args.linear_weight, args.bias)
-    classes = linear_weight.shape[:1]
-    if linear_weight.shape != (*classes, *hidden.shape[-1:]) or (bias is not None and bias.shape != classes):
-        shapes = [tuple(each.shape) for each in (hidden, linear_weight, bias) if each is not None]
+    weight, group = _local(inputs.weight, 0, group)
+    head, classes = Head(_whole(inputs.hidden), weight, _bias_beside(inputs.weight, inputs.bias)), weight.shape[:1]
+    if weight.shape != (*classes, *head.hidden.shape[-1:]) or (head.bias is not None and head.bias.shape != classes):
+        shapes = [tuple(operand.shape) for operand in head if operand is not None]
         raise ValueError(f"The hidden states and this rank's shard of the head do not fit: their shapes are {shapes}")
-    if not eligibility.are_ordinary(args.ignore_index, args.reduction, args.smoothing):
-        settings = args.ignore_index, args.reduction, args.smoothing
-        raise ValueError(f"ignore_index, reduction and label_smoothing cannot be {settings}")
-    shard = Shard(group, args.operand_dtype, args.budget, args.uses_kernels)
-    result = _loss([hidden, linear_weight, bias], shard, _whole(args.target), _whole(args.weight), args.options())
-    return _like(args.hidden, result)
+    if not eligibility.are_ordinary(*(options := (settings.ignore_index, settings.reduction, settings.smoothing))):
+        raise ValueError(f"ignore_index, reduction and label_smoothing cannot be {options}")
+    query = from_hidden.query_for(settings, None, None, False)
+    return _like(inputs.hidden, _loss(query, head, _whole(inputs.labels), _whole(inputs.class_weights), group))
 
 
-def _loss(operands: list[Any], shard: Shard, target: Tensor, weight: Tensor | None, options: ClassOptions) -> Tensor:
-    first, is_linear = operands[0], len(operands) > 1
-    if target.dtype is not torch.int64 or target.shape != first.shape[:-1]:
-        expected = f"int64 labels of shape {tuple(first.shape[:-1])}"
-        raise ValueError(f"target must be {expected}, not {target.dtype} of shape {tuple(target.shape)}")
-    if torch_internals.is_traced(first) and _wants_shape_only.get():
-        return first.new_empty(target.shape if options.reduction == "none" else (), dtype=options.dtype)
-    own = len(operands[1]) if is_linear else first.shape[-1]
-    sizes = _agreed_sizes(own, target, first if is_linear else None, shard.group)
-    classes, start = sum(sizes), sum(sizes[: dist.get_rank(shard.group)])
-    checked(target, classes, options.ignore_index)
+def _loss(query: Query, logits: Tensor | Head, target: Tensor, weight: Tensor | None, group: Any) -> Tensor:
+    hidden, loss, (*rows, own) = logits.hidden if isinstance(logits, Head) else None, query.loss, logits.shape
+    assert loss
+    if target.dtype is not torch.int64 or target.shape != (*rows,):
+        raise ValueError(
+            f"target must be int64 labels of shape {(*rows,)}, not {target.dtype} of shape {(*target.shape,)}"
+        )
+    like: Any = logits if hidden is None else hidden
+    if torch_internals.is_traced(like) and _wants_shape_only.get():
+        return like.new_empty(() if query.is_summed else target.shape, dtype=loss.dtype)
+    sizes = _agreed_sizes(own, target, hidden, group)
+    classes, start = sum(sizes), sum(sizes[: dist.get_rank(group)])
+    check_labels(target, classes, loss.ignore_index)
     if weight is not None and (weight.shape != (classes,) or weight.requires_grad or not weight.is_floating_point()):
         raise ValueError(f"weight must have a float for each of all {classes} classes, and need no gradient")
-
-    task = label_task(first.new_empty(()).expand(*target.shape, classes), target, weight, options)
+    options = ClassOptions(len(rows), **vars(loss))
+    task = label_task(like.new_empty(()).expand(*rows, classes), target, weight, options)
     class_weights = None if task.class_weights is None else task.class_weights[start : start + own]
-    local = replace(task, label=task.label - start, class_weights=class_weights, dtype=compute_dtype(task.dtype))  # type: ignore[operator]
-    return from_log_probabilities(task, *log_probabilities(local, shard, operands))
+    query = replace(query, loss=None, is_summed=False, needs_row_max=True)
+    readout = Readout(query, logits, labels=(target - start,), valid=task.valid, class_weights=class_weights)
+    return from_log_probabilities(task, *across_shards(readout, group, sizes))
 
 
 def _agreed_sizes(classes: int, target: Tensor, hidden: Tensor | None, group: Any) -> list[int]:

@@ -3,8 +3,9 @@
 import importlib
 import inspect
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +17,7 @@ DataDependentOutputError = DataDependentOutputException
 DispatchMode = _python_dispatch.TorchDispatchMode
 _NO_DATA = "Cannot access data pointer of deferred logits. Pass logits.as_subclass(torch.Tensor), which computes them"
 _CHUNKED_LOSSES = [f"torch_nn::_linear_cross_entropy_batch_chunked{end}" for end in ("", "_no_reduction")]
+_TRACED = frozenset((torch._subclasses.FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor))
 _library = torch.library.Library("aten", "IMPL")
 _Tensor = TypeVar("_Tensor", bound=torch.Tensor)
 
@@ -47,11 +49,11 @@ def chunked_loss_arguments(operator: Any, args: Sequence[Any]) -> dict[str, Any]
 
 def is_traced(tensor: Any) -> bool:
     """Whether it is what torch.compile puts in the place of a plain tensor."""
-    return type(tensor) in (torch._subclasses.FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor)
+    return type(tensor) in _TRACED
 
 
 def is_plain_or_traced(tensor: Any) -> bool:
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) or is_traced(tensor)
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) or type(tensor) in _TRACED
     return is_plain and tensor.layout is torch.strided and not tensor.is_nested
 
 
@@ -65,9 +67,10 @@ def derivatives_are_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
-def operations_are_observed() -> bool:
-    """Whether a tracer or another dispatch mode expects to see every operation."""
-    return torch._C._len_torch_dispatch_stack() > 0 or torch.compiler.is_compiling() or torch.jit.is_tracing()
+def operations_are_observed(tensors: Iterable[object]) -> bool:
+    """Whether a tracer or another dispatch mode expects to see every operation on these tensors."""
+    has_mode = torch._C._len_torch_dispatch_stack() > 0 or torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return has_mode or not _TRACED.isdisjoint(map(type, tensors))
 
 
 def is_tracing() -> bool:
@@ -96,6 +99,8 @@ no_subclass_function: Any = torch._C._disabled_torch_function_impl
 function_modes = torch.overrides._get_current_function_mode_stack
 # The number of the backward pass that is running, or -1.
 backward_pass = torch._C._current_graph_task_id
+# Those that are active, as inside a checkpoint, or None.
+saved_tensor_hooks = partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
@@ -158,14 +163,9 @@ def before_data_assignments(callback: Callable[[torch.Tensor, torch.Tensor], Non
     _library.impl(operator, kernel, key, with_keyset=True)
 
 
-def saved_tensor_hooks() -> object:
-    """Those that are active, as inside a checkpoint, or None."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)
-
-
-def version(tensor: torch.Tensor) -> int:
+def versions(tensors: Iterable[torch.Tensor | None]) -> list[int]:
     """Counts the writes that autograd sees."""
-    return 0 if tensor.is_inference() else tensor._version
+    return [0 if tensor is None or tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 def without_data(kind: type[_Tensor], like: torch.Tensor, device: torch.device) -> _Tensor:

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from thunder_lossfuse._core.tasks import Tensor
+from thunder_lossfuse._core.query import Head
 from thunder_lossfuse._core.tensors import (
+    Tensor,
     are_static,
     cast,
     is_empty,
@@ -34,7 +35,6 @@ _ADDED = (
 _UNCAST = (
     "a bias or an adapter of another dtype is added to its result. Give the bias to the layer, or cast the sum back"
 )
-BY_CLASS = (1, 2, 4)  # the places of those operands of a head that have a row for each class
 # Any rows, and one contracted index; then the classes, and that index on either side.
 _EQUATION = re.compile(r"(\.\.\.|[a-zA-Z]*)([a-zA-Z]),(?:([a-zA-Z])\2|\2([a-zA-Z]))->\1(?:\3|\4)")
 
@@ -155,41 +155,39 @@ def layer_names(*layers: Linear | None) -> list[str]:
     return [each for layer, name in named if layer for each in ([name, "adapter"] if layer.adapters else [name])]
 
 
-def operands_of(linear: Linear, classes: tuple[int, int] | None = None) -> list[Tensor | None]:
-    """Returns a head's five operands, of which only those for the `classes`."""
-    adapters = [(*_own_operands(adapter)[:2], scale) for adapter, scale in linear.adapters]
-    return of_classes([*_own_operands(linear), *as_one_adapter(adapters)], classes)
+def operands_of(linear: Linear, classes: tuple[int, int] | None = None) -> Head:
+    """Returns the operands of those `classes`."""
+    adapters = [(_own_operands(adapter), scale) for adapter, scale in linear.adapters]
+    return of_classes(with_adapters(_own_operands(linear), adapters), classes)
 
 
-def as_one_adapter(adapters: Sequence[tuple[Any, ...]]) -> list[Tensor | None]:
-    """Takes each one's hidden states, weight and scale."""
+def with_adapters(head: Head, adapters: Sequence[tuple[Head, float]]) -> Head:
+    """Joins them into one, each times its number."""
     if not adapters:
-        return [None, None]
-    both = [hidden if scale == 1 else hidden * scale for hidden, _, scale in adapters], [each[1] for each in adapters]
-    dtypes = [reduce(torch.promote_types, map(torch_dtype, parts)) for parts in both]
-    return [side_by_side(*(cast(each, dtype) for each in parts)) for parts, dtype in zip(both, dtypes, strict=True)]
+        return head
+    hidden = _joined([adapter.hidden if scale == 1 else adapter.hidden * scale for adapter, scale in adapters])
+    return head._replace(adapter_hidden=hidden, adapter_weight=_joined([adapter.weight for adapter, _ in adapters]))
 
 
-def of_classes(operands: Sequence[Any], classes: tuple[int, int] | None) -> list[Any]:
-    """Cuts the weights and the bias among a head's operands."""
-
-    def cut(operand: Tensor) -> Tensor:
-        assert classes
-        return sliced(operand, ((classes[0], 0)[: operand.ndim], (classes[1], *operand.shape[1:])))
-
-    return [
-        cut(each) if classes and each is not None and place in BY_CLASS else each for place, each in enumerate(operands)
-    ]
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    dtype = reduce(torch.promote_types, map(torch_dtype, parts))
+    return side_by_side(*(cast(part, dtype) for part in parts))
 
 
-def _own_operands(linear: Linear) -> list[Tensor | None]:
-    """Returns the hidden states, a V×H weight and a flat bias, from before autocast so that no gradient is rounded."""
-    weight, turned = _before_transposes(linear.weight)
-    weight, turned_earlier = _before_transposes(_before_autocast(weight))
-    matrix = permute(weight.tensor, (1, 0)) if linear.is_transposed ^ turned ^ turned_earlier else weight.tensor
+def of_classes(head: Head, classes: tuple[int, int] | None) -> Head:
+    if classes is None:
+        return head
+    return head.map_classes(lambda rows: sliced(rows, ((classes[0], 0)[: rows.ndim], (classes[1], *rows.shape[1:]))))
+
+
+def _own_operands(linear: Linear) -> Head:
+    """Returns the operands from before autocast, so that no gradient is rounded."""
+    weight, is_transposed = _before_transposes(linear.weight)
+    weight, was_transposed = _before_transposes(_before_autocast(weight))
+    matrix = permute(weight.tensor, (1, 0)) if linear.is_transposed ^ is_transposed ^ was_transposed else weight.tensor
     bias = linear.bias and _before_autocast(linear.bias).tensor
     flat_bias = bias if bias is None or bias.ndim == 1 else reshape(bias, bias.shape[-1:])
-    return [_before_autocast(linear.hidden).tensor, matrix, flat_bias]
+    return Head(_before_autocast(linear.hidden).tensor, matrix, flat_bias)
 
 
 def _before_autocast(operand: Known) -> Known:
@@ -199,7 +197,7 @@ def _before_autocast(operand: Known) -> Known:
 
 def _before_transposes(matrix: Known) -> tuple[Known, bool]:
     """Returns the matrix from before them, and whether it is the other way round."""
-    turned = False
+    is_transposed = False
     while (step := matrix.step) and step.kind is Kind.PERMUTE and not matrix.is_detached:
-        matrix, turned = step.source, turned ^ (step.dims == (1, 0))
-    return matrix, turned
+        matrix, is_transposed = step.source, is_transposed ^ (step.dims == (1, 0))
+    return matrix, is_transposed

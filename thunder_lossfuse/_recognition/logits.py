@@ -1,18 +1,37 @@
 """Restates what a loss reads on an earlier tensor. Only the loss knows which dimension holds the classes."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 
-from thunder_lossfuse._core.options import DivergenceOptions
-from thunder_lossfuse._core.tasks import UNSCALED, Dims, Scaling, Tensor, is_moderate, row_shape
-from thunder_lossfuse._core.tensors import are_static, in_each_row, inverse, is_empty, same_sizes, sizes
-from thunder_lossfuse._recognition import rows
+from thunder_lossfuse._core.query import UNSCALED, Scaling, is_moderate
+from thunder_lossfuse._core.tasks import DivergenceOptions
+from thunder_lossfuse._core.tensors import (
+    Dims,
+    Tensor,
+    are_static,
+    in_each_row,
+    inverse,
+    is_empty,
+    row_shape,
+    same_sizes,
+    sizes,
+)
 from thunder_lossfuse._recognition.records import ADJUSTMENTS, SOFTMAXES, Kind, Known, Step
-from thunder_lossfuse._recognition.rows import Filling, Permuting, Reshaping, RowMap, Selecting, Slicing
+from thunder_lossfuse._recognition.rows import (
+    Filling,
+    Permuting,
+    Reshaping,
+    RowMap,
+    RowSet,
+    Selecting,
+    Slicing,
+    backwards,
+    forwards,
+)
 from thunder_lossfuse._recognition.table import stands_between
 
 CLASSES_MIXED = "a view mixes the classes with another dimension. Keep the layer's outputs as the classes"
@@ -81,18 +100,30 @@ class Logits:
         return logits
 
     def to_operand_rows(self, values: Tensor) -> Tensor:
-        return rows.forwards(self.row_maps, values)
+        return forwards(self.row_maps, values)
 
     def to_root_rows(self, values: Tensor, filler: int = 0) -> Tensor:
-        return rows.backwards(self.row_maps, values, filler)
+        return backwards(self.row_maps, values, filler)
 
     @property
     def operand(self) -> Known:
         return self.skipped[-1] if self.skipped else self.root
 
+    @cached_property
+    def rows(self) -> RowSet:
+        """Those of the root that the operand has."""
+        return RowSet(self.root.shape[:-1], self.row_maps)
+
+    @cached_property
+    def scaled_rows(self) -> RowSet:
+        """Those that the row scale has a factor for."""
+        return RowSet(self.root.shape[:-1], self.maps_around_row_scale[0])
+
     @property
-    def is_sliced(self) -> bool:
-        return any(isinstance(each, (Slicing, Selecting)) for each in self.row_maps)
+    def row_scale_key(self) -> Hashable:
+        """Equal for row scales with the same factors for the same rows."""
+        scale = self.row_scale
+        return scale and (scale.factor, scale.divides, sizes(scale.result.shape[:-1]), self.scaled_rows.key)
 
     @property
     def maps_around_row_scale(self) -> tuple[tuple[RowMap, ...], tuple[RowMap, ...]]:
@@ -107,10 +138,6 @@ class Logits:
             return False
         return not any(each.is_detached for each in self.skipped[self.skipped.index(self.row_scale.result) :])
 
-    def row_numbers(self, row_maps: Sequence[RowMap] | None = None) -> torch.Tensor:
-        """Says which of the root's rows the operand has, or those after some of the maps."""
-        return rows.row_numbers(sizes(self.root.shape[:-1]), self.row_maps if row_maps is None else row_maps)
-
     @property
     def roundings(self) -> list[torch.dtype | None]:
         """The dtype of each cast that loses bits of the root, with None for a scale before one."""
@@ -124,27 +151,11 @@ class Logits:
 
     def has_rows_of(self, other: "Logits") -> bool:
         """Whether each row of the two operands is the same row of their roots."""
-        if math.prod(sizes(self.root.shape[:-1])) != math.prod(sizes(other.root.shape[:-1])):
-            return False
-        # Symbolic starts that are equal in this call may differ in the next.
-        own, others = (rows.symbolic_starts(each.row_maps) for each in (self, other))
-        are_alike = own == others and same_sizes(self.operand.shape[:-1], other.operand.shape[:-1])
-        return are_alike and (not (self.row_maps or other.row_maps) or self.row_numbers().equal(other.row_numbers()))
-
-    def has_row_scale_of(self, other: "Logits") -> bool:
-        own, others = self.row_scale, other.row_scale
-        if own is None or others is None or own.result is others.result:
-            return (own is None) == (others is None)
-        if own.factor is not others.factor or own.divides != others.divides:
-            return False
-        if rows.symbolic_starts(self.row_maps) != rows.symbolic_starts(other.row_maps):
-            return False
-        numbers = [each.row_numbers(each.maps_around_row_scale[0]) for each in (self, other)]
-        return same_sizes(own.result.shape[:-1], others.result.shape[:-1]) and numbers[0].equal(numbers[1])
+        return same_sizes(self.operand.shape[:-1], other.operand.shape[:-1]) and self.rows.key == other.rows.key
 
     def has_values_of(self, other: "Logits") -> bool:
         is_alike = self.root is other.root and (self.scaling, self.classes) == (other.scaling, other.classes)
-        return is_alike and self.has_row_scale_of(other) and self.has_rows_of(other)
+        return is_alike and self.row_scale_key == other.row_scale_key and self.has_rows_of(other)
 
     def before(self, step: Step) -> "Logits | None":
         """Returns them with the settings that the step's source needs, or None if no settings give the same values."""

@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from thunder_lossfuse._core.options import SoftmaxOptions
-from thunder_lossfuse._core.tasks import UNSCALED
+from thunder_lossfuse._core.query import UNSCALED
+from thunder_lossfuse._core.tasks import SoftmaxOptions
 from thunder_lossfuse._core.tensors import are_static, same_sizes
 from thunder_lossfuse._recognition.logits import Logits, is_matrix, is_one_a_row, logits_of
 from thunder_lossfuse._recognition.records import Kind, Known, Mixture, Part, RowValue, Terms

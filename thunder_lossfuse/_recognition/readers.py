@@ -8,10 +8,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from thunder_lossfuse._core.losses import divergence_task, from_log_probabilities, label_task, soft_task
-from thunder_lossfuse._core.options import ClassOptions, DivergenceOptions, SoftmaxOptions
-from thunder_lossfuse._core.tasks import MOST_CLASSES_FOR_ARGMAX, StatisticName, Tensor
+from thunder_lossfuse._core.query import MOST_CLASSES_FOR_ARGMAX, StatisticName
+from thunder_lossfuse._core.tasks import (
+    ClassOptions,
+    DivergenceOptions,
+    SoftmaxOptions,
+    divergence_task,
+    from_log_probabilities,
+    label_task,
+    soft_task,
+)
 from thunder_lossfuse._core.tensors import (
+    Tensor,
     are_static,
     cast,
     checked,
@@ -24,7 +32,7 @@ from thunder_lossfuse._core.tensors import (
     where,
 )
 from thunder_lossfuse._recognition.logits import Logits, for_readout, is_matrix, logits_of, read_by
-from thunder_lossfuse._recognition.records import Kind, Known, Reader, Request, RowNumbers, RowValue, Terms
+from thunder_lossfuse._recognition.records import BoundReader, Kind, Known, Reader, RowNumbers, RowValue, Terms
 from thunder_lossfuse._recognition.table import rule
 from thunder_lossfuse._recognition.terms import comparing, divergence, terms_of
 
@@ -48,7 +56,7 @@ def _unchanged(value: Tensor) -> Tensor:
 
 
 def _of_one_value(name: StatisticName, result: Known, logits: Logits | None) -> Reader | None:
-    return Reader(name, result, (RowValue(name, logits),), lambda: Request(_unchanged)) if logits else None
+    return Reader(name, result, (RowValue(name, logits),), lambda: BoundReader(_unchanged)) if logits else None
 
 
 @rule("lossfuse_logsumexp")
@@ -72,13 +80,13 @@ def _top(
     if not _has_few_classes(input) or not (found := _at_classes(result, input)) or found.finish is operator.neg:
         return None
     if result.place:
-        return Reader(TOP_K, result, (RowValue("top", found.logits, width=k),), lambda: Request(_unchanged))
+        return Reader(TOP_K, result, (RowValue("top", found.logits, width=k),), lambda: BoundReader(_unchanged))
     return _at_top(TOP_K, result, found, k)
 
 
 def _at_top(name: str, result: Known, found: "_AtClasses", count: int) -> Reader:
     values = RowValue("top", found.logits, width=count), RowValue(found.name, found.logits, width=count, is_at_top=True)
-    return Reader(name, result, values, lambda: Request(lambda _, value: found.finish(value)), (), found.skipped)
+    return Reader(name, result, values, lambda: BoundReader(lambda _, value: found.finish(value)), (), found.skipped)
 
 
 @rule("gather")
@@ -139,15 +147,13 @@ def _at_labels(result: Known, input: Known, index: Known, wraps: bool) -> Reader
         return _at_top("gather", result, found, count)
     width = None if count == 1 else count
 
-    def request() -> Request:
+    def bind() -> BoundReader:
         label, classes = cast(index.tensor, torch.int64), input.shape[-1]
         label = label if width else reshape(label, input.shape[:-1])
         label = where(label < 0, label + classes, label) if wraps else label
-        return Request(found.finish, checked(label, classes, None))
+        return BoundReader(found.finish, checked(label, classes, None))
 
-    return Reader(
-        "gather", result, (RowValue(found.name, found.logits, width=width),), request, (index,), found.skipped
-    )
+    return Reader("gather", result, (RowValue(found.name, found.logits, width=width),), bind, (index,), found.skipped)
 
 
 def _label_loss(
@@ -156,13 +162,13 @@ def _label_loss(
     if not (logits := for_readout(*read_by(name, [input], options))):
         return None
 
-    def request() -> Request:
+    def bind() -> BoundReader:
         labels = checked(cast(target.tensor, torch.int64), input.shape[-1], options.ignore_index)
         task = label_task(input.tensor, not_recomputed(labels), weight and weight.tensor, options)
-        return Request(partial(from_log_probabilities, task), where(task.valid, task.label, 0), task.valid)
+        return BoundReader(partial(from_log_probabilities, task), where(task.valid, task.label, 0), task.valid)
 
     values = (RowValue("log_prob", logits), RowValue("log_prob_sum", logits))[: 2 if options.smoothing else 1]
-    return Reader(name, result, values, request, (target, weight) if weight else (target,), class_weights=weight)
+    return Reader(name, result, values, bind, (target, weight) if weight else (target,), class_weights=weight)
 
 
 for _name in ("cross_entropy", "nll_loss"):
@@ -182,7 +188,7 @@ def _summed(
         total = sum_over(reshape(total, total.shape[:-1]), tuple(dims))
         return total if (count := divisor()) is None else total / count
 
-    return Reader(name, result, terms.values, lambda: Request(finish), terms.constants, terms.skipped)
+    return Reader(name, result, terms.values, lambda: BoundReader(finish), terms.constants, terms.skipped)
 
 
 @rule("lossfuse_soft_cross_entropy")

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from thunder_lossfuse._core.tasks import UNSCALED, Bounds, Dims, Scaling, Shape, StatisticName, Tensor
-from thunder_lossfuse._core.tensors import in_each_row, is_detached, log, torch_dtype
+from thunder_lossfuse._core.query import UNSCALED, Scaling, StatisticName
+from thunder_lossfuse._core.tensors import Bounds, Dims, Shape, Tensor, in_each_row, is_detached, log, torch_dtype
 
 if TYPE_CHECKING:
     from thunder_lossfuse._recognition.logits import Logits
@@ -204,8 +204,8 @@ class Terms:
         return replace(self, formula=lambda *values: function(formula(*values)), constants=constants)
 
 
-class Request(NamedTuple):
-    """What a reader asks of a readout, for the rows of its own operand."""
+class BoundReader(NamedTuple):
+    """A reader with its labels, which are for the rows of its own operand."""
 
     finish: Callable[..., Tensor]  # computes the reader's result from its values, in any shape and dtype
     label: Tensor | None = None
@@ -219,7 +219,7 @@ class Reader:
     name: str  # for `explain`
     result: Known
     values: tuple[RowValue, ...]
-    request: Callable[[], Request]  # it may compute on the labels, so a front end calls it only if it fuses
+    bind: Callable[[], BoundReader]  # it may compute on the labels, so a front end calls it only if it fuses
     own_constants: tuple[Known, ...] = ()
     own_skipped: tuple[Known, ...] = ()
     class_weights: Known | None = None

@@ -4,15 +4,18 @@ A row may have several values, in one more dimension.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any, TypeVar
+from functools import cached_property
 
+import numpy as np
 import torch
 
-from thunder_lossfuse._core.tasks import Bounds, Dims, Shape, Tensor
 from thunder_lossfuse._core.tensors import (
+    Bounds,
+    Dims,
+    Shape,
+    Tensor,
     are_static,
     inverse,
     padded,
@@ -23,8 +26,6 @@ from thunder_lossfuse._core.tensors import (
     torch_dtype,
     where,
 )
-
-_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -110,44 +111,66 @@ def backwards(row_maps: Sequence[RowMap], values: Tensor, filler: int = 0) -> Te
     return values
 
 
-def row_numbers(rows: tuple[int, ...], row_maps: Sequence[RowMap], device: Any = "cpu") -> torch.Tensor:
-    """Says which of the `rows` each row after the maps is, in a flat tensor."""
-    numbered = _numbered(rows) if device == "cpu" else torch.arange(math.prod(rows), device=device).view(rows)
-    return forwards(map(_in_this_call, row_maps), numbered).reshape(-1)
+class RowSet:
+    """Those of a tensor's rows that are left after some maps, in their order there."""
+
+    def __init__(self, shape: Shape, maps: Sequence[RowMap] = ()) -> None:
+        self.shape, self.maps, self.total = shape, maps, math.prod(sizes(shape))
+        self.are_all = {Slicing, Selecting}.isdisjoint(map(type, maps))
+
+    @cached_property
+    def run(self) -> slice | None:
+        """The flat rows, if the maps plainly leave consecutive ones. Those need no index."""
+        start, count = 0, self.total
+        for row_map in self.maps:
+            if isinstance(row_map, Slicing):
+                first, last, count = 0, 0, 1
+                for size, begin, end in zip(*map(sizes, (row_map.before, *row_map.bounds)), strict=True):
+                    first, last, count = first * size + begin, last * size + end - 1, count * (end - begin)
+                if last - first + 1 != count:
+                    return None
+                start += first
+            elif not isinstance(row_map, (Reshaping, Filling)):
+                return None
+        return slice(start, start + count)
+
+    def numbers(self, device: torch.device | str = "cpu") -> torch.Tensor:
+        """Says which of the flat rows each one is. Symbolic sizes have their values in this call."""
+        if self.run:
+            return torch.arange(self.run.start, self.run.stop, device=device)
+        numbers = torch.arange(self.total, device=device).view(sizes(self.shape))
+        return forwards(map(_in_this_call, self.maps), numbers).reshape(-1)
+
+    @cached_property
+    def _numbers(self) -> np.ndarray | range:
+        if self.run:
+            return range(self.run.start, self.run.stop)
+        numbers = self.numbers().numpy()
+        return range(numbers[0], numbers[-1] + 1) if (np.diff(numbers) == 1).all() else numbers
+
+    @cached_property
+    def key(self) -> Hashable:
+        """Equal for the same rows in the same order. Symbolic starts that are equal now may differ in another call."""
+        starts = [start for row_map in self.maps if isinstance(row_map, Slicing) for start in row_map.bounds[0]]
+        symbolic = [id(start) for start in starts if type(start) is not int]
+        return self.total, self._numbers if isinstance(self._numbers, range) else self._numbers.tobytes(), *symbolic
+
+    @property
+    def count(self) -> int:
+        return self.total if self.are_all else len(self._numbers)
+
+    @cached_property
+    def bits(self) -> int | None:
+        """Has a 1 for each of the flat rows. It is None for all of them, and if their number is symbolic."""
+        if self.are_all or not are_static(*self.shape):
+            return None
+        if isinstance(self._numbers, range):
+            return (1 << self._numbers.stop) - (1 << self._numbers.start)
+        mask = np.bincount(self._numbers) > 0
+        return int.from_bytes(np.packbits(mask, bitorder="little").tobytes(), "little")
 
 
 def _in_this_call(row_map: RowMap) -> RowMap:
     if isinstance(row_map, Slicing):
         return Slicing(row_map.before, (sizes(row_map.bounds[0]), sizes(row_map.bounds[1])))
     return Reshaping(row_map.before, sizes(row_map.after)) if isinstance(row_map, Reshaping) else row_map
-
-
-def symbolic_starts(row_maps: Sequence[RowMap]) -> list[int]:
-    """Returns their identities."""
-    starts = (start for each in row_maps if isinstance(each, Slicing) for start in each.bounds[0])
-    return [id(each) for each in starts if not are_static(each)]
-
-
-@lru_cache(8)
-def _numbered(rows: tuple[int, ...]) -> torch.Tensor:
-    with torch.inference_mode(False):
-        return torch.arange(math.prod(rows), device="cpu").view(rows)
-
-
-def in_lanes(items: Iterable[_Item], count: int, numbers: Callable[[_Item], torch.Tensor | None]) -> list[list[_Item]]:
-    """Puts each item with the first others that have none of its rows, so that they can share a vector.
-
-    There are `count` rows. An item whose rows have no `numbers` stays alone.
-    """
-    lanes: list[tuple[list[_Item], torch.Tensor | None]] = []
-    for item in items:
-        own = numbers(item)
-        if own is None or len(own) == count:
-            lanes.append(([item], None))
-            continue
-        lane = next((each for each in lanes if each[1] is not None and not each[1][own].any()), None)
-        if lane is None:
-            lanes.append(lane := ([], torch.zeros(count, dtype=torch.bool, device="cpu")))
-        lane[0].append(item)
-        lane[1][own] = True  # type: ignore[index]
-    return [lane for lane, _ in lanes]

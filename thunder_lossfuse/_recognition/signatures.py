@@ -12,9 +12,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from thunder_lossfuse._core.options import ClassOptions, DivergenceOptions, SoftmaxOptions
-from thunder_lossfuse._core.tasks import Tensor
-from thunder_lossfuse._core.tensors import cast, torch_dtype
+from thunder_lossfuse._core.tasks import ClassOptions, DivergenceOptions, SoftmaxOptions
+from thunder_lossfuse._core.tensors import Tensor, cast, torch_dtype
 from thunder_lossfuse._platform import torch_internals
 
 Apply = Callable[..., Tensor]  # a front end's way to run a loss: apply(name, *tensors, options)

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from thunder_lossfuse._core.options import SoftmaxOptions
-from thunder_lossfuse._core.tasks import Scaling, is_moderate
+from thunder_lossfuse._core.query import Scaling, is_moderate
+from thunder_lossfuse._core.tasks import SoftmaxOptions
 from thunder_lossfuse._core.tensors import are_static, same_sizes
 from thunder_lossfuse._recognition.logits import is_matrix, is_one_a_row, logits_of
 from thunder_lossfuse._recognition.mixtures import mixture_of

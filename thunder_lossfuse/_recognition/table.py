@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
-from thunder_lossfuse._core.tasks import Tensor
-from thunder_lossfuse._core.tensors import is_detached
+from thunder_lossfuse._core.tensors import Tensor, is_detached
 from thunder_lossfuse._recognition.records import Known, Linear, Mixture, Reader, Refusal, RowNumbers, Step, Terms
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])

@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from thunder_lossfuse._core.options import DivergenceOptions
-from thunder_lossfuse._core.tasks import StatisticName, Tensor
-from thunder_lossfuse._core.tensors import sizes, where
+from thunder_lossfuse._core.query import StatisticName
+from thunder_lossfuse._core.tasks import DivergenceOptions
+from thunder_lossfuse._core.tensors import Tensor, sizes, where
 from thunder_lossfuse._recognition.logits import Logits, for_readout, is_matrix, logits_of, read_by
 from thunder_lossfuse._recognition.mixtures import compared_with
 from thunder_lossfuse._recognition.records import SOME_ROWS, Kind, Known, RowValue, Terms

@@ -17,8 +17,11 @@ from thunder_lossfuse._thunder.capture.dispatch import lookaside
 from thunder_lossfuse._thunder.capture.functions import OWN_FUNCTIONS, TORCH_FUNCTIONS
 from thunder_lossfuse._thunder.fx import split
 from thunder_lossfuse._thunder.operators import token_arithmetic
-from thunder_lossfuse._thunder.passes.kernel_gradients import sink_to_gradient_sums, with_kernel_gradients_planned
-from thunder_lossfuse._thunder.passes.wanted_gradients import without_unread_gradients
+from thunder_lossfuse._thunder.passes.kernel_gradients import (
+    sink_to_gradient_sums,
+    with_kernel_gradients_planned,
+    without_unread_gradients,
+)
 from thunder_lossfuse._thunder.traces.edits import with_operations
 from thunder_lossfuse._thunder.traces.registry import registry
 
@@ -64,8 +67,8 @@ class LossFuseExecutor(OperatorExecutor, FusionExecutor):
         return self.can_execute(bsym)
 
     def fusion_pass(self, trace: TraceCtx) -> TraceCtx:
-        bsyms = with_kernel_gradients_planned(sink_to_gradient_sums(without_unread_gradients(trace.bound_symbols)))
-        return with_operations(trace, bsyms, "lossfuse gradient sums")
+        bsyms = sink_to_gradient_sums(list(without_unread_gradients(trace.bound_symbols)))
+        return with_operations(trace, with_kernel_gradients_planned(bsyms), "lossfuse gradient sums")
 
 
 class LossFusePlugin(Plugin):

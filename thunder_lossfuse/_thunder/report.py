@@ -103,7 +103,7 @@ def _backend(site: Site, final: TraceCtx) -> str:
         return "other executors"
     ours = [bsym for bsym in final.bound_symbols if site in sites_within(bsym)]
     for operation in (inner for bsym in ours for inner in walk(bsym) if own_site(inner) is site):
-        if operation.sym in FORWARDS or (operation.sym in chunks.FORWARDS and operation.kwargs["uses_kernels"]):
+        if operation.sym in FORWARDS or (operation.sym is chunks.FORWARD and chunks.uses_kernels(operation)):
             return "Triton"
         if operation.sym is eager_call.FORWARD and operation.kwargs["call"].uses_kernels:
             return "Triton"

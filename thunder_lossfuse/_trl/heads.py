@@ -3,18 +3,18 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from thunder_lossfuse._core.losses import head_of
-from thunder_lossfuse._core.tasks import (
+from thunder_lossfuse._core.query import (
     MOST_CLASSES_FOR_ARGMAX,
     RESCALED_STUDENT,
-    STUDENT,
     Head,
+    Query,
     Readout,
     Scaling,
     Statistic,
@@ -22,12 +22,12 @@ from thunder_lossfuse._core.tasks import (
 )
 from thunder_lossfuse._ops import arguments, eligibility
 from thunder_lossfuse._ops.definitions import functions
-from thunder_lossfuse._ops.distillation import terms_for
-from thunder_lossfuse._trl import habits
+from thunder_lossfuse._ops.from_hidden import ENTROPY, divergences_for
+from thunder_lossfuse._planner.predictor import Predictor
+from thunder_lossfuse._trl.autograd import read
 
-_ENTROPY = Statistic("cross_entropy", q=STUDENT)
 _LOGGED = {
-    "entropy": (_ENTROPY,),
+    "entropy": (ENTROPY,),
     "mean_logits": (Statistic("log_prob_sum"), Statistic("logsumexp")),
     "is_top1": (Statistic("argmax"),),
 }
@@ -64,7 +64,7 @@ def _first_classes(count: int, *operands: Any) -> list[Any]:
 
 class Heads:
     def __init__(self, memory_budget: int | None) -> None:
-        self._budget, self._habits = memory_budget, defaultdict[Hashable, habits.Habit](habits.Habit)
+        self._budget, self._predictors = memory_budget, defaultdict[Hashable, Predictor](Predictor)
 
     def log_probs(
         self,
@@ -91,29 +91,24 @@ class Heads:
         ids = arguments.given(support_ids, score_ids)
         labels = torch.column_stack((targets, *(each.clamp(0, len(weight) - 1) for each in ids))) if ids else targets
         first = Statistic("log_prob", label=0, **{"width": labels.shape[1]} if ids else {"weight": 0})  # type: ignore[arg-type]
-
-        def task_of(*operands: Any) -> Readout:
-            return Readout(self._head(operands, 2), (first, *logged), torch.float32, scaling, labels=(labels,))
-
-        habit = self._habits[frozenset(outputs), weight.shape]
-        log_probs, *values = habits.read(task_of, () if ids else (1.0,), habit, hidden, weight, bias)
+        head = Head(hidden, weight, bias)
+        readout = Readout(self._query(head, (first, *logged), (scaling,), tile_bytes=2), head, labels=(labels,))
+        log_probs, *values = read(readout, () if ids else (1.0,), self._predictors[frozenset(outputs), weight.shape])
         found, scores = dict(zip([each.name for each in logged], values, strict=True)), None
         if ids:
             log_probs, scores = _among_ids(log_probs, targets, support_ids, score_ids, len(weight))
         with torch.no_grad():
             mean = found["log_prob_sum"] / len(weight) + found["logsumexp"] if "mean_logits" in outputs else None
-            squares = (
-                self._log_sum_of_squares((hidden, weight, bias), scaling) if "log_sum_sq_probs" in outputs else None
-            )
+            squares = self._log_sum_of_squares(head, scaling) if "log_sum_sq_probs" in outputs else None
         wins = found["argmax"] == targets if "is_top1" in outputs else None
         return log_probs, found.get("cross_entropy"), squares, mean, wins, scores
 
-    def _log_sum_of_squares(self, operands: tuple[Any, ...], scaling: Scaling) -> Tensor:
+    def _log_sum_of_squares(self, head: Head, scaling: Scaling) -> Tensor:
         """In a pass of its own, so that the log-probabilities have the bits of a reference model's."""
         doubled = replace(scaling, cap=2 * scaling.cap) if scaling.cap else Scaling(2 * scaling.scale)
         statistics = Statistic("logsumexp"), Statistic("logsumexp", RESCALED_STUDENT)
-        task = Readout(self._head(operands, 2), statistics, torch.float32, scaling, doubled)
-        plain, of_squares = habits.read(lambda *_: task, (), habits.Habit(), *operands)
+        readout = Readout(self._query(head, statistics, (scaling, doubled), tile_bytes=2), head)
+        plain, of_squares = read(readout, (), Predictor())
         return of_squares - 2 * plain
 
     def divergence(
@@ -135,31 +130,30 @@ class Heads:
         """Returns each token's divergence, and the student's entropy."""
         _check(student_hidden, student_weight, student_bias, teacher_hidden, teacher_weight, teacher_bias)
         classes = len(student_weight) if vocab_size is None else vocab_size
-        student = student_hidden, *_first_classes(classes, student_weight, student_bias)
+        student = Head(student_hidden, *_first_classes(classes, student_weight, student_bias))
         frozen = [None if each is None else each.detach() for each in (teacher_hidden, teacher_weight, teacher_bias)]
-        teacher = frozen[0], *_first_classes(classes, *frozen[1:])
+        teacher = Head(frozen[0], *_first_classes(classes, *frozen[1:]))
         scaling = _scaling(student_logit_scale, student_final_logit_softcapping, temperature)
         teacher_scaling = _scaling(teacher_logit_scale, teacher_final_logit_softcapping, temperature)
-        statistics, shares, numbers = terms_for(beta := float(beta))
-        constants = tuple(
-            student_hidden.new_full(student_hidden.shape[:1], each, dtype=torch.float32) for each in numbers
-        )
-
-        def task_of(*operands: Any) -> Readout:
-            other = replace(self._head(teacher, 0, widens_logits=True), budget=None).frozen()
-            settings = (*statistics, _ENTROPY), torch.float32, scaling, None, other, teacher_scaling
-            return Readout(self._head(operands, 8, widens_logits=True), *settings, constants=constants)
-
-        divergence, entropy = habits.read(task_of, shares, self._habits[beta, student_weight.shape], *student)
+        statistics, shares, numbers = divergences_for(beta := float(beta))
+        constants = tuple(map(partial(student_hidden.new_full, student_hidden.shape[:1], dtype=torch.float32), numbers))
+        query = self._query(student, (*statistics, ENTROPY), (scaling, scaling, teacher_scaling), tile_bytes=8)
+        query = replace(query, teacher_dtype=_operand_dtype(teacher), widens_logits=True)
+        readout = Readout(query, student, teacher, constants=constants)
+        divergence, entropy = read(readout, shares, self._predictors[beta, student_weight.shape])
         return divergence, entropy.detach()
 
-    def _head(self, operands: Any, tile_bytes: int, widens_logits: bool = False) -> Head:
+    def _query(
+        self, head: Head, statistics: tuple[Statistic, ...], scalings: tuple[Scaling, ...], tile_bytes: int
+    ) -> Query:
         """By default it takes the scratch memory that TRL would: a tile of logits, and the gradients in fp32."""
-        hidden, weight, _ = operands
-        tile = min(len(hidden), _TILE_TOKENS) * _TILE_CLASSES * tile_bytes
-        budget = self._budget or tile + 4 * (weight.numel() if weight.requires_grad else hidden.numel())
-        dtype = functions().autocast_dtype(hidden.device.type) or hidden.dtype
-        return head_of(operands, dtype, budget, eligibility.uses_kernels(hidden), widens_logits=widens_logits)
+        tile = min(len(head.hidden), _TILE_TOKENS) * _TILE_CLASSES * tile_bytes
+        budget = self._budget or tile + 4 * (head.weight if head.weight.requires_grad else head.hidden).numel()
+        return Query(statistics, torch.float32, scalings, operand_dtype=_operand_dtype(head), memory_budget=budget)
+
+
+def _operand_dtype(head: Head) -> torch.dtype:
+    return functions().autocast_dtype(head.hidden.device.type) or head.hidden.dtype
 
 
 def _among_ids(

@@ -1,25 +1,19 @@
-"""What the head's kernels have in common. An argument that is None is compiled out."""
+"""What the head's kernels have in common."""
 
 import math
 
 import triton
 import triton.language as tl
 
-from thunder_lossfuse._core.tasks import Scaling
-from thunder_lossfuse._kernels import head
+from thunder_lossfuse._kernels import HEAD_ROW_STATS
 
-LOGIT, FIRST_SHIFT, SHIFT, REST, TOTAL, MEAN, STATISTICS = map(
-    tl.constexpr, (head.LOGIT, head.FIRST_SHIFT, head.SHIFT, head.REST, head.TOTAL, head.MEAN, head.STATISTICS)
-)
-FACTOR, REMAINDER, LONE, UNIFORM, COEFFICIENTS = map(
-    tl.constexpr, (head.FACTOR, head.REMAINDER, head.LONE, head.UNIFORM, head.COEFFICIENTS)
-)
+# The columns of a row's statistics: the logit at the label, the shift before and after an overflow has raised it,
+# the sum of e without the label and with it, and under smoothing the mean logit.
+LOGIT, FIRST_SHIFT, SHIFT, SUM_OTHERS, SUM_EXP, MEAN, ROW_STATS = map(tl.constexpr, range(HEAD_ROW_STATS + 1))
+# The columns of a row's coefficients. Its gradient is FACTOR·e + REMAINDER·onehot + UNIFORM. The weight's and the
+# bias's GEMMs leave out UNIQUE_LABEL_GRAD·onehot.
+FACTOR, REMAINDER, UNIQUE_LABEL_GRAD, UNIFORM, COEFFICIENTS = map(tl.constexpr, range(5))
 _TWICE_LOG2_E = tl.constexpr(2 / math.log(2))
-
-
-def scaling_of(scaling: Scaling) -> tuple[float | None, float | None]:
-    """Returns a kernel's `scale` and `cap`."""
-    return None if scaling.scale == 1 else float(scaling.scale), None if scaling.cap is None else float(scaling.cap)
 
 
 @triton.jit

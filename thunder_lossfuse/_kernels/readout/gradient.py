@@ -149,7 +149,7 @@ def _of_logits(
 ) -> tl.tensor:
     parts = softmax_in_parts(which, shares[which], logits, stats, splits)
     for place in tl.static_range(job.count):
-        if statistic_at(job.statistics, place).has_gradient:
+        if statistic_at(job.statistics, place).has_grad:
             parts = with_term(
                 statistic_at(job.statistics, place), which, parts, span, job, logits, stats, owns[place], splits
             )
@@ -205,7 +205,7 @@ def write_gradient(
         upstream = _upstream(statistic_at(job.statistics, place), grid, job, row, rows & valid, largest, values[place])
         is_weighted |= upstream != 0
         upstream = tl.where(upstream == 0, 0.0, upstream * factor)
-        if statistic_at(job.statistics, place).has_gradient:
+        if statistic_at(job.statistics, place).has_grad:
             first += softmax_share(statistic_at(job.statistics, place), 0, upstream, mass, overlaps[place])
             second += softmax_share(statistic_at(job.statistics, place), 1, upstream, mass, overlaps[place])
         label = label_of(statistic_at(job.statistics, place), grid, job, row, rows)

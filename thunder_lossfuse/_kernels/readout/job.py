@@ -7,14 +7,12 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from thunder_lossfuse._core import tasks
-from thunder_lossfuse._core.tasks import Statistic
+from thunder_lossfuse._core.query import FIRST_VALUE_COLUMN, MASS_COLUMN, PREPARED_COLUMN, Statistic
 from thunder_lossfuse._kernels.layout import Grid
 from thunder_lossfuse._kernels.logits import INF, exp, load_logits, log1p, scaled, softmax_times, spread
 from thunder_lossfuse._kernels.tiles import Span, load, own_rows
 
-MASS, PREPARED = tl.constexpr(tasks.MASS_COLUMN), tl.constexpr(tasks.PREPARED_COLUMN)
-FIRST_VALUE = tl.constexpr(tasks.FIRST_VALUE_COLUMN)
+MASS, PREPARED, FIRST_VALUE = map(tl.constexpr, (MASS_COLUMN, PREPARED_COLUMN, FIRST_VALUE_COLUMN))
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -56,7 +54,7 @@ def statistic_at(statistics: Statistics, place: int) -> Statistic:
 
 @triton.constexpr_function
 def is_trained(statistics: Statistics, which: int) -> bool:
-    return any(statistic.has_gradient and which in (statistic.p, statistic.q) for statistic in statistics.all)
+    return any(statistic.has_grad and which in (statistic.p, statistic.q) for statistic in statistics.all)
 
 
 @triton.constexpr_function

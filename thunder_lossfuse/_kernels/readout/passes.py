@@ -1,15 +1,15 @@
 """The forward and the backward kernel, and their launches."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from thunder_lossfuse._core.tasks import Outputs, Readout
+from thunder_lossfuse._core.query import RESCALED_STUDENT, STUDENT, TEACHER, Readout
 from thunder_lossfuse._kernels import preparation
-from thunder_lossfuse._kernels.launch import Launch, launcher, new, new_like, read, written
+from thunder_lossfuse._kernels.calls import Outputs
 from thunder_lossfuse._kernels.layout import Grid, Passes
 from thunder_lossfuse._kernels.logits import load_row_values, valid_rows
 from thunder_lossfuse._kernels.preparation import write_unless_prepared
@@ -17,6 +17,7 @@ from thunder_lossfuse._kernels.readout.gradient import write_gradient
 from thunder_lossfuse._kernels.readout.job import FIRST_VALUE, MASS, PREPARED, Job, Statistics, has_mixture, stats_of
 from thunder_lossfuse._kernels.readout.later_sweeps import completed
 from thunder_lossfuse._kernels.readout.values import read_rows
+from thunder_lossfuse._kernels.strided import Launch, launcher, new, new_like, read, written
 from thunder_lossfuse._kernels.tiles import FIRST, ONLY, SECOND, own_rows
 
 
@@ -45,7 +46,7 @@ def readout_forward(grid: Grid, job: Job) -> None:
         rows = exists & (factor == factor)  # none if no upstream gradient is expected
         write_gradient(grid, job, row, rows, valid, factor, stats, SECOND)
     if job.upstream is not None:
-        factor = load_row_values(grid, job.upstream, row, exists)
+        factor = load_row_values(grid, job.upstream, row * 0 if job.sums else row, exists)
         tl.debug_barrier()  # the gradient replaces logits that another warp may still read
         write_gradient(grid, job, row, exists, valid, factor, stats, SECOND)
 
@@ -74,91 +75,69 @@ def readout_backward(grid: Grid, job: Job) -> None:
     write_unless_prepared(_write_from_statistics, grid, job, job.stats + PREPARED)
 
 
-def _launch(kernel: Any, task: Readout, passes: Passes, counts: tuple[int, ...], **fields: Any) -> Launch:
-    shape, weights = task.logits.shape, task.class_weights
+def _launch(kernel: triton.JITFunction, task: Readout, passes: Passes, **fields: Any) -> Launch:
+    query, shape, weights, rescaled = task.query, task.logits.shape, task.class_weights, fields.pop("rescaled")
     job = Job(
-        read(task.logits, task.scaling),
-        read(fields.pop("rescaled"), task.second_scaling),
-        read(task.teacher, task.teacher_scaling),
+        read(task.logits, query.scalings[STUDENT]),
+        None if rescaled is None else read(rescaled, query.scalings[RESCALED_STUDENT]),
+        None if task.teacher is None else read(task.teacher, query.scalings[TEACHER]),
         read(None if weights is None else weights.expand(shape)),
         valid=task.valid,
-        label_count=counts[0],
-        weight_count=counts[1],
-        constant_count=counts[2],
-        columns=task.columns,
-        count=len(task.statistics),
-        statistics=Statistics(task.statistics, task.row_scales),
+        columns=query.columns,
+        count=len(query.statistics),
+        statistics=Statistics(query.statistics, query.row_scales),
+        sums=query.is_summed,
         **fields,
     )
-    return Launch(kernel, job, len(shape) - 1, task.dtype, passes)
+    return Launch(kernel, job, len(shape) - 1, query.dtype, passes)
 
 
 @launcher
-def _forward(task: Readout, gradient: torch.Tensor | None, **rest: Any) -> Launch:
-    stats = new((*task.logits.shape[:-1], task.columns), task.dtype)
+def _forward(task: Readout, gradient: Tensor | None, **rest: Any) -> Launch:
+    stats = new((*task.logits.shape[:-1], task.query.columns), task.query.dtype)
     # The tile decides the order of the sums, so it must not depend on whether this call prepares.
-    passes = Passes.READ_THEN_WRITE if task.sums or gradient is not None else Passes.READ
+    passes = Passes.READ_THEN_WRITE if task.query.is_summed or gradient is not None else Passes.READ
     return _launch(readout_forward, task, passes, stats=stats, gradient=written(gradient), **rest)
 
 
 @launcher
-def _backward(task: Readout, gradient: torch.Tensor | None, addend: torch.Tensor | None, **rest: Any) -> Launch:
+def _backward(task: Readout, gradient: Tensor | None, addend: Tensor | None, **rest: Any) -> Launch:
     output = written(new_like(task.logits) if gradient is None else gradient)
     passes = Passes.WRITE if rest.get("expected_upstream") is None else Passes.SELDOM_WRITE
-    return _launch(readout_backward, task, passes, gradient=output, addend=read(addend), sums=task.sums, **rest)
+    return _launch(readout_backward, task, passes, gradient=output, addend=read(addend), **rest)
 
 
-def _side_by_side(vectors: tuple[torch.Tensor, ...]) -> torch.Tensor | None:
-    return torch.stack(vectors, -1) if len(vectors) > 1 else vectors[0] if vectors else None
-
-
-def _arguments(task: Readout, writes: bool) -> dict[str, Any]:
-    """A launcher takes no tuples of tensors, and finds each field of a job by its name."""
-    return {
-        "labels": _side_by_side(task.labels),
-        "weights": _side_by_side(task.weights if writes else ()),
-        "constants": _side_by_side(task.constants),
-        "counts": (len(task.labels), len(task.weights), len(task.constants)),
-        "rescaled": None if task.second_scaling is None else task.logits,
-    }
+def _vectors(task: Readout, writes: bool = True) -> dict[str, object]:
+    """A launcher takes no tuples of tensors, so each kind stands side by side in one."""
+    is_rescaled = any(RESCALED_STUDENT in (statistic.p, statistic.q) for statistic in task.query.statistics)
+    named: dict[str, object] = {"rescaled": task.logits if is_rescaled else None}
+    for name, vectors in (("label", task.labels), ("weight", task.weights * writes), ("constant", task.constants)):
+        named[f"{name}s"] = torch.stack(vectors, -1) if len(vectors) > 1 else vectors[0] if vectors else None
+        named[f"{name}_count"] = len(vectors)
+    return named
 
 
 def forward(task: Readout, prepare: bool = False) -> Outputs:
-    gradient, expected_upstream = preparation.reserve(task.logits, -1) if prepare else (None, None)
-    writes = expected_upstream is not None
-    made = _forward(
-        task, gradient=gradient if writes else None, expected_upstream=expected_upstream, **_arguments(task, writes)
-    )
-    return Outputs(task.results(made["stats"]), made["stats"], gradient)
+    gradient, expected = preparation.reserve(task.logits, -1) if prepare else (None, None)
+    writes = expected is not None
+    made = _forward(task, gradient=gradient if writes else None, expected_upstream=expected, **_vectors(task, writes))
+    return Outputs(task.query.results(made["stats"]), made["stats"], gradient)
 
 
 def backward(
-    task: Readout,
-    stats: torch.Tensor,
-    upstream: torch.Tensor | None = None,
-    addend: torch.Tensor | None = None,
-    prepared: torch.Tensor | None = None,
-) -> torch.Tensor:
+    task: Readout, stats: Tensor, upstream: Tensor | None, addend: Tensor | None = None, prepared: Tensor | None = None
+) -> Tensor:
     """Returns the logits' gradient for the task's weights times `upstream`. `prepared` excludes an `addend`."""
-    gradient, expected_upstream = preparation.claim(prepared, -1)
-    given = {
-        "gradient": gradient,
-        "addend": addend,
-        "expected_upstream": expected_upstream,
-        "stats": stats,
-        "upstream": upstream,
-    }
-    return _backward(task, **given, **_arguments(task, writes=True))["gradient"]
+    gradient, expected = preparation.claim(prepared, -1)
+    given = {"expected_upstream": expected, "stats": stats, "upstream": upstream}
+    return _backward(task, gradient=gradient, addend=addend, **given, **_vectors(task))["gradient"]
 
 
-def of_chunk(task: Readout, upstream: torch.Tensor | None, out: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns the statistics twice. Given `upstream`, it writes the gradient to `out`, perhaps in place."""
+def forward_tile(task: Readout, upstream: Tensor | None, out: Tensor) -> tuple[Tensor, Tensor]:
     writes = upstream is not None
-    made = _forward(task, gradient=out if writes else None, upstream=upstream, **_arguments(task, writes))
+    made = _forward(task, gradient=out if writes else None, upstream=upstream, **_vectors(task, writes))
     return made["stats"], made["stats"]
 
 
-def of_block(task: Readout, stats: torch.Tensor, upstream: torch.Tensor, out: torch.Tensor) -> None:
-    """Writes the gradient of some classes' logits to `out`, which may be those, given the whole rows' statistics."""
-    given = {"gradient": out, "addend": None, "stats": stats, "upstream": upstream}
-    _backward(replace(task, sums=False), **given, **_arguments(task, writes=True))
+def backward_tile(task: Readout, stats: Tensor, upstream: Tensor, out: Tensor) -> None:
+    _backward(task, gradient=out, addend=None, stats=stats, upstream=upstream, **_vectors(task))

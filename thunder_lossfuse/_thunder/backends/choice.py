@@ -7,7 +7,7 @@ from thunder.core.devices import Device, to_torch_device
 from thunder_lossfuse import _kernels
 from thunder_lossfuse._core.tasks import Divergence, Task
 from thunder_lossfuse._core.tensors import are_static, broadcast_shape, is_empty
-from thunder_lossfuse._kernels.calls import leading_operand
+from thunder_lossfuse._kernels.calls import differentiated
 from thunder_lossfuse._thunder import decomposition
 from thunder_lossfuse._thunder.backends import kernels
 from thunder_lossfuse._thunder.backends.rescue import LONGEST_ROW_BYTES
@@ -37,7 +37,7 @@ def _has_few_long_rows(task: Task) -> bool:
 
 def _troubles_nvfuser(task: Task) -> bool:
     """nvFuser may fail on wide rows of an odd length, which it cannot read in vectors, and on very long ones."""
-    classes = leading_operand(task).shape[task.dims[0]] if task.dims else 0
+    classes = differentiated(task).shape[task.dims[0]] if task.dims else 0
     if not are_static(classes):
         return False
     operands = [getattr(task, name, None) for name in ("logits", "soft", "teacher", "input", "target")]
@@ -46,7 +46,7 @@ def _troubles_nvfuser(task: Task) -> bool:
 
 
 def takes_kernels(task: Task, stands_alone: bool) -> bool:
-    device = leading_operand(task).device
+    device = differentiated(task).device
     if requested_backend() == "auto" and not is_gpu(device):
         return False
     if why_no_kernels(device) or not _fits_kernels(task):
@@ -57,10 +57,6 @@ def takes_kernels(task: Task, stands_alone: bool) -> bool:
         # torch too gives a softmax's row to one multiprocessor, but it spreads pointwise work.
         return bool(task.dims) or not _has_few_long_rows(task)
     return _troubles_nvfuser(task) or (stands_alone and not _has_few_long_rows(task))
-
-
-def chunks_take_kernels(device: Device) -> bool:
-    return (is_gpu(device) or requested_backend() == "triton") and not why_no_kernels(device)
 
 
 def why_no_chunks(device: Device) -> str | None:

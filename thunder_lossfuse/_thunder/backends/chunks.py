@@ -1,105 +1,101 @@
-"""The tasks on a head's logits, each as two opaque operations in a trace."""
+"""The fused head, as two opaque operations in a trace."""
 
-from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from thunder.core import dtypes
+from thunder.core.devices import to_torch_device
 from thunder.core.proxies import TensorProxy
+from thunder.core.symbol import BoundSymbol
 
-from thunder_lossfuse._chunked import passes, saved_operands
-from thunder_lossfuse._core.tasks import ChunkedTask, CrossEntropy, Head, Readout, Tensor, compute_dtype
-from thunder_lossfuse._core.tensors import torch_dtype
+from thunder_lossfuse import _kernels
+from thunder_lossfuse._core.query import Head, Readout
+from thunder_lossfuse._core.tensors import Tensor
+from thunder_lossfuse._core.trees import map_leaves
+from thunder_lossfuse._head import passes
+from thunder_lossfuse._head.passes import saved_shape
+from thunder_lossfuse._head.shielding import shielded
+from thunder_lossfuse._planner.plan import prepared_dtypes
 from thunder_lossfuse._thunder.backends.kernels import keywords, register
+from thunder_lossfuse._thunder.traces.environment import is_gpu, requested_backend
 from thunder_lossfuse._thunder.traces.primitives import Backward, proxy_like
 
-_HEAD = [field.name for field in fields(Head)]
-_OWN = ("upstream", "link", "prepared")
+
+def _like(operand: TensorProxy, dtype: torch.dtype | None = None) -> TensorProxy:
+    return TensorProxy(like=operand, dtype=dtype and dtypes.to_dtype(dtype))
 
 
-def _with_task(kind: type, function: Callable[..., Any], /, **named: Any) -> Any:
-    """Both operations take the fields of the head and of the task as keywords."""
-    logits = Head(*[named.pop(name, None) for name in _HEAD])
-    if isinstance(named.get("teacher"), tuple):
-        named["teacher"] = Head(*named["teacher"])
-    own = [named.pop(name) for name in _OWN if name in named]
-    task = kind(logits, **named)
-    return function(_with_label_counts(task) if kind is Readout else task, *own)
+def _heads(readout: Readout) -> tuple[tuple[Tensor, ...], ...]:
+    return tuple([tuple(head) for head in (readout.logits, readout.teacher) if isinstance(head, Head)])
 
 
-def _with_label_counts(task: Readout) -> Readout:
-    """With symbolic sizes, a token may have more or fewer labels than in the call that was traced."""
-    if not any(each.width for each in task.statistics):
-        return task
-    widths = [
-        task.labels[each.label].shape[-1] if each.width and each.label is not None else each.width
-        for each in task.statistics
-    ]
-    return replace(
-        task, statistics=tuple(replace(each, width=own) for each, own in zip(task.statistics, widths, strict=True))
-    )
-
-
-def _keywords(task: ChunkedTask) -> dict[str, Any]:
-    named = keywords(task)
-    if isinstance(named.get("teacher"), Head):  # Thunder does not look for tensors inside it
-        named["teacher"] = tuple(vars(named["teacher"]).values())
-    return keywords(named.pop("logits")) | named
-
-
-def _like(operand: TensorProxy, dtype: torch.dtype) -> TensorProxy:
-    return TensorProxy(like=operand, dtype=dtypes.to_dtype(dtype))
-
-
-def _forward_meta(task: ChunkedTask) -> tuple[Tensor, ...]:
-    empty, rows = partial(proxy_like, task.logits.hidden), task.logits.shape[:-1]
-    if isinstance(task, Readout):
-        result: Any = tuple(map(empty, task.result_shapes, task.result_dtypes))
+def _forward_meta(readout: Readout) -> tuple[Any, ...]:
+    query, rows, empty = readout.query, readout.logits.shape[:-1], partial(proxy_like, readout.logits.hidden)
+    if query.loss:
+        result = empty(() if query.is_summed else rows, query.loss.dtype)
     else:
-        result = empty(() if task.sums else rows, task.dtype)
-    prepared = passes.as_prepared(task, torch_dtype(task.logits.hidden)).gradients(_like)
-    saved = tuple(tuple(None if each is None else TensorProxy(like=each) for each in own) for own in _operands(task))
-    return result, empty(passes.link_shape(task), compute_dtype(task.dtype)), saved, *prepared
-
-
-def _forward(task: ChunkedTask) -> tuple[Any, ...]:
-    """Also returns the operands that the backward pass must take."""
-    result, link, *prepared = passes.forward(task)
-    return result, link, _operands(saved_operands.for_backward(task, link)), *prepared
-
-
-def _heads(task: ChunkedTask) -> dict[str, Head]:
-    return {name: head for name in ("logits", "teacher") if isinstance(head := getattr(task, name, None), Head)}
-
-
-def _operands(task: ChunkedTask) -> tuple[tuple[Tensor | None, ...], ...]:
-    return tuple([head.operands for head in _heads(task).values()])
-
-
-def _backward_meta(task: ChunkedTask, *_: Any) -> tuple[TensorProxy | None, ...]:
-    return task.logits.gradients(_like)
-
-
-_FUNCTIONS = _forward_meta, _forward, _backward_meta, passes.backward
-_OPERATIONS = {
-    kind: register(f"chunked_{name}", partial(_with_task, kind), *_FUNCTIONS)
-    for kind, name in ((CrossEntropy, "cross_entropy"), (Readout, "readout"))
-}
-FORWARDS, BACKWARDS = map(frozenset, zip(*_OPERATIONS.values(), strict=True))
-
-
-def trace(task: ChunkedTask) -> tuple[Any, Backward]:
-    """Asks for every gradient. `passes.wanted_gradients` withdraws those that nothing reads."""
-    run_forward, run_backward = _OPERATIONS[type(task)]
-    result, link, saved, *prepared = run_forward(**_keywords(task))
-    heads = zip(_heads(task).items(), saved, strict=True)
-    with_saved: dict[str, Any] = {name: head.with_operands(operands) for (name, head), operands in heads}
-    task = replace(task, **with_saved)
-    backward = partial(run_backward, link=link, prepared=tuple(prepared))
-    if isinstance(task, Readout):
-        return result, lambda weights, factor: backward(
-            **_keywords(task.with_upstreams(weights, result)), upstream=factor
+        result = tuple(
+            empty((*rows, own.width) if own.width else rows, query.result_dtype(own)) for own in query.statistics
         )
-    return result, lambda upstream: backward(**_keywords(task), upstream=upstream)
+    heads, prepared = (
+        map_leaves(TensorProxy, _like, _heads(readout)),
+        readout.logits.empty_like(prepared_dtypes(query), _like),
+    )
+    return result, empty(saved_shape(query, rows), query.dtype), heads, *prepared
+
+
+def _forward(readout: Readout) -> tuple[Any, ...]:
+    """Also returns the operands that the backward pass must take."""
+    result, saved, prepared = passes.forward(readout := _with_label_counts(readout))
+    results = result if readout.query.loss else readout.query.results(result)
+    return results, saved, _heads(shielded(readout, saved)), *prepared
+
+
+def _backward_meta(readout: Readout, **_: object) -> tuple[TensorProxy | None, ...]:
+    return tuple(readout.logits.empty_like(readout.query.grad_dtypes, _like))
+
+
+def _backward(readout: Readout, grad_output: Tensor | None, saved: Tensor, prepared: tuple[Tensor, ...]) -> Head:
+    return passes.backward(_with_label_counts(readout), grad_output, saved, Head(*prepared))
+
+
+def _with_label_counts(readout: Readout) -> Readout:
+    """With symbolic sizes, a token may have more or fewer labels than in the call that was traced."""
+    if readout.query.columns == readout.query.narrow_columns:
+        return readout
+    statistics = tuple(
+        replace(own, width=readout.labels[own.label].shape[-1]) if own.width and own.label is not None else own
+        for own in readout.query.statistics
+    )
+    return readout._replace(query=replace(readout.query, statistics=statistics))
+
+
+FORWARD, BACKWARD = register("head", Readout, _forward_meta, _forward, _backward_meta, _backward)
+
+
+def trace(readout: Readout) -> tuple[Any, Backward]:
+    """Asks for every gradient. `passes.kernel_gradients` withdraws those that nothing reads."""
+    query, head = readout.query, readout.logits
+    forces_kernels = requested_backend() == "triton" and not _kernels.why_unavailable(
+        to_torch_device(head.hidden.device)
+    )
+    query = replace(query, grad_dtypes=head.grad_dtypes(query.operand_dtype), forces_kernels=forces_kernels)
+    readout = readout._replace(query=query).with_heads_cast()
+    result, saved, heads, *prepared = FORWARD(**keywords(readout))
+    readout = readout._replace(logits=Head(*heads[0]), teacher=Head(*heads[1]) if heads[1:] else readout.teacher)
+
+    def backward(weights: Any, grad_output: TensorProxy | None) -> tuple[Any, ...]:
+        own = readout if query.loss else readout.with_top_labels(result)
+        if not query.loss and not query.is_summed:
+            own = own.with_grad_outputs(
+                [weights[asked.weight] if asked.has_grad else None for asked in query.statistics]
+            )
+        return (BACKWARD(**keywords(own), grad_output=grad_output, saved=saved, prepared=tuple(prepared)),)
+
+    return result, backward
+
+
+def uses_kernels(operation: BoundSymbol) -> bool:
+    return operation.kwargs["query"].query.forces_kernels or is_gpu(operation.kwargs["logits"][0].device)

@@ -78,9 +78,9 @@ def _forward(*tensors: Tensor, call: EagerCall, trained: tuple[bool, ...]) -> tu
     return result.detach(), token
 
 
-def _backward(upstream: Tensor, token: Tensor, *tensors: Tensor, call: EagerCall, trained: tuple[bool, ...]) -> Any:
+def _backward(upstream: Tensor, *tensors: Tensor, saved: Tensor, call: EagerCall, trained: tuple[bool, ...]) -> Any:
     """A second backward pass records the call again, and so does one whose token a saved-tensor hook has copied."""
-    result, leaves = _graphs.pop(token.untyped_storage(), None) or _recorded_again(call, tensors, trained, token)
+    result, leaves = _graphs.pop(saved.untyped_storage(), None) or _recorded_again(call, tensors, trained, saved)
     wanted = [each for each in leaves if each.requires_grad]
     found = iter(torch.autograd.grad(result, wanted, upstream, materialize_grads=True))
     return tuple(_placed_like(each, next(found)) if each.requires_grad else None for each in leaves)
@@ -103,16 +103,16 @@ def _forward_meta(*tensors: TensorProxy, call: EagerCall, trained: tuple[bool, .
     return result, TensorProxy(shape=token.shape, device=devices.cpu, dtype=dtypes.uint8)
 
 
-def _backward_meta(_: Any, token: Any, *tensors: TensorProxy, call: EagerCall, trained: tuple[bool, ...]) -> Any:
+def _backward_meta(upstream: TensorProxy, *tensors: TensorProxy, trained: tuple[bool, ...], **_: object) -> Any:
     like = internals.on_fake_tensors(lambda *fakes: fakes, *tensors)
     return tuple(internals.proxy_of(each) if flag else None for each, flag in zip(like, trained, strict=True))
 
 
 def _differentiate(*tensors: TensorProxy, call: EagerCall, trained: tuple[bool, ...]) -> tuple[TensorProxy, ...]:
-    """Asks for every gradient. `passes.wanted_gradients` withdraws those that nothing reads."""
+    """Asks for every gradient. `passes.kernel_gradients` withdraws those that nothing reads."""
     trained = tuple(dtypes.is_float_dtype(each.dtype) for each in tensors)
     result, token = FORWARD(*tensors, call=call, trained=trained)
-    gradients = BACKWARD(prims.get_grad(result), token, *tensors, call=call, trained=trained)
+    gradients = BACKWARD(prims.get_grad(result), *tensors, saved=token, call=call, trained=trained)
     for tensor, gradient in zip(tensors, gradients, strict=True):
         if gradient is not None:
             prims.put_grad(tensor, gradient)

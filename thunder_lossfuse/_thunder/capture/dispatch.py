@@ -13,7 +13,7 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.trace import get_tracectx
 from thunder.extend import get_executor
 
-from thunder_lossfuse._core.options import SoftmaxOptions
+from thunder_lossfuse._core.tasks import SoftmaxOptions
 from thunder_lossfuse._core.tensors import torch_dtype
 from thunder_lossfuse._ops import definitions
 from thunder_lossfuse._thunder import internals

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from thunder_lossfuse import functional
-from thunder_lossfuse._ops import token_statistics
+from thunder_lossfuse._ops import head_calls
 from thunder_lossfuse._recognition.signatures import FUNCTIONS, Function
 from thunder_lossfuse._thunder import internals
 
@@ -29,7 +29,7 @@ OWN_FUNCTIONS: dict[Callable[..., Any], Function] = {
         (F.cross_entropy, (functional.cross_entropy, functional.linear_cross_entropy, functional.log_probs)),
         (F.kl_div, (functional.kl_div, functional.linear_kl_div, functional.linear_js_div)),
         (F.softmax, (functional.softmax,)),
-        (F.log_softmax, (functional.log_softmax, token_statistics.linear_statistics)),
+        (F.log_softmax, (functional.log_softmax, head_calls.linear_statistics)),
     )
     for function in own
     for callee in (inspect.unwrap(function), function)  # Dynamo's node calls what is behind the check for shards

@@ -17,8 +17,7 @@ import torch
 from thunder.core import dtypes
 from thunder.core.proxies import TensorProxy
 
-from thunder_lossfuse._core.tasks import compute_dtype
-from thunder_lossfuse._core.tensors import same_sizes, torch_dtype
+from thunder_lossfuse._core.tensors import compute_dtype, same_sizes, torch_dtype
 from thunder_lossfuse._thunder import internals
 from thunder_lossfuse._thunder.capture.functions import TORCH_FUNCTIONS
 from thunder_lossfuse._thunder.traces.knowledge import with_harmless_rows

@@ -1,6 +1,5 @@
 """The tasks in Thunder prims: nvFuser fuses them on a GPU, and torch runs them elsewhere."""
 
-from dataclasses import replace
 from typing import Any
 
 from thunder.core import dtypes, prims
@@ -8,7 +7,8 @@ from thunder.core.langctxs import Languages, langctx
 from thunder.core.proxies import TensorProxy
 
 from thunder_lossfuse._core import formulas
-from thunder_lossfuse._core.tasks import FIRST_VALUE_COLUMN, CrossEntropy, Readout, Softmax, Task
+from thunder_lossfuse._core.query import FIRST_VALUE_COLUMN, Readout
+from thunder_lossfuse._core.tasks import CrossEntropy, Softmax, Task
 from thunder_lossfuse._core.tensors import cast
 from thunder_lossfuse._thunder.decomposition import cross_entropy, divergence, softmax
 from thunder_lossfuse._thunder.traces.primitives import Backward, filled
@@ -31,13 +31,13 @@ def _readout(task: Readout) -> tuple[tuple[TensorProxy, ...], Backward]:
     with langctx(Languages.TORCH):
         # Adding zeros avoids the same crashes of nvFuser as in `rows.row_max`.
         logits = task.logits + filled(task.logits.shape, 0.0, task.logits, task.logits.dtype)
-        stats = formulas.row_stats(replace(task, logits=logits), _positions(task))
+        stats = formulas.row_stats(task._replace(logits=logits), _positions(task))
 
     def backward(weights: tuple[TensorProxy, ...], factor: TensorProxy | None) -> tuple[TensorProxy]:
         with langctx(Languages.TORCH):
-            gradient = formulas.gradient(replace(task, weights=weights), _positions(task), stats, factor)
+            gradient = formulas.grad_logits(task._replace(weights=weights), _positions(task), stats, factor)
         return (cast(gradient, task.logits.dtype),)
 
     # New tensors, as the program may change them in place.
-    values = stats[FIRST_VALUE_COLUMN:][: len(task.statistics)]
+    values = stats[FIRST_VALUE_COLUMN:][: len(task.query.statistics)]
     return tuple(prims.squeeze(value + 0, task.dims) for value in values), backward

@@ -5,8 +5,8 @@ import math
 from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 
-from thunder_lossfuse._core.tasks import CrossEntropy, compute_dtype, row_shape
-from thunder_lossfuse._core.tensors import cast, sum_all, sum_over, within
+from thunder_lossfuse._core.tasks import CrossEntropy
+from thunder_lossfuse._core.tensors import cast, compute_dtype, row_shape, sum_all, sum_over, within
 from thunder_lossfuse._thunder.decomposition import rows
 from thunder_lossfuse._thunder.decomposition.rewrites import gradient_without_row_sum, logit_at_label, one_hot
 from thunder_lossfuse._thunder.decomposition.rows import Logits, Reduction

@@ -6,8 +6,9 @@ from thunder import clang
 from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 
-from thunder_lossfuse._core.tasks import UNSCALED, Divergence, Scaling, compute_dtype
-from thunder_lossfuse._core.tensors import broadcast_shape, cast, sum_over
+from thunder_lossfuse._core.query import UNSCALED, Scaling
+from thunder_lossfuse._core.tasks import Divergence
+from thunder_lossfuse._core.tensors import broadcast_shape, cast, compute_dtype, sum_over
 from thunder_lossfuse._thunder.decomposition import rows
 from thunder_lossfuse._thunder.decomposition.rewrites import gradient_with_row_sum, gradient_without_row_sum
 from thunder_lossfuse._thunder.decomposition.rows import Logits, Reduction

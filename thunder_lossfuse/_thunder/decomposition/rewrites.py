@@ -14,8 +14,8 @@ from thunder.core import dtypes, prims
 from thunder.core.compile_data import using_symbolic_values
 from thunder.core.proxies import TensorProxy
 
-from thunder_lossfuse._core.tasks import UNSCALED, Shape
-from thunder_lossfuse._core.tensors import are_static, cast, is_empty, not_recomputed, sum_over, take
+from thunder_lossfuse._core.query import UNSCALED
+from thunder_lossfuse._core.tensors import Shape, are_static, cast, is_empty, not_recomputed, sum_over, take
 from thunder_lossfuse._thunder.decomposition.rows import Logits, RowStats, probabilities, shifted
 from thunder_lossfuse._thunder.traces.primitives import filled, per_class, per_row
 

@@ -11,9 +11,19 @@ import torch
 from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 
-from thunder_lossfuse._core import formulas
-from thunder_lossfuse._core.tasks import UNSCALED, CrossEntropy, Dims, Divergence, Scaling, compute_dtype, row_shape
-from thunder_lossfuse._core.tensors import cast, is_empty, not_recomputed, sum_all, sum_over
+from thunder_lossfuse._core.query import UNSCALED, Scaling
+from thunder_lossfuse._core.statistics import scaled, through_scaling
+from thunder_lossfuse._core.tasks import CrossEntropy, Divergence
+from thunder_lossfuse._core.tensors import (
+    Dims,
+    cast,
+    compute_dtype,
+    is_empty,
+    not_recomputed,
+    row_shape,
+    sum_all,
+    sum_over,
+)
 from thunder_lossfuse._thunder.traces.primitives import filled, per_row
 
 
@@ -27,10 +37,10 @@ class Logits:
     scaling: Scaling = UNSCALED
 
     def values(self) -> TensorProxy:
-        return formulas.scaled(cast(self.tensor, self.dtype), self.scaling, prims.tanh)
+        return scaled(cast(self.tensor, self.dtype), self.scaling, prims.tanh)
 
     def through_scaling(self, gradient: TensorProxy) -> TensorProxy:
-        return formulas.through_scaling(gradient, self.values(), self.scaling)
+        return through_scaling(gradient, self.values(), self.scaling)
 
     def spread(self, values: TensorProxy) -> TensorProxy:
         return per_row(values, self.tensor.shape, self.dims)

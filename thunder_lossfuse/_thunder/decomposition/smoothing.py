@@ -10,7 +10,7 @@ import torch
 from thunder.core import dtypes, prims
 from thunder.core.proxies import TensorProxy
 
-from thunder_lossfuse._core.tasks import UNSCALED
+from thunder_lossfuse._core.query import UNSCALED
 from thunder_lossfuse._core.tensors import are_static, cast, is_empty, not_recomputed, sum_over
 from thunder_lossfuse._thunder.decomposition import rows
 from thunder_lossfuse._thunder.decomposition.rows import Logits, RowStats

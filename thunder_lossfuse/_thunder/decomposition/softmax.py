@@ -5,8 +5,8 @@ import math
 from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 
-from thunder_lossfuse._core.tasks import Softmax, compute_dtype, saves_result
-from thunder_lossfuse._core.tensors import cast, sum_over, torch_dtype
+from thunder_lossfuse._core.tasks import Softmax
+from thunder_lossfuse._core.tensors import cast, compute_dtype, sum_over
 from thunder_lossfuse._thunder.decomposition import rows
 from thunder_lossfuse._thunder.decomposition.rewrites import gradient_with_row_sum, gradient_without_row_sum
 from thunder_lossfuse._thunder.decomposition.rows import Logits, RowStats
@@ -23,7 +23,7 @@ def softmax(task: Softmax) -> tuple[TensorProxy, Backward]:
     result = cast(rows.probabilities(logits, stats), task.dtype)
 
     def backward(upstream: TensorProxy) -> tuple[TensorProxy]:
-        from_result = saves_result(task, torch_dtype(task.logits))
+        from_result = task.saves_result()
         probabilities = cast(result, logits.dtype) if from_result else rows.probabilities(logits, stats)
         wide = cast(upstream, logits.dtype)
         expected = sum_over(wide * probabilities, logits.dims)

@@ -19,8 +19,8 @@ from thunder_lossfuse._thunder.traces.registry import OPERATORS, registry
 Rule = Callable[..., tuple[Any, Backward]]
 
 
-def operator(rule: Rule) -> Symbol:
-    """Registers `rule(*tensors, options) -> (result, backward)` as the symbol `lossfuse_<rule's name>`.
+def operator(rule: Rule, name: str = "") -> Symbol:
+    """Registers `rule(*tensors, options) -> (result, backward)` as `lossfuse_<name>`, by default the rule's own.
 
     The symbol is a prim, so no other executor looks inside and Thunder never differentiates the forward formula.
     """
@@ -41,14 +41,15 @@ def operator(rule: Rule) -> Symbol:
         result, backward = in_prims(rule)(*args)
         result = tree_map(_with_eager_layout, result)
         gradients = in_prims(backward)(*map(prims.get_grad, sequencify(result)))
-        for operand, gradient in zip(args, gradients, strict=False):
-            if gradient is not None:
-                prims.put_grad(operand, gradient)
+        for given, found in zip(args, gradients, strict=False):
+            for operand, gradient in zip(given, found, strict=True) if type(found) is tuple else [(given, found)]:
+                if gradient is not None:
+                    prims.put_grad(operand, gradient)
         return result
 
-    symbol = registry.register_operator(f"lossfuse_{rule.__name__}", meta=meta, fn=execute)
+    symbol = registry.register_operator(f"lossfuse_{name or rule.__name__}", meta=meta, fn=execute)
     registry.register_implementation(symbol, execution_transform=execute, grad_transform=differentiate)
-    OPERATORS[rule.__name__] = symbol
+    OPERATORS[name or rule.__name__] = symbol
     return symbol
 
 

@@ -1,6 +1,5 @@
 """The losses as operators. Each turns its options into a task, and hands that to a back end."""
 
-from dataclasses import replace
 from typing import NoReturn
 
 import torch
@@ -8,26 +7,32 @@ from thunder.core import dtypes
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 
-from thunder_lossfuse._core.losses import class_task, divergence_task, head_of, head_task, label_task, soft_task
-from thunder_lossfuse._core.options import ClassOptions, DivergenceOptions, HeadOptions, SoftmaxOptions
-from thunder_lossfuse._core.tasks import CrossEntropy, Form, Softmax, Tensor, compute_dtype
-from thunder_lossfuse._core.tensors import cast, checked, not_recomputed
+from thunder_lossfuse._core.query import Query
+from thunder_lossfuse._core.tasks import (
+    ClassOptions,
+    CrossEntropy,
+    DivergenceOptions,
+    Form,
+    Softmax,
+    SoftmaxOptions,
+    class_task,
+    divergence_task,
+    label_task,
+    soft_task,
+)
+from thunder_lossfuse._core.tensors import Tensor, cast, checked, compute_dtype, not_recomputed
 from thunder_lossfuse._thunder.backends import choice, chunks, kernels
 from thunder_lossfuse._thunder.decomposition.cross_entropy import over_log_probabilities
 from thunder_lossfuse._thunder.operators.factory import operator
 from thunder_lossfuse._thunder.traces.environment import nvfuser_runs_on
-from thunder_lossfuse._thunder.traces.primitives import Backward, per_row, sum_to_shape
+from thunder_lossfuse._thunder.traces.primitives import Backward
 from thunder_lossfuse._thunder.traces.registry import opaque, registry
-
-
-def _labels(logits: Tensor, target: TensorProxy, options: ClassOptions) -> TensorProxy:
-    return checked(cast(target, torch.int64), logits.shape[options.dim], options.ignore_index)
 
 
 def traced_label_task(
     logits: Tensor, target: TensorProxy, weight: TensorProxy | None, options: ClassOptions, for_kernels: bool = False
 ) -> CrossEntropy:
-    labels = _labels(logits, target, options)
+    labels = checked(cast(target, torch.int64), logits.shape[options.dim], options.ignore_index)
     # Where nvFuser has other work on the labels, that region does the rest too.
     if not for_kernels or weight is not None or (nvfuser_runs_on(logits.device) and not options.labels_stand_alone):
         return label_task(logits, not_recomputed(labels), weight, options)
@@ -64,33 +69,15 @@ def weight_gradient(weight: TensorProxy | None, upstream: TensorProxy) -> Tensor
     return None if weight is None else _weight_gradient(weight, upstream)
 
 
-def takes_kernels(logits: TensorProxy, options: ClassOptions) -> bool:
-    return choice.takes_kernels(class_task(logits, options, None), options.stands_alone)
-
-
 @operator
 def cross_entropy(
     logits: TensorProxy, target: TensorProxy, weight: TensorProxy | None, options: ClassOptions
 ) -> tuple[TensorProxy, Backward]:
-    task = traced_label_task(logits, target, weight, options, takes_kernels(logits, options))
+    task = traced_label_task(
+        logits, target, weight, options, choice.takes_kernels(class_task(logits, options, None), options.stands_alone)
+    )
     result, backward = choice.trace(task, options.stands_alone)
     return result, lambda upstream: (*backward(upstream), None, weight_gradient(weight, upstream))
-
-
-@operator
-def cross_entropy_and_products(
-    logits: TensorProxy, target: TensorProxy, weight: TensorProxy | None, multiplier: TensorProxy, options: ClassOptions
-) -> tuple[tuple[TensorProxy, TensorProxy], Backward]:
-    """Returns the loss, and each row's Σ logits·multiplier from the same read. Only the kernels have it."""
-    task = traced_label_task(logits, target, weight, options, for_kernels=True)
-    results, for_logits = kernels.trace(replace(task, multiplier=multiplier))
-
-    def backward(upstream: TensorProxy, products_upstream: TensorProxy) -> tuple[TensorProxy | None, ...]:
-        spread = per_row(products_upstream, logits.shape, (options.dim,))
-        for_multiplier = cast(sum_to_shape(cast(logits, spread.dtype) * spread, multiplier.shape), multiplier.dtype)
-        return *for_logits(upstream, products_upstream), None, weight_gradient(weight, upstream), for_multiplier
-
-    return results, backward
 
 
 @operator
@@ -110,20 +97,13 @@ def nll_loss(
 
 @operator
 def linear_cross_entropy(
-    hidden: TensorProxy,
-    linear_weight: TensorProxy,
-    bias: TensorProxy | None,
-    adapter_hidden: TensorProxy | None,
-    adapter_weight: TensorProxy | None,
-    target: TensorProxy,
-    weight: TensorProxy | None,
-    options: HeadOptions,
+    head: tuple[TensorProxy | None, ...], target: TensorProxy, weight: TensorProxy | None, query: Query
 ) -> tuple[TensorProxy, Backward]:
-    settings = options.operand_dtype, options.memory_budget, choice.chunks_take_kernels(hidden.device), options.rounding
-    head = head_of((hidden, linear_weight, bias, adapter_hidden, adapter_weight), *settings)
-    result, backward = chunks.trace(head_task(head, not_recomputed(_labels(head, target, options)), weight, options))
-    without_gradient = [None] * (6 - len(head.operands))
-    return result, lambda upstream: (*backward(upstream), *without_gradient, weight_gradient(weight, upstream))
+    readout = kernels.readout_of(query, head, class_weights=weight)
+    assert query.loss
+    labels = checked(cast(target, torch.int64), readout.logits.shape[-1], query.loss.ignore_index)
+    result, backward = chunks.trace(readout._replace(labels=(not_recomputed(labels),)))
+    return result, lambda upstream: (*backward((), upstream), None, weight_gradient(weight, upstream))
 
 
 @operator

@@ -9,37 +9,30 @@ from typing import Any
 from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 
-from thunder_lossfuse._core.losses import Vectors, readout_task, student_and_teacher
-from thunder_lossfuse._core.tasks import Readout
 from thunder_lossfuse._core.tensors import cast
-from thunder_lossfuse._thunder.backends import choice, chunks
+from thunder_lossfuse._thunder.backends import choice, chunks, kernels
 from thunder_lossfuse._thunder.operators.factory import operator
 from thunder_lossfuse._thunder.traces.primitives import Backward, filled
 from thunder_lossfuse._thunder.traces.registry import registry
 
 
-def _with_handle(task: Readout, values: Vectors, backward: Backward) -> tuple[Vectors, Backward]:
+def _traced(*args: Any) -> tuple[tuple[TensorProxy, ...], Backward]:
+    """Takes a readout's operands, and then its query."""
+    task = kernels.readout_of(query := args[-1], *args[:-1])
+    values, backward = chunks.trace(task) if query.operand_dtype else choice.trace(task, stands_alone=True)
+
     def differentiate(*upstreams: TensorProxy) -> tuple[TensorProxy | None, ...]:
-        if task.sums:
+        if query.is_summed:
             return backward(task.weights, upstreams[-1])
-        trained = tuple(upstreams[place] for place, each in enumerate(task.statistics) if each.has_gradient)
+        trained = tuple(
+            grad for grad, statistic in zip(upstreams, query.statistics, strict=False) if statistic.has_grad
+        )
         return backward(trained, None) if trained else ()
 
-    return (*values, filled((), 0.0, values[0], task.dtype)), differentiate
+    return (*values, filled((), 0.0, values[0], query.dtype)), differentiate
 
 
-@operator
-def readout(logits: TensorProxy, teacher: tuple[TensorProxy, ...], *rest: Any) -> tuple[Vectors, Backward]:
-    task = readout_task(logits, next(iter(teacher), None), *rest)
-    return _with_handle(task, *choice.trace(task, stands_alone=True))
-
-
-@operator
-def linear_readout(*args: Any) -> tuple[Vectors, Backward]:
-    """Takes a head's five operands in the place of the logits."""
-    operands, (teacher, *rest), uses_kernels = args[:5], args[5:], choice.chunks_take_kernels(args[0].device)
-    task = readout_task(*student_and_teacher(operands, teacher, rest[-1], uses_kernels), *rest)
-    return _with_handle(task, *chunks.trace(task))
+readout, linear_readout = operator(_traced, "readout"), operator(_traced, "linear_readout")
 
 
 def _copy(total: TensorProxy, handle: TensorProxy) -> TensorProxy:

@@ -8,8 +8,7 @@ from thunder.core.compile_data import using_symbolic_values
 from thunder.core.langctxs import Languages, langctx
 from thunder.core.proxies import TensorProxy
 
-from thunder_lossfuse._core.tasks import Shape, compute_dtype
-from thunder_lossfuse._core.tensors import are_dense, cast, sliced, torch_dtype
+from thunder_lossfuse._core.tensors import Shape, are_dense, cast, compute_dtype, sliced, torch_dtype
 from thunder_lossfuse._thunder.traces.environment import is_gpu
 from thunder_lossfuse._thunder.traces.primitives import PAD
 from thunder_lossfuse._thunder.traces.registry import opaque, registry

@@ -12,7 +12,7 @@ from thunder.core.proxies import ProxyTag, TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, from_trace
 
-from thunder_lossfuse._core.options import ClassOptions, DivergenceOptions
+from thunder_lossfuse._core.tasks import ClassOptions, DivergenceOptions
 from thunder_lossfuse._core.tensors import (
     are_static,
     broadcast_shape,

@@ -3,7 +3,7 @@
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 
-from thunder_lossfuse._core.options import HeadOptions
+from thunder_lossfuse._core.query import label_loss_query
 from thunder_lossfuse._core.tensors import is_detached
 from thunder_lossfuse._recognition.layers import DETACHED, layer_names, operands_of, why_no_class_loss
 from thunder_lossfuse._recognition.records import Known
@@ -27,16 +27,14 @@ def merge_head(loss: BoundSymbol, flow: Knowledge) -> TensorProxy | None:
         site.notes += refusals.notes(reason, operand.root.tensor, flow) or refusals.notes(reason, root.tensor, flow)
         return None
     _, labels, class_weights, given = loss.args
-    options = HeadOptions(
-        **vars(given) | {"dim": logits.dims[0], "scaling": logits.scaling},
-        operand_dtype=root.dtype,
-        rounding=next(iter(logits.roundings), None),
-        memory_budget=site.memory_budget or requested_budget(),
+    budget, rounding = site.memory_budget or requested_budget(), next(iter(logits.roundings), None)
+    query = label_loss_query(
+        given.as_loss(), logits.scaling, operand_dtype=root.dtype, rounding=rounding, memory_budget=budget
     )
     site.fused[:0] = [*layer_names(root.linear), *fused_steps(logits.skipped, flow)]
-    labels = labels_for(logits, labels, options.ignore_index, flow)
-    result = linear_cross_entropy(*operands_of(root.linear, logits.classes), labels, class_weights, options)
-    return logits.to_operand_rows(result) if options.reduction == "none" else result
+    labels = labels_for(logits, labels, given.ignore_index, flow)
+    result = linear_cross_entropy(tuple(operands_of(root.linear, logits.classes)), labels, class_weights, query)
+    return result if query.is_summed else logits.to_operand_rows(result)
 
 
 def _why_needed(logits: Known, loss: BoundSymbol, flow: Knowledge) -> str | None:

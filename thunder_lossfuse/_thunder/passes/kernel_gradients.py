@@ -1,19 +1,49 @@
-"""Arranges a loss's backward kernel, once the whole backward pass is known: what it adds, and what is prepared."""
+"""Arranges the gradients once the whole backward pass is known: which are wanted, prepared, or added in a kernel."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from thunder.core import prims
 from thunder.core.proxies import TensorProxy, variableify
 from thunder.core.symbol import BoundSymbol, BoundSymbolTag
 from thunder.core.utils import same_shape
 
-from thunder_lossfuse._thunder.backends.kernels import BACKWARDS, FORWARDS
+from thunder_lossfuse._core.query import Head
+from thunder_lossfuse._thunder.backends import chunks, eager_call
+from thunder_lossfuse._thunder.backends.kernels import BACKWARDS, FORWARDS, Constant
 from thunder_lossfuse._thunder.traces.dataflow import Dataflow, tensor_inputs, tensor_outputs
 from thunder_lossfuse._thunder.traces.sites import own_site, walk
 
 # Executors have claimed the operations by now, so they are known by name.
 _RESHAPES = ("reshape", "torch_prims_reshape_impl")
+
+
+def without_unread_gradients(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
+    """Drops those of a head or of an eager call. Their forward operations' second result leads to their backward."""
+    flow, wanted = Dataflow(bsyms), dict[str, list[bool]]()
+    for bsym in bsyms:
+        if bsym.sym in (chunks.BACKWARD, eager_call.BACKWARD):
+            wanted[bsym.kwargs["saved"].name] = [
+                grad is not None and bool(flow.consumers(grad)) for grad in bsym.output
+            ]
+    for bsym in bsyms:
+        if bsym.sym in (chunks.BACKWARD, eager_call.BACKWARD):
+            bsym = _with_only(wanted[bsym.kwargs["saved"].name], bsym, first_gradient=0)
+        elif bsym.sym in (chunks.FORWARD, eager_call.FORWARD):
+            # Under a checkpoint, the backward pass belongs to a second forward pass, and the first prepares nothing.
+            bsym = _with_only(wanted.get(getattr(bsym.output[1], "name", ""), []), bsym, first_gradient=3)
+        yield bsym
+
+
+def _with_only(wanted: Sequence[bool], bsym: BoundSymbol, first_gradient: int) -> BoundSymbol:
+    def kept(values: Sequence[object]) -> tuple[object, ...]:
+        return tuple(value if wanted and wanted[place] else None for place, value in enumerate(values))
+
+    kwargs = {name: kept(value) if name in ("prepared", "trained") else value for name, value in bsym.kwargs.items()}
+    if constant := bsym.kwargs.get("query"):
+        kwargs["query"] = Constant(replace(constant.query, grad_dtypes=Head(*kept(constant.query.grad_dtypes))))
+    return bsym.from_bsym(kwargs=kwargs, output=(*bsym.output[:first_gradient], *kept(bsym.output[first_gradient:])))
 
 
 def with_kernel_gradients_planned(bsyms: Sequence[BoundSymbol]) -> list[BoundSymbol]:
@@ -26,10 +56,10 @@ def with_kernel_gradients_planned(bsyms: Sequence[BoundSymbol]) -> list[BoundSym
             _add_inside_kernel(bsym, position, flow)
     for position, bsym in enumerate(bsyms):
         if _prepares(bsym):
-            result, stats, prepared, products = bsym.output
+            result, stats, prepared = bsym.output
             if not flow.consumers(prepared):
                 kwargs = {**bsym.kwargs, "prepare": False}
-                flow.replace(position, [bsym.from_bsym(kwargs=kwargs, output=(result, stats, None, products))])
+                flow.replace(position, [bsym.from_bsym(kwargs=kwargs, output=(result, stats, None))])
     return flow.operations()
 
 

@@ -6,13 +6,12 @@ from dataclasses import replace
 from thunder.core import dtypes, prims
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
-from thunder.core.trace import TraceCtx, from_trace
+from thunder.core.trace import TraceCtx
 
 from thunder_lossfuse._core.tensors import is_detached
 from thunder_lossfuse._recognition.records import VIEWS
 from thunder_lossfuse._thunder.operators.losses import cross_entropy, has_a_result_for_each_class
 from thunder_lossfuse._thunder.passes.absorb import ARITHMETIC, operands_read_by
-from thunder_lossfuse._thunder.passes.products import merge_weighted_sum
 from thunder_lossfuse._thunder.traces.dataflow import DETACH, tensor_outputs
 from thunder_lossfuse._thunder.traces.knowledge import Knowledge
 from thunder_lossfuse._thunder.traces.primitives import PAD
@@ -24,22 +23,17 @@ _FUSIBLE = ARITHMETIC | {
 }
 
 
-def with_neighbours_considered(trace: TraceCtx) -> list[BoundSymbol]:
-    """Marks the operators that nvFuser has nothing to fuse with, or merges a neighbour into their kernels."""
+def with_neighbours_considered(trace: TraceCtx) -> Iterator[BoundSymbol]:
+    """Marks the operators that nvFuser has nothing to fuse with."""
     flow = Knowledge(trace.bound_symbols)
-    for position, bsym in enumerate(trace.bound_symbols):
-        if not is_operator(bsym.sym):
-            continue
-        neighbours = _fusible_neighbours(bsym, flow)
-        *operands, options = bsym.args
-        options = replace(options, stands_alone=not neighbours)
-        if bsym.sym is cross_entropy:
-            options = replace(options, labels_stand_alone=_is_outside_regions(operands[1], flow))
-        marked = bsym.from_bsym(args=(*operands, options))
-        flow.replace(position, [marked])
-        if bsym.sym is cross_entropy:
-            merge_weighted_sum(marked, neighbours, flow, from_trace(trace))
-    return flow.operations()
+    for bsym in trace.bound_symbols:
+        if is_operator(bsym.sym):
+            *operands, options = bsym.args
+            options = replace(options, stands_alone=not _fusible_neighbours(bsym, flow))
+            if bsym.sym is cross_entropy:
+                options = replace(options, labels_stand_alone=_is_outside_regions(operands[1], flow))
+            bsym = bsym.from_bsym(args=(*operands, options))
+        yield bsym
 
 
 def _fusible_neighbours(loss: BoundSymbol, flow: Knowledge) -> list[BoundSymbol]:

@@ -43,7 +43,7 @@ def with_losses_fused(trace: TraceCtx) -> TraceCtx:
     stop_gradients_at_detach(trace.bound_symbols)
     trains = any(isinstance(arg, TensorProxy) and arg.requires_grad for arg in trace.args)
     trace = _pruned(trace, with_losses_rewritten(trace, partial(absorb_steps, trains)))
-    return _pruned(trace, with_neighbours_considered(trace))
+    return _pruned(trace, list(with_neighbours_considered(trace)))
 
 
 def with_heads_fused(trace: TraceCtx) -> TraceCtx:

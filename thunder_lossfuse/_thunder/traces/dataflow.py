@@ -52,11 +52,6 @@ class Dataflow:
     def consumers(self, tensor: TensorProxy) -> list[BoundSymbol]:
         return [consumer for _, consumer in self._consumers[tensor.name]]
 
-    def fits_at(self, position: int, inputs: Sequence[TensorProxy], outputs: Sequence[TensorProxy]) -> bool:
-        """Whether the inputs exist before this position, and the outputs are read only after it."""
-        exist = all(tensor.name not in self._producers or self.position(tensor) < position for tensor in inputs)
-        return exist and all(when > position for tensor in outputs for when, _ in self._consumers[tensor.name])
-
     def has_one_consumer(self, tensor: TensorProxy) -> bool:
         return len(self._consumers[tensor.name]) == 1
 

@@ -14,8 +14,7 @@ from thunder.core.proxies import NumberProxy, ProxyTag, TensorProxy, pyval
 from thunder.core.symbol import Symbol
 
 from thunder_lossfuse._core import tensors
-from thunder_lossfuse._core.tasks import Bounds, Dims, Shape, row_shape
-from thunder_lossfuse._core.tensors import sum_over
+from thunder_lossfuse._core.tensors import Bounds, Dims, Shape, row_shape, sum_over
 from thunder_lossfuse._thunder.traces.environment import is_gpu, nvfuser_runs_on
 from thunder_lossfuse._thunder.traces.registry import opaque, pass_through
 
@@ -112,10 +111,9 @@ ASSEMBLE: Symbol = opaque(
     _assembled,
     lambda *args: ASSEMBLE(*args),
 )
-_check_labels = pass_through("lossfuse_check_labels", tensors.checked)
+_check_labels = pass_through("lossfuse_check_labels", tensors.check_labels)
 
 tensors.padded.register(TensorProxy, PAD)
-# On a GPU the check would take a host sync.
 tensors.checked.register(
     TensorProxy, lambda labels, *by: labels if is_gpu(labels.device) else _check_labels(labels, *by)
 )

@@ -1,14 +1,16 @@
 """Finds the readers that can share a readout, and the linear layers that it can replace."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 
+import torch
 from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 
-from thunder_lossfuse._core.tasks import MOST_STATISTICS
 from thunder_lossfuse._core.tensors import are_static, sizes
+from thunder_lossfuse._planner.packing import Column, Group, Request, pack
 from thunder_lossfuse._recognition.logits import Logits
 from thunder_lossfuse._recognition.readers import (
     BOTH_TRAINED,
@@ -18,11 +20,11 @@ from thunder_lossfuse._recognition.readers import (
     TRAINED_CLASS_WEIGHTS,
     TRAINED_MIXTURE,
 )
-from thunder_lossfuse._recognition.records import SOFTMAXES, Known, Linear, Reader
-from thunder_lossfuse._recognition.tangents import with_tangents
+from thunder_lossfuse._recognition.records import SOFTMAXES, Known, Linear, Reader, RowValue
+from thunder_lossfuse._recognition.requests import Requester, with_tangents
+from thunder_lossfuse._recognition.rows import RowSet
 from thunder_lossfuse._thunder.operators.losses import cross_entropy
 from thunder_lossfuse._thunder.passes import refusals
-from thunder_lossfuse._thunder.passes.readouts.layout import Layout
 from thunder_lossfuse._thunder.traces.dataflow import tensor_outputs
 from thunder_lossfuse._thunder.traces.gradient_flow import Gradients, has_effects
 from thunder_lossfuse._thunder.traces.knowledge import Knowledge
@@ -31,13 +33,16 @@ from thunder_lossfuse._thunder.traces.sites import Site, own_site, site_of
 
 
 @dataclass(eq=False)
-class Group:
+class ReaderGroup(Requester):
     readers: list[Reader]
     operations: list[BoundSymbol]  # that it replaces, first the one of each reader
     # The student's logits come first, and only they may get a gradient.
     roots: list[Known] = field(default_factory=list)
     layers: list[Linear | None] = field(default_factory=list)
-    layout: Layout = field(init=False)
+    requested: dict[Reader, list[Request]] = field(default_factory=dict)
+    labels: dict[Reader, Column] = field(default_factory=dict)  # they get their values when the readout is traced
+    columns: dict[Hashable, Column] = field(default_factory=dict)  # each holds a function that traces its values
+    packed: Group = field(init=False)
     trained: list[Logits] = field(default_factory=list)  # those through which a gradient flows
     notes: list[str] = field(default_factory=list)
     unsuited: list[Reader] = field(default_factory=list)  # without which the others may still have a readout
@@ -47,8 +52,17 @@ class Group:
         sites = (own_site(bsym) for bsym in self.operations if is_operator(bsym.sym))
         return list(dict.fromkeys(filter(None, sites)))
 
+    def trains(self, logits: Logits) -> bool:
+        return logits in self.trained
 
-def find_groups(bsyms: Sequence[BoundSymbol], inputs: Sequence[object], flow: Knowledge) -> list[Group]:
+    def teacher_of(self, logits: Logits, value: RowValue) -> Known | None:
+        return None if logits.root is self.roots[0] else logits.root
+
+    def column(self, value: RowValue, key: Hashable, rows: RowSet, make: Callable[..., TensorProxy]) -> Column:
+        return self.columns.setdefault(key, Column(rows, make))
+
+
+def find_groups(bsyms: Sequence[BoundSymbol], inputs: Sequence[object], flow: Knowledge) -> list[ReaderGroup]:
     """Starts with every reader, and gives some up until no tensor that a readout skips is needed elsewhere."""
     gradients, candidates, whole, knowledge = Gradients(bsyms, inputs), list(bsyms), set[str](), flow
     while True:
@@ -62,7 +76,7 @@ def find_groups(bsyms: Sequence[BoundSymbol], inputs: Sequence[object], flow: Kn
             whole.update(each.tensor.name for each in exposed)
             knowledge = Knowledge(bsyms, whole)
             continue
-        groups = [Group(each, _operations(each, flow)) for each in _sharing_roots(wanted)]
+        groups = [ReaderGroup(each, _operations(each, flow)) for each in _sharing_roots(wanted)]
         given_up = [group for group in groups if not _is_planned(group, flow, gradients, read_elsewhere)]
         if not given_up:
             return groups
@@ -119,7 +133,7 @@ def _operations(readers: list[Reader], flow: Knowledge) -> list[BoundSymbol]:
     return [flow.producer(each.tensor) for each in made]
 
 
-def _is_planned(group: Group, flow: Knowledge, gradients: Gradients, read_elsewhere: set[str]) -> bool:
+def _is_planned(group: ReaderGroup, flow: Knowledge, gradients: Gradients, read_elsewhere: set[str]) -> bool:
     """Fills in the group, and says whether a readout can take it and is worth having."""
     readers, first = group.readers, group.operations[0]
     values = [value for reader in readers for value in reader.values]
@@ -151,8 +165,11 @@ def _is_planned(group: Group, flow: Knowledge, gradients: Gradients, read_elsewh
     if group.unsuited or (is_alone and group.layers[0] is None):
         return False
 
-    group.layout = Layout(readers, student, group.trained)
-    if reason := _why_whole(group, gradients, everything):
+    dtype = reduce(torch.promote_types, (reader.dtype for reader in readers))
+    group.labels = {reader: Column(reader.logits[0].rows) for reader in readers}
+    group.requested = {reader: group.requests(reader, group.labels[reader], dtype) for reader in readers}
+    group.packed, *others = pack([request for requests in group.requested.values() for request in requests])
+    if reason := _why_whole(group, gradients, everything, others[0].reason if others else None):
         group.notes = [refusals.WHOLE + reason]
     return reason is None
 
@@ -168,17 +185,16 @@ def _suits(reader: Reader, has_head: bool) -> bool:
     return has_head or (are_static(*reader.logits[0].root.shape) and not any(value.width for value in reader.values))
 
 
-def _why_whole(group: Group, gradients: Gradients, everything: Sequence[Logits]) -> str | None:
+def _why_whole(
+    group: ReaderGroup, gradients: Gradients, everything: Sequence[Logits], misfit: str | None
+) -> str | None:
     readers = group.readers
-    class_weights = {each.class_weights for each in readers for value in each.values if value.name == "log_prob_sum"}
     if len({each.root for each in group.trained}) > 1:
         return BOTH_TRAINED
     if len({(each.root, each.classes) for each in everything}) > len(group.roots):
         return "their readers cut the classes differently. Cut them once, first"
-    if group.layout.has_too_many_distributions:
-        return "they are read at more than two temperatures, or beside more than one teacher's logits"
-    if len(group.layout.statistics) > MOST_STATISTICS or len(class_weights) > 1:
-        return f"a row has more than {MOST_STATISTICS} readers, or two smoothed losses have different class weights"
+    if misfit:
+        return misfit
     if any(not each.has_rows_of(reader.logits[0]) for reader in readers for each in reader.logits[1:]):
         return OTHER_ROWS
     if any(reader.class_weights and gradients.is_trained(reader.class_weights.tensor) for reader in readers):

@@ -1,9 +1,8 @@
 """Replaces each group of readers with one readout, and arithmetic on its values."""
 
-import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial, reduce
-from typing import Any
 
 import thunder.torch as ltorch
 import torch
@@ -12,17 +11,16 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, from_trace
 
-from thunder_lossfuse._core.options import ReadoutOptions
-from thunder_lossfuse._core.tasks import UNSCALED
-from thunder_lossfuse._core.tensors import are_static, cast, detached, reshape, sizes, sliced
+from thunder_lossfuse._core.query import Head
+from thunder_lossfuse._core.tensors import cast, detached, reshape, sliced
+from thunder_lossfuse._planner.packing import Column, Lane, lanes
 from thunder_lossfuse._recognition.layers import layer_names, operands_of
-from thunder_lossfuse._recognition.logits import Logits
-from thunder_lossfuse._recognition.records import SOFTMAXES, Reader, Request
-from thunder_lossfuse._recognition.rows import RowMap, backwards, in_lanes
+from thunder_lossfuse._recognition.records import SOFTMAXES, BoundReader, Reader
+from thunder_lossfuse._recognition.rows import backwards
 from thunder_lossfuse._thunder.operators.readout import linear_readout, readout
 from thunder_lossfuse._thunder.passes import refusals
 from thunder_lossfuse._thunder.passes.absorb import fused_steps
-from thunder_lossfuse._thunder.passes.readouts.groups import Group, find_groups
+from thunder_lossfuse._thunder.passes.readouts.groups import ReaderGroup, find_groups
 from thunder_lossfuse._thunder.traces.edits import in_order, in_place_of, recorded, without_repeats
 from thunder_lossfuse._thunder.traces.environment import requested_budget
 from thunder_lossfuse._thunder.traces.knowledge import Knowledge
@@ -47,7 +45,7 @@ def with_readouts(trace: TraceCtx) -> list[BoundSymbol] | None:
     return None if bsyms is trace.bound_symbols else without_repeats(bsyms, trace.bound_symbols)
 
 
-def _names(group: Group, site: Site, flow: Knowledge) -> list[str]:
+def _names(group: ReaderGroup, site: Site, flow: Knowledge) -> list[str]:
     layers = layer_names(*group.layers)
     skipped = [each for reader in group.readers for logits in reader.logits for each in logits.skipped]
     steps = fused_steps([each for each in skipped if not each.before(*SOFTMAXES)], flow)
@@ -57,10 +55,9 @@ def _names(group: Group, site: Site, flow: Knowledge) -> list[str]:
 
 
 class _Merger:
-    def __init__(self, group: Group, site: Site) -> None:
+    def __init__(self, group: ReaderGroup, site: Site) -> None:
         self._group, self._site, self._rows = group, site, group.roots[0].shape[:-1]
-        self._dtype = reduce(torch.promote_types, (reader.dtype for reader in group.readers))
-        self._requests: dict[Reader, Request] = {}
+        self._bound: dict[Reader, BoundReader] = {}
 
     def trace(self, scratch: TraceCtx) -> dict[int, list[BoundSymbol]]:
         """Returns what replaces each reader, by the identity of its operation. The readout goes with the last."""
@@ -68,7 +65,8 @@ class _Merger:
         replacements: dict[int, list[BoundSymbol]] = {id(bsym): [] for _, bsym in pairs}
         for reader, bsym in pairs:
             with recorded(scratch, in_prims=True) as traced:
-                self._requests[reader] = reader.request()
+                self._bound[reader] = reader.bind()
+                self._group.labels[reader].values = self._bound[reader].label
             replacements[id(bsym)] += traced
         with recorded(scratch, like=bsym.from_bsym(tags=set()), in_prims=True) as merged:
             values = self._readout()
@@ -76,102 +74,77 @@ class _Merger:
         replacements[id(bsym)] += merged
         for reader, bsym in pairs:
             with recorded(scratch, in_prims=True) as traced:
-                result = self._finish(reader, [values[place] for place in self._group.layout.value_places[reader]])
+                places = map(self._group.packed.places.__getitem__, self._group.requested[reader])
+                result = self._finish(reader, [values[place] for place in places])
             replacements[id(bsym)] += in_place_of(bsym, traced, [(result, reader.result.tensor)])
         return replacements
 
     def _readout(self) -> Sequence[TensorProxy]:
-        group, layout = self._group, self._group.layout
-        scalings = [each[0].scaling if each else None for each in layout.distributions]
-        classes = {each[0].root: each[0].classes for each in layout.distributions if each}
-        pairs = list(zip(group.layers, group.roots, strict=True))
-        operands: list[Any] = [
-            operands_of(layer, classes[root]) if layer else [_cut(root.tensor, classes[root])] for layer, root in pairs
-        ]
-        teacher = tuple(
-            reshape(each, (*self._rows, each.shape[-1])) if place in (0, 3) and each is not None else each
-            for its_operands in operands[1:]
-            for place, each in enumerate(its_operands)
+        group, packed = self._group, self._group.packed
+        classes = {logits.root: logits.classes for reader in group.readers for logits in reader.logits}
+        student, *teachers = (
+            operands_of(layer, classes[root]) if layer else _cut(root.tensor, classes[root])
+            for layer, root in zip(group.layers, group.roots, strict=True)
         )
-        labels = tuple(
-            self._in_all_rows([(self._requests[each].label, each.logits[0], each.logits[0].row_maps) for each in lane])
-            for lane in layout.labels
-        )
-        like = operands[0][0]
-        constants, row_scales = self._constants(like)
-        operand_dtypes = [root.dtype if layer else None for layer, root in pairs]
-        options = ReadoutOptions(
-            tuple(layout.statistics),
-            self._dtype,
-            scalings[0] or UNSCALED,
-            scalings[1],
-            scalings[2] or UNSCALED,
-            (operand_dtypes[0], [*operand_dtypes, None][1]),
-            next((site.memory_budget for site in group.sites if site.memory_budget), requested_budget()),
-            row_scales,
-            any(site.widens_logits for site in group.sites),
-        )
-        smoothed = (reader for reader in group.readers if any(value.name == "log_prob_sum" for value in reader.values))
-        class_weights = next((reader.class_weights and reader.class_weights.tensor for reader in smoothed), None)
-        operator = linear_readout if group.layers[0] else readout
-        return operator(*operands[0], teacher, constants, labels, (), self._valid(like), class_weights, options)
-
-    def _constants(self, like: TensorProxy) -> tuple[tuple[TensorProxy, ...], tuple[int | None, ...]]:
-        """Returns them, and the place of each distribution's row scale."""
-        layout, places = self._group.layout, []
-        constants = [
-            self._in_all_rows(
-                [(detached(each.log_weights(like, self._dtype)), each.logits, each.logits.row_maps) for each in lane]
+        like, teacher = student.hidden if group.layers[0] else student, next(iter(teachers), None)
+        if isinstance(teacher, Head):
+            teacher = tuple(teacher.map_rows(self._in_students_rows))
+        elif teacher is not None:
+            teacher = self._in_students_rows(teacher)
+        for column in group.columns.values():
+            column.values = detached(column.values(like))
+        query = packed.query
+        if group.layers[0]:
+            query = replace(
+                query,
+                operand_dtype=group.roots[0].dtype,
+                teacher_dtype=group.roots[1].dtype if any(group.layers[1:]) else None,
+                widens_logits=any(site.widens_logits for site in group.sites),
+                memory_budget=next(filter(None, (site.memory_budget for site in group.sites)), requested_budget()),
             )
-            for lane in layout.mixtures
-        ]
-        for lane in map(layout.row_scales, range(len(layout.distributions))):
-            places.append(len(constants) if lane else None)
-            parts = [
-                (detached(each.row_scale.values(like, self._dtype)), each, each.maps_around_row_scale[0])
-                for each in lane
-                if each.row_scale
-            ]
-            constants += [self._in_all_rows(parts, filler=1)] if parts else []
-        return tuple(constants), tuple(places)
+        labels = tuple(self._in_all_rows(lane, filler=0) for lane in packed.labels)
+        constants = tuple(self._in_all_rows(lane, filler=1) for lane in packed.constants)
+        vectors = labels, (), constants, self._valid(like), packed.class_weights and packed.class_weights.tensor
+        if group.layers[0]:
+            return linear_readout(tuple(student), teacher, *vectors, query)
+        return readout(student, teacher, *vectors, query)
+
+    def _in_students_rows(self, matrix: TensorProxy) -> TensorProxy:
+        return reshape(matrix, (*self._rows, matrix.shape[-1]))
 
     def _valid(self, like: TensorProxy) -> TensorProxy | None:
         """Returns the rows that some reader does not ignore."""
-        given = [(self._requests[reader].valid, reader.logits[0]) for reader in self._group.readers]
-        if any(mask is None and not logits.is_sliced for mask, logits in given):
-            return None
-        count, masks = math.prod(sizes(self._rows)), []
-        for lane in in_lanes(given, count, lambda each: each[1].row_numbers() if are_static(*self._rows) else None):
-            is_unmasked = len(lane) > 1 and all(mask is None for mask, _ in lane)
-            if is_unmasked and sum(len(each.row_numbers()) for _, each in lane) == count:
+        readers = {Column(reader.logits[0].rows, bound.valid): reader for reader, bound in self._bound.items()}
+        found, masks = lanes(readers), []
+        for lane in (lane for lane in found if all(column.values is None for column in lane)):
+            # A lone slice may have all rows only at today's symbolic sizes.
+            if lane[0].rows.are_all or (lane[1:] and sum(column.rows.count for column in lane) == lane[0].rows.total):
                 return None
-            if len(lane) == 1 and not lane[0][1].is_sliced:
-                masks.append(self._in_all_rows([(*lane[0], lane[0][1].row_maps)]))
+        for lane in found:
+            if lane[0].rows.are_all:
+                masks.append(self._in_all_rows(lane, filler=0))
                 continue
-            ones = partial(filled, value=1, like=like, dtype=torch.int64)
-            parts = [
-                (ones(logits.operand.shape[:-1]) if mask is None else cast(mask, torch.int64), logits, logits.row_maps)
-                for mask, logits in lane
-            ]
-            masks.append(self._in_all_rows(parts) != 0)
+            for column in lane:
+                ones = partial(filled, readers[column].logits[0].operand.shape[:-1], 1, like, torch.int64)
+                column.values = ones() if column.values is None else cast(column.values, torch.int64)
+            masks.append(self._in_all_rows(lane, filler=0) != 0)
         return reduce(prims.bitwise_or, masks)
 
-    def _in_all_rows(self, parts: Sequence[tuple[Any, Logits, Sequence[RowMap]]], filler: int = 0) -> TensorProxy:
-        """Each part has values for the rows of its logits' root after these maps."""
-        first, logits, maps = parts[0]
-        in_root = backwards(maps, first, filler)
-        more = in_root.shape[logits.root.ndim - 1 :]
-        if len(parts) == 1:
+    def _in_all_rows(self, lane: Lane, filler: int) -> TensorProxy:
+        rows, values = lane[0].rows, lane[0].values
+        in_root = backwards(rows.maps, values, filler)
+        more = in_root.shape[len(rows.shape) :]
+        if len(lane) == 1:
             return reshape(in_root, (*self._rows, *more))
-        places = Places(torch.cat([logits.row_numbers(maps) for _, logits, maps in parts]))
-        return ASSEMBLE(places, tuple(self._rows), tuple(more), filler, *(values for values, *_ in parts))
+        places = Places(torch.cat([column.rows.numbers() for column in lane]))
+        return ASSEMBLE(places, tuple(self._rows), tuple(more), filler, *(column.values for column in lane))
 
     def _finish(self, reader: Reader, values: list[TensorProxy]) -> TensorProxy:
         logits, count = reader.logits[0], len(self._rows)
         own_rows = [
             logits.to_operand_rows(reshape(each, (*logits.root.shape[:-1], *each.shape[count:]))) for each in values
         ]
-        result = reshape(cast(self._requests[reader].finish(*own_rows), reader.result.dtype), reader.result.shape)
+        result = reshape(cast(self._bound[reader].finish(*own_rows), reader.result.dtype), reader.result.shape)
         # Eager's result is contiguous, and a later `view` may rely on that. It is also an operation to rename.
         return ltorch.contiguous(result) if logits.row_maps and result.ndim else prims.shallow_copy(result)
 

@@ -17,6 +17,7 @@ from thunder.core.pytree import tree_map
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, from_trace
 
+from thunder_lossfuse._core.query import Readout
 from thunder_lossfuse._core.tensors import are_static, cast, inverse, padded, permute, sum_over
 from thunder_lossfuse._thunder.operators.readout import linear_readout, readout, tie
 from thunder_lossfuse._thunder.traces.dataflow import Dataflow, tensor_inputs, tensor_outputs
@@ -38,7 +39,6 @@ _OPENED = {
 }
 _COPIES = (prims.shallow_copy, prims.convert_element_type, prims.stride_order, tie)
 _MOVES = (*_COPIES, prims.reshape, prims.squeeze, prims.transpose, prims.slice_prim, prims.broadcast_in_dim)
-_WEIGHTS_PLACE = -4  # among an operator's arguments
 
 
 @dataclass(frozen=True)
@@ -67,10 +67,11 @@ def _find_tail(
 ) -> _Tail | None:
     """Finds the longest tail, since the upstream gradient of a later scalar is more often 1."""
     start, pairs = flow.position(operator.output[-1]), zip(operator.output, operator.args[-1].statistics, strict=False)
-    frontier = {value.name: value for value, statistic in pairs if statistic.has_gradient}
+    frontier = {value.name: value for value, statistic in pairs if statistic.has_grad}
     carriers = set(frontier)
     # Each element of an unmixed tensor is one of the values that can have a slope.
-    unmixed = {name for name, value in frontier.items() if value.ndim < operator.args[0].ndim}
+    narrow = zip(operator.output, operator.args[-1].statistics, strict=False)
+    unmixed = carriers & {value.name for value, statistic in narrow if not statistic.width}
     dependent = {each.name for each in tensor_outputs(operator)}
     linear: list[BoundSymbol] = []
     constants: dict[str, BoundSymbol] = {}
@@ -190,7 +191,7 @@ class _Transposer:
 def _with_weights(
     operator: BoundSymbol, tail: _Tail, bsyms: Sequence[BoundSymbol], scratch: TraceCtx
 ) -> list[BoundSymbol]:
-    args, options = list(operator.args), operator.args[-1]
+    *operands, options = operator.args
     with recorded(scratch, like=operator, in_prims=True) as traced:
         found = _Transposer(tail, options.dtype).found
         tied = tie(tail.total, operator.output[-1])
@@ -201,13 +202,14 @@ def _with_weights(
 
     pairs = zip(options.statistics, operator.output, strict=False)
     statistics = tuple(replace(statistic, weight=place(value, 0), slope=place(value, 1)) for statistic, value in pairs)
-    args[_WEIGHTS_PLACE], args[-1] = tuple(found[key] for key in keys), replace(options, statistics=statistics)
+    query = replace(options, statistics=statistics, is_summed=bool(keys))
+    _, *operands = Readout(query, *operands)._replace(weights=tuple(found[key] for key in keys))
     *weighing, tying = traced
     swapped = partial(BoundSymbol.from_bsym_swap_proxies, swap_map={variableify(tail.total): tied})
     result: list[BoundSymbol] = []
     for bsym in bsyms:
         if bsym is operator:
-            result += [*weighing, operator.from_bsym(args=tuple(args))]
+            result += [*weighing, operator.from_bsym(args=(*operands, query))]
         elif any(each.name == tail.total.name for each in tensor_inputs(bsym)):
             result.append(swapped(bsym))
         else:

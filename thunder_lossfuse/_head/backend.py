@@ -1,0 +1,56 @@
+"""What the driver asks of a back end."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from thunder_lossfuse._core.query import Head, Readout
+from thunder_lossfuse._head.rows import ActiveRows
+from thunder_lossfuse._planner.schedule import Walk
+
+
+class Tile(NamedTuple):
+    """The factors of the gradient GEMMs. A back end may move a factor for each row from the first to the others."""
+
+    grad_logits: Tensor
+    extended: Tensor  # the same for the parameters' GEMMs, perhaps with more rows
+    hidden: Any  # these three may be None where no gradient needs them
+    adapter_hidden: Any
+    ones: Any  # its columns add up to 1
+
+
+class RowResults(NamedTuple):
+    values: Tensor  # each row's loss, or else all the query's columns
+    row_stats: Any = None  # what spares a later walk of the same back end some work
+
+
+class Backend(ABC):
+    """Makes the tiles of one walk, and holds its buffers. The readout's vectors have only the rows that take part."""
+
+    def __init__(
+        self, walk: Walk, readout: Readout, rows: ActiveRows, grad_output: Tensor | float | None, row_stats: Any
+    ) -> None:
+        """`grad_output` multiplies the readout's weights. The `row_stats` are for a walk `from_row_stats`."""
+        self.walk, self.readout, self.rows = walk, readout, rows
+        self.grad_output, self.row_stats = grad_output, row_stats
+        self.head: Head = readout.logits  # whose weights the GEMMs read
+        self.begin()
+
+    @abstractmethod
+    def begin(self) -> None: ...
+
+    @abstractmethod
+    def tile(self, part: slice, classes: slice) -> Tile | None:
+        """Computes the values of these rows and, if the walk has gradients, the gradient of these logits."""
+
+    @abstractmethod
+    def product_buffer(self, part: slice, grad: Tensor) -> Tensor:
+        """Returns where the GEMMs write these rows' part of a gradient of hidden states."""
+
+    @abstractmethod
+    def finish_rows(self, part: slice, products: Head, grads: Head) -> None:
+        """Takes the `products` to their place in `grads`, after the rows' last tile."""
+
+    @abstractmethod
+    def results(self) -> RowResults: ...

@@ -1,0 +1,143 @@
+"""The wide statistics, which read several classes of each row. They are picked from a chunk around its kernel.
+
+To the kernel each is a logsumexp, which has the part of their gradient that reaches all classes.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from thunder_lossfuse._core import formulas
+from thunder_lossfuse._core.query import FIRST_VALUE_COLUMN, TEACHER, Readout, Statistic
+from thunder_lossfuse._core.statistics import ScaledLogits
+
+_GROUP = 128  # classes
+
+
+def narrowed(readout: Readout, classes: int) -> Readout:
+    """Returns the kernel's readout. Its rows are flat."""
+    weights, statistics = list(readout.weights), list(readout.query.statistics)
+    labels = [each if each.ndim == 1 else each[:, 0] for each in readout.labels]
+    for place, each in enumerate(readout.query.statistics):
+        if not each.width:
+            continue
+        tangent = each.tangent if each.name == "log_prob" else None
+        statistics[place] = Statistic("logsumexp", each.p, weight=each.weight, tangent=tangent)
+        if each.weight is not None and weights:
+            given = readout.weights[each.weight].to(readout.query.dtype)
+            total = -given.sum(1) if each.name == "log_prob" else given.new_zeros(len(given))
+            if each.label is not None:
+                is_outside = (readout.labels[each.label] < 0) | (readout.labels[each.label] >= classes)
+                total.masked_fill_((is_outside & (given != 0)).any(1), math.nan)
+            weights[each.weight] = total
+    query = replace(readout.query, statistics=tuple(statistics))
+    return readout._replace(query=query, labels=tuple(labels), weights=tuple(weights))
+
+
+def forward(
+    forward_tile: Callable[..., tuple[Tensor, Tensor]], readout: Readout, upstream: Tensor | None, out: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Does what a back end's `forward_tile` does."""
+    classes, wide = (
+        readout.logits.shape[1],
+        {place: each for place, each in enumerate(readout.query.statistics) if each.width},
+    )
+    tops = {(each.p, each.width or 0): None for each in wide.values() if each.label is None}
+    found = {key: _top_classes(readout, *key) for key in tops}
+    labels = {
+        place: found[each.p, each.width or 0] if each.label is None else readout.labels[each.label]
+        for place, each in wide.items()
+    }
+    inside = {place: each.clamp(0, classes - 1) for place, each in labels.items()}
+    picked = {
+        place: ScaledLogits(_raw(readout, each.p).gather(1, inside[place]), readout, each.p)
+        for place, each in wide.items()
+    }
+    trained = [place for place, each in wide.items() if each.has_grad and upstream is not None]
+    narrow = narrowed(readout, classes)
+    if trained:
+        columns = torch.cat([inside[place] for place in trained], 1)
+        at_columns = _in_columns(narrow, columns)
+
+    row_stats, _ = forward_tile(narrow, upstream, out)
+    if trained and upstream is not None:
+        # Where the two parts cancel, they must meet before they are rounded.
+        factor = upstream.reshape(-1, 1)
+        statistics = [wide[place] for place in trained]
+        own = {
+            which: _at_labels(readout, statistics, which, columns, factor) for which in {each.p for each in statistics}
+        }
+        grad = formulas.grad_logits(at_columns, columns, row_stats.split(1, 1), factor, own)
+        out.scatter_(1, columns, grad.to(out.dtype))
+    values = [
+        _value(readout, each, labels[place], picked[place], row_stats, row_stats[:, FIRST_VALUE_COLUMN + place, None])
+        for place, each in wide.items()
+    ]
+    row_stats = torch.cat((row_stats, *values), 1)
+    return row_stats, row_stats
+
+
+def _raw(readout: Readout, which: int) -> Tensor:
+    return readout.teacher if which == TEACHER else readout.logits
+
+
+def _top_classes(readout: Readout, which: int, count: int) -> Tensor:
+    """They lie in the groups with the largest maxima, which one read finds. `torch.topk` reads a row many times."""
+    raw, scaling = _raw(readout, which), readout.query.scalings[which]
+    (rows, classes), groups = raw.shape, raw.shape[1] // _GROUP
+    candidates = torch.arange(classes if groups <= count else classes - groups * _GROUP, device=raw.device)
+    candidates = (candidates + (classes - len(candidates))).expand(rows, -1)
+    if groups > count:
+        grouped = raw[:, : groups * _GROUP].unflatten(1, (groups, _GROUP))
+        best = ScaledLogits(grouped.amax(2), readout, which).logits
+        if readout.query.row_scales[which] is not None or min(scaling.scale, scaling.cap or 1) < 0:
+            best = best.maximum(ScaledLogits(grouped.amin(2), readout, which).logits)
+        starts = best.topk(count, sorted=False).indices.unsqueeze(2) * _GROUP
+        candidates = torch.cat(((starts + torch.arange(_GROUP, device=raw.device)).flatten(1), candidates), 1)
+    logits = ScaledLogits(raw.gather(1, candidates), readout, which).logits
+    return candidates.gather(1, logits.topk(count).indices)
+
+
+def _in_columns(readout: Readout, columns: Tensor) -> Readout:
+    teacher = None if readout.teacher is None else readout.teacher.gather(1, columns)
+    class_weights = None if readout.class_weights is None else readout.class_weights[columns]
+    return readout._replace(logits=readout.logits.gather(1, columns), teacher=teacher, class_weights=class_weights)
+
+
+def _at_labels(
+    readout: Readout, statistics: Sequence[Statistic], which: int, columns: Tensor, factor: Tensor
+) -> Tensor:
+    """Returns what the statistics of these scaled logits add to their gradient, at the `columns` of all labels."""
+    given = [
+        (each.p, readout.weights[each.weight].to(readout.query.dtype)) for each in statistics if each.weight is not None
+    ]
+    weights = torch.cat([each if p == which else torch.zeros_like(each) for p, each in given], 1)
+    is_idle = weights == 0 if readout.valid is None else (weights == 0) | ~readout.valid.unsqueeze(1)
+    return _summed_by_class((weights * factor).masked_fill_(is_idle, 0.0), columns)
+
+
+def _summed_by_class(values: Tensor, classes: Tensor) -> Tensor:
+    """Gives each of a row's equal classes the sum of their values. In fp64, its order does not show in the result."""
+    first = torch.searchsorted(classes.sort(1).values, classes)
+    sums = torch.zeros_like(values, dtype=torch.float64).scatter_add_(1, first, values.double())
+    return sums.gather(1, first).to(values.dtype)
+
+
+def _value(
+    readout: Readout, statistic: Statistic, labels: Tensor, picked: ScaledLogits, row_stats: Tensor, own: Tensor
+) -> Tensor:
+    """`own` is the value that the kernel has in the statistic's place."""
+    row_max, excess = row_stats[:, 2 * statistic.p : 2 * statistic.p + 2].split(1, 1)
+    if statistic.name == "top":
+        value = labels.to(readout.query.dtype)
+    elif statistic.tangent is not None:
+        value = picked.before_row_scale - own if statistic.name == "log_prob" else picked.before_row_scale
+    elif statistic.name == "log_prob":
+        value = (picked.logits - row_max) - excess.log1p().masked_fill(row_max.isinf(), math.nan)
+    else:
+        value = picked.logits
+    value = value.masked_fill((labels < 0) | (labels >= readout.logits.shape[1]), math.nan)
+    return value if readout.valid is None else value.masked_fill_(~readout.valid.unsqueeze(1), 0.0)

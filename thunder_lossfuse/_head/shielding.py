@@ -1,0 +1,40 @@
+"""Shields a backward pass from writes to the operands that eager's would not read.
+
+Eager saves a linear layer's logits, and each factor only for the other's gradient. So a program may update a teacher,
+a bias or the hidden states of a frozen head before its backward pass. Ours makes the logits again from all of them.
+"""
+
+from itertools import repeat
+
+from torch import Tensor
+
+from thunder_lossfuse._core import ownership
+from thunder_lossfuse._core.query import NO_GRADS, Head, Readout
+from thunder_lossfuse._core.snapshots import snapshot
+from thunder_lossfuse._kernels import is_captured
+
+
+def shielded(readout: Readout, saved: Tensor) -> Readout:
+    """Takes what the readout's forward pass has `saved`."""
+    query, head, teacher = readout.query, readout.logits, readout.teacher
+    wanted = query.grad_dtypes or NO_GRADS
+    is_exposed = Head(not wanted.weight, not wanted.hidden, True, not wanted.adapter_weight, not wanted.adapter_hidden)
+    is_plain = head.bias is None and head.adapter_weight is None and teacher is None
+    if not any(wanted) or (is_plain and wanted.weight and wanted.hidden):
+        return readout
+    receipt = ownership.receipt_of(saved)
+
+    def kept(name: str, operand: Tensor | None, is_exposed: bool = True, budget: int | None = None) -> Tensor | None:
+        if operand is None or not is_exposed:
+            return operand
+        if receipt.is_prepared and name != "bias":
+            # Nothing reads its values then, so an alias will do. That of `data` has a version counter of its own.
+            receipt.is_irreplaceable = True
+            return operand.data
+        if name == "hidden" and budget is not None:  # a copy would grow with the tokens, past the budget
+            return operand
+        return snapshot(operand) if name == "weight" and not is_captured(operand.get_device()) else operand.data.clone()
+
+    teacher = Head(*map(kept, Head._fields, teacher)) if isinstance(teacher, Head) else teacher
+    head = Head(*map(kept, Head._fields, head, is_exposed, repeat(query.memory_budget)))
+    return readout._replace(logits=head, teacher=teacher)

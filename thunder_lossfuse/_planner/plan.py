@@ -1,0 +1,124 @@
+"""What can be decided about a query before its rows are counted: whether it prepares its gradients, and where."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import torch
+
+from thunder_lossfuse._core.query import NO_GRADS, STUDENT, Head, Query, Scaling, Statistic
+from thunder_lossfuse._core.tensors import compute_dtype
+from thunder_lossfuse._planner.hardware import LARGEST_CAP, MOST_SMOOTHING, Hardware
+
+
+class HeadShape(NamedTuple):
+    """All that a plan needs to know of a head. Logits that are in memory have a hidden size of 0."""
+
+    rows: int
+    hidden_size: int
+    vocab_size: int
+    dtype: torch.dtype
+    rank: int = 0  # of the adapter
+    has_bias: bool = False
+    is_contiguous: bool = True  # the hidden states
+    weight_suits_gemm: bool = True  # a contiguous copy would be no faster
+    # Whether tensor descriptors can read the weights, and the hidden states where they are not copied.
+    weights_are_aligned: bool = True
+    hidden_is_aligned: bool = True
+
+    @property
+    def work(self) -> int:
+        """A measure of a step's time on a GPU. The passes over a logit take as long as GEMMs of 256 features."""
+        return self.rows * self.vocab_size * (self.hidden_size + 256)
+
+
+def prepared_dtypes(query: Query) -> Head:
+    """Returns the dtypes in which a forward pass would prepare the gradients."""
+    wanted = query.grad_dtypes or NO_GRADS
+    wide = Head(*[dtype and compute_dtype(dtype) for dtype in wanted])
+    if not query.is_summed:
+        has_one_factor = query.loss or [(own.weight, own.slope, own.width) for own in query.trained] == [
+            (0, None, None)
+        ]
+        return Head(wide.hidden if has_one_factor else None)
+    # fp16 lacks the range for a gradient whose loss scale is still unknown. The small gradients are rounded once.
+    return wide if query.operand_dtype is torch.float16 else wide._replace(hidden=wanted.hidden, weight=wanted.weight)
+
+
+def preparing_query(query: Query, shape: HeadShape, hardware: Hardware) -> Query | None:
+    """Returns the query with which the forward pass prepares the gradients, or None if they wait for grad_output.
+
+    A sum has its gradients up to one factor while its logits exist. So has each row of a frozen head's.
+    """
+    wanted, dtypes, is_fp16 = query.grad_dtypes or NO_GRADS, prepared_dtypes(query), shape.dtype is torch.float16
+    if not any(dtypes) or (not query.is_summed and any(wanted._replace(hidden=None))):
+        return None
+    if is_fp16 and not query.loss:  # its gradient has no bound from which to take a loss scale
+        return None
+    if query.is_summed and not is_fp16:
+        return replace(query, grad_dtypes=dtypes)
+    rows, hidden_size, vocab_size, _, rank, *_ = shape
+    sizes = Head(rows * hidden_size, vocab_size * hidden_size, vocab_size, rows * rank, vocab_size * rank)
+    # A prepared gradient is scratch memory unless it becomes the final one in place.
+    is_held = [dtype and not (query.is_summed and dtype.itemsize >= 4) for dtype in wanted]
+    held = Head(*[size * dtype.itemsize if own else 0 for size, dtype, own in zip(sizes, dtypes, is_held, strict=True)])
+    if query.memory_budget is None:
+        fits = held.hidden <= hardware.chunk_rows * vocab_size * shape.dtype.itemsize
+        return replace(query, grad_dtypes=dtypes) if fits else None
+    left = query.memory_budget - sum(held)
+    return replace(query, grad_dtypes=dtypes, memory_budget=left) if 2 * left >= query.memory_budget else None
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    query: Query
+    shape: HeadShape
+    teacher: HeadShape | None
+    hardware: Hardware
+    has_kernels: bool
+    is_small: bool  # its GEMMs take less time than a host sync, so its ignored rows are not counted
+    prepares: bool = False
+    preparing: "Plan | None" = None  # the plan with which the forward pass prepares the gradients
+
+    @cached_property
+    def has_epilogue(self) -> bool:
+        """Whether the softmax inside the GEMM can give the values, and is the quicker.
+
+        Neither the rows that count nor the gradients decide, so a reference model gets its policy's bits.
+        """
+        query, shape, scaling = self.query, self.shape, self.query.scalings[STUDENT]
+        if not self.has_kernels or self.is_small or shape.hidden_size > self.hardware.widest_in_gemm:
+            return False
+        # fp16 lacks the range for the exponentials.
+        is_bf16 = shape.dtype is torch.bfloat16 and query.dtype is torch.float32 and not query.widens_logits
+        if not is_bf16 or query.rounding or query.needs_row_max or abs(scaling.cap or 0) > LARGEST_CAP:
+            return False
+        if query.loss:  # under a cap, a smoothed target is not linear in the operands
+            is_linear = scaling.cap is None and not shape.rank and query.loss.smoothing <= MOST_SMOOTHING
+            is_large = shape.rows * shape.vocab_size >= self.hardware.fewest_smoothed_in_gemm
+            return not query.loss.smoothing or (is_linear and is_large)
+        labels = {statistic.label for statistic in query.statistics} - {None}
+        is_plain = labels == {0} and query.row_scales[STUDENT] is None
+        return is_plain and all(_is_in_epilogue(statistic, scaling) for statistic in query.statistics)
+
+    @cached_property
+    def has_grad_in_gemm(self) -> bool:
+        trained = [(statistic.name, statistic.slope) for statistic in self.query.trained]
+        return self.query.loss is not None or trained in ([], [("log_prob", None)])
+
+
+def _is_in_epilogue(statistic: Statistic, scaling: Scaling) -> bool:
+    """Of the statistics that compare two softmaxes, the epilogue has only the entropy."""
+    if statistic.p != STUDENT or statistic.width or statistic.q not in (None, STUDENT):
+        return False
+    if statistic.name == "argmax":  # of the logits before their scaling
+        return min(scaling.scale, scaling.cap or 1) > 0
+    return statistic.q is None or statistic.name == "cross_entropy"
+
+
+@lru_cache(1024)
+def make_plan(query: Query, shape: HeadShape, teacher: HeadShape | None, hardware: Hardware) -> Plan:
+    has_kernels = hardware.has_kernels or query.forces_kernels
+    plan = Plan(query, shape, teacher, hardware, has_kernels, has_kernels and shape.work < hardware.least_work_for_sync)
+    preparing = preparing_query(query, shape, hardware)
+    return replace(plan, preparing=replace(plan, query=preparing, prepares=True) if preparing else None)
