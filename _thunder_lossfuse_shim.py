@@ -1,6 +1,6 @@
 """Lets Thunder run on a torch that is newer than it. Each patch first checks that this torch needs it.
 
-The module stands outside the package, which imports Thunder, so that the start-up hook can load it in the middle of
+The module stands outside the package, so that the start-up hook can load it alone in the middle of
 `import thunder`. It imports torch only when Thunder really loads, not when a program asks whether Thunder is there.
 """
 
@@ -17,6 +17,16 @@ from typing import Any
 
 NAMED_TENSOR_METHODS = ("align_as", "align_to", "has_names", "refine_names", "rename")
 _is_searching = False
+_waiting: list[Callable[[], None]] = []
+
+
+def when_thunder_is_imported(callback: Callable[[], None]) -> None:
+    """Calls it now if Thunder is imported, and otherwise at the end of `import thunder`."""
+    if sys.modules.get("thunder"):
+        callback()
+    else:
+        _waiting.append(callback)
+        sys.meta_path.insert(0, _Finder())  # the start-up hook may be off
 
 
 def import_thunder() -> None:
@@ -59,10 +69,17 @@ def _torch_is_before(*release: int) -> bool:
     return tuple(map(int, torch.__version__.split(".")[:2])) < release
 
 
+class _Finder:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return find_thunder() if name == "thunder" else None
+
+
 class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         with _patched_import():
             super().exec_module(module)
+        while _waiting:
+            _waiting.pop()()
 
 
 @contextmanager

@@ -57,12 +57,12 @@ def test_both_paths(benchmark, sizes, kind):
     step = measure.Step(function, inputs, [upstream])
     steps = {path: _on_path(step, widest) for path, widest in PATHS.items()}
     expected = [each.float() for each in steps["cuBLAS"]()]
-    with patch.object(AfterGemm, "begin", side_effect=AssertionError("it ran on cuBLAS")):
+    with patch.object(AfterGemm, "__post_init__", side_effect=AssertionError("it ran on cuBLAS")):
         assert max(measure.relative_errors(steps["in the GEMM"](), expected)) < 0.02
 
     benchmark.group = f"{kind}, {' × '.join(map(str, sizes))}"
     times = benchmark.pedantic(measure.wall_in_turns, (steps,), {"turn_seconds": 0.008})
-    with patch.object(AfterGemm, "begin", autospec=True, side_effect=AfterGemm.begin) as on_cublas:
+    with patch.object(AfterGemm, "__post_init__", autospec=True, side_effect=AfterGemm.__post_init__) as on_cublas:
         step()
     chosen = "cuBLAS" if on_cublas.called else "in the GEMM"
     benchmark.extra_info["contenders"] = {

@@ -1,5 +1,6 @@
 """`explain`, for all front ends."""
 
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +27,8 @@ def explain(fn: Callable[..., Any]) -> str:
         TypeError: if it is none of these.
         RuntimeError: if it has not been called.
     """
-    compiled = sys.modules.get("thunder_lossfuse._thunder.report")  # missing if Thunder does not load
+    has_thunder = "thunder_lossfuse._thunder.executor" in sys.modules
+    compiled = importlib.import_module("thunder_lossfuse._thunder.report") if has_thunder else None
     if found := explain_deferred(fn) or explain_trainer(fn) or (compiled and compiled.explain_compiled(fn)):
         return found
     if deferrals(fn):

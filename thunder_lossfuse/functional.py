@@ -15,10 +15,11 @@ from torch import Tensor
 
 from thunder_lossfuse import _kernels
 from thunder_lossfuse._core import tensors
-from thunder_lossfuse._core.tensors import compute_dtype, torch_dtype
+from thunder_lossfuse._core.tensors import FLOATS, compute_dtype, torch_dtype
 from thunder_lossfuse._ops import arguments, definitions, eligibility, from_hidden, from_logits, head_calls, sharded
 from thunder_lossfuse._ops.definitions import Inputs, classes_second
-from thunder_lossfuse._ops.eligibility import FLOATS, REDUCTIONS, cast_dtype
+from thunder_lossfuse._ops.eligibility import REDUCTIONS, cast_dtype
+from thunder_lossfuse._platform import torch_internals
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -128,7 +129,7 @@ def linear_cross_entropy(
     inputs = Inputs(*arguments.head_of(input, linear_weight, linear_bias, adapter), labels=target, class_weights=weight)
     options = ignore_index, reduction, label_smoothing, scale, softcap, memory_budget
     settings, suits_head = head_calls.cross_entropy_settings(inputs, *options)
-    if suits_head and process_group is None and eligibility.has_head_backend(input.device):
+    if suits_head and process_group is None and not torch_internals.derivatives_are_transformed():
         return from_hidden.operator(*inputs, *settings)
     if process_group is not None or sharded.splits_head(linear_weight):
         return sharded.linear_cross_entropy(inputs, settings, process_group)

@@ -78,7 +78,9 @@ def test_under_thunder_without_the_executor(default_device, via, checkpoints):
 
     compiled = {"jit": thunder.jit, "thunderfx": thunderfx}[via](fn)
     assert_matches_eager(compiled, partial(plain, reduction="none"), *inputs(dtype=torch.bfloat16), norm=2)
-    assert operators(compiled) == [FUSED] and {each.kwargs["query"].query.memory_budget for each in chunked_calls(compiled)} == {5000}
+    assert operators(compiled) == [FUSED] and {
+        each.kwargs["query"].query.memory_budget for each in chunked_calls(compiled)
+    } == {5000}
 
 
 def test_under_thunder_and_autocast(default_device, via):
@@ -166,9 +168,9 @@ def _with_numbers(name, number):
 @pytest.mark.parametrize(
     ("name", "operator"),
     [
-        *((name, "linear_cross_entropy") for name in ("linear_cross_entropy", "linear_log_probs")),
+        *((name, "linear") for name in ("linear_cross_entropy", "linear_log_probs")),
         *((name, "cross_entropy") for name in ("cross_entropy", "log_probs")),
-        ("linear_kl_div", "linear_divergence"),
+        ("linear_kl_div", "linear"),
         ("log_softmax", "softmax"),
     ],
 )
@@ -182,7 +184,7 @@ def test_options_that_become_symbolic(kernel_device, name, operator, dynamic):
         torch.testing.assert_close(step(compiled, h, w, y, number), step(fn, h, w, y, number))
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
         compiled(h, w, y, number)
-    assert "lossfuse::linear" in {event.name for event in profiler.events()}
+    assert f"lossfuse::{operator}" in {event.name for event in profiler.events()}
 
 
 PER_TOKEN = {

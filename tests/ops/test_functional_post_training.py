@@ -112,7 +112,9 @@ def test_the_teacher_gets_no_gradient_and_may_have_another_dtype(default_device,
     teacher = [each.bfloat16().requires_grad_() for each in heads[3:]]
     fn = compile(partial(our_kl, reverse=True, memory_budget=5000))
     assert_matches_eager(fn, partial(plain_kl, reverse=True), y, *heads[:3], *teacher, norm=2)
-    assert compile is not thunder.jit or {each.kwargs["budget"] for each in chunked_calls(fn)} == {5000}
+    assert compile is not thunder.jit or {each.kwargs["query"].query.memory_budget for each in chunked_calls(fn)} == {
+        5000
+    }
 
 
 def test_nothing_but_masked_tokens(default_device):

@@ -18,7 +18,6 @@ from tests.support.processes import ROOT, built, run_python
 from thunder_lossfuse import _kernels, explain, functional, lossfuse_ex
 from thunder_lossfuse._platform import versions
 from thunder_lossfuse._thunder import nvfuser
-from thunder_lossfuse._thunder.loading import load_thunder
 
 DEFAULTS = thunder.get_default_executors()
 

@@ -128,7 +128,7 @@ def test_what_functional_asks_of_torch():
     assert torch_internals.is_plain_or_traced(x) and not torch_internals.is_plain_or_traced(x.to_sparse())
 
     result, batched = x + 1, []
-    result.register_hook(lambda gradient: batched.append(torch_internals.is_batched(gradient)))
+    result.register_hook(lambda gradient: batched.append(torch_internals.is_beyond_kernels(gradient)))
     torch.autograd.grad(result, x, torch.ones(1, 1), retain_graph=True)
     torch.autograd.grad(result, x, torch.ones(2, 1, 1), is_grads_batched=True)
     assert batched == [False, True]

@@ -95,13 +95,13 @@ def tune(monkeypatch, **limits):
 
 def record_walks(monkeypatch):
     """Returns a list that gets the name of each walk with the softmax inside the GEMM."""
-    walks, begin = [], InGemm.begin
+    walks, begin = [], InGemm.__post_init__
 
     def recorded(self):
         walks.append("classes" if self.walk.from_row_stats else "sums" if self.grad_output is None else "rows")
         begin(self)
 
-    monkeypatch.setattr(InGemm, "begin", recorded)
+    monkeypatch.setattr(InGemm, "__post_init__", recorded)
     return walks
 
 

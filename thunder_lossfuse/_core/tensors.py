@@ -12,6 +12,7 @@ Dims = tuple[int, ...]  # never negative
 Shape = Sequence[int]
 Bounds = tuple[Shape, Shape]  # of a slice: the starts and the ends
 
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _PLAIN: list[Any] = [torch.where, torch.reshape, torch.permute, torch.exp, torch.log, torch.sum, torch.detach]
 where, reshape, permute, exp, log, sum_all, detached = (singledispatch(function) for function in _PLAIN)
 current_value = singledispatch(lambda size: size)  # of a size that may be symbolic

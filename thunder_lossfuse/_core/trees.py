@@ -8,6 +8,7 @@ import torch
 _Leaf = TypeVar("_Leaf")
 # `isinstance` is slow to deny that one of these is a tensor.
 _SCALARS = frozenset((type(None), bool, int, float, str, torch.dtype))
+_CONTAINERS = frozenset((tuple, list, dict))
 
 
 def leaves(kind: type[_Leaf], values: Iterable[object]) -> list[_Leaf]:
@@ -24,7 +25,11 @@ def leaves(kind: type[_Leaf], values: Iterable[object]) -> list[_Leaf]:
 def map_arguments(
     kind: type[_Leaf], change: Callable[[_Leaf], object], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[Any, Any]:
-    return map_leaves(kind, change, list(args)), kwargs and map_leaves(kind, change, kwargs)
+    changed = [
+        change(arg) if isinstance(arg, kind) else map_leaves(kind, change, arg) if type(arg) in _CONTAINERS else arg
+        for arg in (*args, *kwargs.values())
+    ]
+    return changed[: len(args)], dict(zip(kwargs, changed[len(args) :], strict=True))
 
 
 def map_leaves(kind: type[_Leaf], change: Callable[[_Leaf], object], tree: Any, records: Container[type] = ()) -> Any:
@@ -34,7 +39,7 @@ def map_leaves(kind: type[_Leaf], change: Callable[[_Leaf], object], tree: Any, 
     for place, item in enumerate(items):
         if (own := type(item)) in _SCALARS:
             continue
-        if own in (tuple, list, dict) or own in records:
+        if own in _CONTAINERS or own in records:
             items[place] = map_leaves(kind, change, item, records) if item else item
         elif isinstance(item, kind):
             items[place] = change(item)

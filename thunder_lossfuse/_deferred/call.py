@@ -32,19 +32,11 @@ class HeadCall:
         self.is_whole = False  # from then on, everything runs as in eager
         self.watchers = Watchers()
         self.logsumexps: list[Any] = []  # that have been handed out
-        self._stand_ins: list[weakref.ref[Lazy]] = []
-        self._memories: weakref.WeakSet[Memory] = weakref.WeakSet()
-        self._backward_passes: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
+        self.stand_ins: list[weakref.ref[Lazy]] = []
+        self.memories: weakref.WeakSet[Memory] = weakref.WeakSet()
+        self.backward_passes: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()  # that nodes still hold
         log.add_call(self, operands.weight, trains)
         self._step = log.steps
-
-    def add_stand_in(self, stand_in: Lazy) -> None:
-        self._stand_ins.append(weakref.ref(stand_in))
-        self._memories.add(stand_in.memory)
-
-    def add_backward(self, differentiate: Callable[..., Any]) -> None:
-        """The call is needed for as long as a node holds this function."""
-        self._backward_passes.add(differentiate)
 
     def logits(self, reason: str, view: Tensor | None = None) -> Tensor:
         """Computes them all, or only those that the meta tensor `view` picks from them."""
@@ -61,10 +53,10 @@ class HeadCall:
     def release(self) -> None:
         """Computes what the program still holds of the logits, if that frees larger operands."""
         # A checkpoint's second run would not do the same, so its calls wait for their backward pass to end.
-        if self._backward_passes or (self.saved_tensor_hooks is not None and self._step == self.log.steps):
+        if self.backward_passes or (self.saved_tensor_hooks is not None and self._step == self.log.steps):
             return
         hidden, weight = self.operands.hidden, self.operands.weight
-        kept = [each for each in self._memories if each.recipe]
+        kept = [each for each in self.memories if each.recipe]
         operand_bytes = hidden.nbytes + (0 if self.log.is_latest(weight) else weight.nbytes)
         if sum(each.recipe.meta.nbytes for each in kept if each.recipe) < operand_bytes:
             for each in kept:
@@ -74,10 +66,10 @@ class HeadCall:
 
     def wants_dense_gradient(self) -> bool:
         """`backward(inputs=...)` tells no subclass, but sets `retains_grad`."""
-        return bool(self.watchers) or any(each.retains_grad for each in self._living())
+        return bool(self.watchers) or True in [stand_in.retains_grad for stand_in in self._living()]
 
     def _living(self) -> list[Lazy]:
-        return [each for ref in self._stand_ins if (each := ref()) is not None]
+        return [each for ref in self.stand_ins if (each := ref()) is not None]
 
 
 def _piece(head: Head, view: Tensor) -> Tensor | None:

@@ -75,7 +75,8 @@ class DeferredHead:
                 wanted = {getattr(head.grad_dtypes, name) for head, _ in self.adapters} - {None}
                 common = (dtype if wanted == {dtype} else compute_dtype(dtype)) if wanted else None
                 self.grad_dtypes = self.grad_dtypes._replace(**{f"adapter_{name}": common})
-        self.operands = of_classes(self.operands, self.classes)
+        if self.classes:
+            self.operands = of_classes(self.operands, self.classes)
 
     def cut(self, classes: tuple[int, int] | None) -> "DeferredHead":
         """Returns the head of some of its classes, whose gradients it collects."""
@@ -247,8 +248,6 @@ class DeferredHead:
 
 def total(parts: Sequence[Head]) -> Head:
     """Adds up each operand's gradients."""
-    if len(parts) < 2:
-        return parts[0] if parts else NO_GRADS
     given = ([grad for grad in grads if grad is not None] for grads in zip(*parts, strict=True))
     return Head(*[reduce(torch.add, grads) if grads else None for grads in given])
 

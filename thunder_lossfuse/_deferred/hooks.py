@@ -4,7 +4,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from thunder_lossfuse._deferred.interception import GRAPH_BREAK, Interception
@@ -54,12 +54,12 @@ def _widest_layers(head: nn.Module) -> list[nn.Linear]:
 
 
 def before(module: nn.Module, args: tuple[Any, ...]) -> None:
-    if not _is_exporting():
+    if not (torch.compiler.is_compiling() and _is_exporting()):
         _enter(module, args)
 
 
 def after(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-    if not _is_exporting():
+    if not (torch.compiler.is_compiling() and _is_exporting()):
         _leave(module, output)
 
 
@@ -73,7 +73,7 @@ def _is_exporting() -> bool:
 def _enter(module: nn.Module, args: tuple[Any, ...]) -> None:
     """Quantisation copies the hooks to a module that has no settings."""
     deferral: Deferral | None = vars(module).get(_ATTRIBUTE)
-    if deferral is None or not args or not _is_real(args[0]):
+    if deferral is None or not args or not torch_internals.is_real(args[0]):
         return
     for outer in _interceptions():
         outer.is_delegated = True
@@ -87,19 +87,14 @@ def _enter(module: nn.Module, args: tuple[Any, ...]) -> None:
 @torch.compiler.disable(reason=GRAPH_BREAK)
 def _leave(module: nn.Module, output: Any) -> None:
     """The `output` is None if the head has raised."""
-    own = next((each for each in _interceptions() if each.module is module), None)
+    own = {mode.module: mode for mode in _interceptions()}.get(module)
     if own is not None:
         torch_internals.remove_function_mode(own)
     deferral: Deferral | None = vars(module).get(_ATTRIBUTE)
-    has_run = output is not None if own else _is_real(output)
+    has_run = output is not None if own else torch_internals.is_real(output)
     if deferral and has_run and not (own and (own.has_product or own.is_delegated)):
         deferral.log.begin_call()
         deferral.log.note_whole(_NO_PRODUCT, bool(getattr(output, "requires_grad", False)))
-
-
-def _is_real(value: object) -> bool:
-    """Tracers get the plain head. Thunder's interpreter answers `isinstance` for its proxies as for tensors."""
-    return issubclass(type(value), Tensor) and not (torch_internals.is_traced(value) or torch_internals.is_tracing())
 
 
 def _interceptions() -> list[Interception]:

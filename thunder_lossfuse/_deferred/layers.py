@@ -23,7 +23,7 @@ def stand_in(kind: type[Tracked], call: HeadCall, hidden: Tensor, weight: Tensor
     meta = torch.empty(operands.shape, dtype=operands.hidden.dtype, device="meta")
     make = partial(kind.of, Memory(call.logits, meta, call.device), meta)
     if call.trains:
-        call.add_backward(differentiate := partial(_differentiate, head, hidden, weight))
+        call.backward_passes.add(differentiate := partial(_differentiate, head, hidden, weight))
         result = Deferred.apply(make, differentiate, hidden, weight, bias)
     else:
         result = make()
@@ -49,7 +49,7 @@ def _differentiate(head: DeferredHead, hidden: Tensor, weight: Tensor, dense: Te
         grad_hidden = wanted.hidden and rows.mm(weight.to(dense.dtype)).view(hidden.shape)
         grad_weight = wanted.weight and rows.t().mm(hidden.to(dense.dtype).reshape(len(rows), -1))
         parts.append(Head(grad_hidden, grad_weight, wanted.bias and rows.sum(0)))
-    grads = total(parts)
+    grads = parts[0] if len(parts) == 1 else total(parts)
     return grads.hidden, grads.weight, grads.bias
 
 
@@ -93,7 +93,7 @@ def with_addends(result: Tracked, known: Known, heads: Mapping[Known, DeferredHe
 
     if not known.is_detached:
         for call in (parent.call, *(each.call for each, _ in adapters)):
-            call.add_backward(differentiate)
+            call.backward_passes.add(differentiate)
         result = Deferred.apply(partial(result.of, result.memory, result.meta), differentiate, result, bias)
     return result.track(known, {**heads, known: head})
 

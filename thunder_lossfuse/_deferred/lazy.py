@@ -188,16 +188,15 @@ def _recorded(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> La
     tensors = leaves(Tensor, (*args, *kwargs.values()))
     lazy, traits = leaves(Lazy, tensors), _traits(operation)
     device = lazy[0].device
-    if traits.is_view or any(each.memory.recipe is None for each in lazy):
+    recipes = [tensor.memory.recipe for tensor in lazy if tensor.memory.recipe]
+    devices = {kwargs.get("device") or device, *[tensor.device for tensor in tensors if tensor.ndim]}
+    if traits.is_view or len(recipes) < len(lazy) or devices != {device}:
         raise Needed
-    if kwargs.get("device") not in (None, device) or any(each.device != device and each.ndim for each in tensors):
-        raise Needed
-    recipes = [each.memory.recipe for each in lazy if each.memory.recipe]
-    length, depth = 1 + sum(each.length for each in recipes), 1 + max(each.depth for each in recipes)
+    length, depth = 1 + sum([recipe.length for recipe in recipes]), 1 + max([recipe.depth for recipe in recipes])
     if length > _LONGEST_RECIPE or depth > _DEEPEST_RECIPE:
         raise Needed
     on_meta = kwargs | {"device": _META} if "device" in kwargs else kwargs
-    meta = meta_result(operation, *map_arguments(Tensor, _layout_of, args, on_meta))
+    meta = meta_result(operation, *map_arguments(Tensor, Layout.of, args, on_meta))
     if meta is None:
         raise Needed
     operands = map_arguments(Tensor, _as_operand, args, kwargs)
@@ -218,10 +217,6 @@ def _as_operand(tensor: Tensor) -> Operand | Tensor:
         return tensor
     assert tensor.memory.recipe
     return Operand(tensor.memory.recipe, tensor.meta)
-
-
-def _layout_of(tensor: Tensor) -> Layout:
-    return Layout.of(tensor.meta if isinstance(tensor, Lazy) else tensor)
 
 
 def _as_inferred_as(tensor: Tensor) -> AbstractContextManager[Any]:

@@ -64,7 +64,7 @@ def _mark_for_dynamo(model: nn.Module, container: type[dict[str, Any]]) -> None:
 
 def explain_deferred(model: object) -> str | None:
     """Returns None unless it is a model with a deferred head that has been called."""
-    steps = [each.log.rows for _, each in deferrals(model) if each.log.rows is not None]
+    steps = [deferral.log.rows for _, deferral in deferrals(model) if deferral.log.is_called]
     return table(sum(steps, Counter[Row]()), "Nothing has read the logits of the last step.") if steps else None
 
 

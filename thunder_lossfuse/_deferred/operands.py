@@ -14,20 +14,16 @@ from thunder_lossfuse._platform import torch_internals
 
 def owned_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Head:
     """`hidden` is the call's own copy already. The head multiplies in `dtype`."""
-    cast_weight, cast_bias = _as_eager_casts(weight, bias, dtype)
+    cast_weight = weight
+    if weight.dtype is not dtype or (bias is not None and bias.dtype is not dtype):
+        # Autocast keeps a parameter's cast until its block ends. A product of no rows shows which tensors it has.
+        no_rows = weight.new_empty(0, weight.shape[1], dtype=dtype)
+        with _LastProduct() as seen:
+            F.linear(no_rows, weight, bias)
+        cast_weight, bias = seen.weight, seen.bias
     return Head(
-        hidden.detach().to(dtype), snapshot(weight, cast_weight), None if bias is None else cast_bias.detach().clone()
+        hidden.detach().to(dtype), snapshot(weight, cast_weight), None if bias is None else bias.detach().clone()
     )
-
-
-def _as_eager_casts(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Any]:
-    """Autocast keeps a parameter's cast until its block ends. A product of no rows shows which tensors it has."""
-    if weight.dtype is dtype and (bias is None or bias.dtype is dtype):
-        return weight, bias
-    no_rows = weight.new_empty(0, weight.shape[1], dtype=dtype)
-    with _LastProduct() as seen:
-        F.linear(no_rows, weight, bias)
-    return seen.weight, seen.bias
 
 
 class _LastProduct(torch_internals.DispatchMode):

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from thunder_lossfuse._core.tasks import ClassOptions
 from thunder_lossfuse._core.tensors import row_shape
 from thunder_lossfuse._core.trees import leaves, map_arguments
 from thunder_lossfuse._deferred import lazy, ordinary
+from thunder_lossfuse._deferred.call import HeadCall
 from thunder_lossfuse._deferred.head import DeferredHead
 from thunder_lossfuse._deferred.layers import with_addends
 from thunder_lossfuse._deferred.lazy import Needed
@@ -19,13 +22,14 @@ from thunder_lossfuse._deferred.readers import ClassLoss, Reading, why_no_head
 from thunder_lossfuse._deferred.replay import Replay
 from thunder_lossfuse._deferred.tracked import Tracked
 from thunder_lossfuse._ops import arguments, eligibility
-from thunder_lossfuse._ops.factory import needs_torch
 from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._recognition.layers import why_no_class_loss
 from thunder_lossfuse._recognition.logits import read_by
 from thunder_lossfuse._recognition.records import Chosen, Kind, Known, Refusal
 from thunder_lossfuse._recognition.signatures import Function
 from thunder_lossfuse._recognition.table import recognize, stands_between
+
+_META, _REQUIRES_GRAD = attrgetter("meta"), attrgetter("requires_grad")
 
 
 class Operation:
@@ -43,10 +47,10 @@ class Operation:
     def by_name(self, name: str) -> Any:
         chosen = self._as_indices() if name == "__getitem__" else None
         results = lazy.recorded(self._function, self._args, self._kwargs)
-        if any(results is each for each in self._operands):
+        if id(results) in map(id, self._operands):
             return results
         parts = results if isinstance(results, (tuple, list)) else [results]
-        if not all(isinstance(each, Tracked) for each in parts):
+        if not all(map(isinstance, parts, repeat(Tracked))):
             raise Needed
         args, kwargs = ((self._known_of(self._args[0]), chosen), {}) if chosen else self._as_known()
         acted = [self._acted_on(name, each.described(), args, kwargs, each, place) for place, each in enumerate(parts)]
@@ -54,7 +58,7 @@ class Operation:
 
     def top_k(self) -> Any:
         """Its results are ordinary tensors, so only their shapes are worked out first."""
-        args, kwargs = map_arguments(Tracked, lambda each: each.meta, self._args, self._kwargs)
+        args, kwargs = map_arguments(Tracked, _META, self._args, self._kwargs)
         try:
             metas = self._function(*args, **kwargs)
         except (TypeError, RuntimeError, IndexError) as error:  # eager says it better
@@ -73,7 +77,7 @@ class Operation:
         if self._operands[0] is not target or (target.requires_grad and not torch.is_grad_enabled()):
             raise Needed
         tensors = leaves(Tensor, (*self._args, *self._kwargs.values()))
-        trains = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+        trains = torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, tensors))
         meta = torch.empty_like(target.meta, requires_grad=trains)
         found = recognize(name, meta, *self._as_known())
         if not isinstance(found, Known) or not found.before(Kind.SCALE, Kind.ROW_SCALE, Kind.TANH):
@@ -97,7 +101,7 @@ class Operation:
         return Chosen(indices)
 
     def as_loss(self, function: Function) -> Tensor:
-        on_meta = map_arguments(Tracked, lambda each: each.meta, self._args, self._kwargs)
+        on_meta = map_arguments(Tracked, _META, self._args, self._kwargs)
         try:
             call = function.parse(*on_meta)
         except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:  # eager says it better
@@ -173,7 +177,7 @@ class Operation:
         self, name: str, input: Tensor, target: Tensor, weight: Tensor | None, options: ClassOptions
     ) -> Tensor:
         operand = self._known_of(input)
-        logits = read_by(name, [operand], options)[0].unwound(lambda *_: True)
+        logits = read_by(name, [operand], options)[0].unwound()
         head = self._heads.get(logits.root)
         if head is None or logits.normalized:
             raise Needed(why_no_head(logits) if head is None else "nll_loss reads them without a log_softmax")
@@ -204,7 +208,7 @@ class Operation:
     def _differentiable(self, result: Tensor, share: Callable[[Tensor], None] | None = None) -> Tensor:
         """Adds the node that chooses between the fused gradient and eager's. `share` serves for a history."""
         # A view that is made under no_grad claims a gradient, and so does eager's result of it.
-        is_claimed = torch.is_grad_enabled() and any(each.requires_grad for each in self._operands)
+        is_claimed = torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, self._operands))
         if not result.is_floating_point() or not (share or result.requires_grad or is_claimed):
             return result
         calls, count = [head.call for head in self._heads.values()], len(self._operands)
@@ -213,12 +217,12 @@ class Operation:
         def differentiate(upstream: Tensor | None) -> list[Tensor | None]:
             if upstream is None:
                 return [None] * (1 + count)
-            if any(call.wants_dense_gradient() for call in calls) or needs_torch(upstream):
+            if any(map(HeadCall.wants_dense_gradient, calls)) or torch_internals.is_beyond_kernels(upstream):
                 return [None, *replay.gradients(upstream)]
             return [share(upstream) if share else upstream, *[None] * count]
 
         for call in calls:
-            call.add_backward(differentiate)
+            call.backward_passes.add(differentiate)
         # The caller may change the result, which its history may have saved.
         return Deferred.apply(result.detach if share else result.clone, differentiate, result, *self._operands)
 

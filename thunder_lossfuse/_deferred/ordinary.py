@@ -35,10 +35,10 @@ class Logsumexp:
 def constant(tensor: Tensor, heads: Iterable[DeferredHead]) -> Known:
     """Holds a copy, as it is read later."""
     calls, step = [head.call for head in heads], None
-    if total := next((each for call in calls for each in call.logsumexps if each.is_unsqueezed_in(tensor)), None):
-        step = Step(Kind.UNSQUEEZE, total.known)
-        for call, each in product(calls, (tensor, torch_internals.viewed(tensor))):
-            call.watchers.add_tensor(each)
+    if totals := [total for call in calls for total in call.logsumexps if total.is_unsqueezed_in(tensor)]:
+        step = Step(Kind.UNSQUEEZE, totals[0].known)
+        for call, watched in product(calls, (tensor, torch_internals.viewed(tensor))):
+            call.watchers.add_tensor(watched)
     return Known(_copied(tensor), not (tensor.requires_grad and torch.is_grad_enabled()), step=step)
 
 

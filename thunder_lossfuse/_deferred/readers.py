@@ -19,7 +19,7 @@ from thunder_lossfuse._recognition.logits import Logits, names_of
 from thunder_lossfuse._recognition.readers import BOTH_TRAINED, OTHER_ROWS, TRAINED_CLASS_WEIGHTS, TRAINED_MIXTURE
 from thunder_lossfuse._recognition.records import Known, Reader, RowValue
 from thunder_lossfuse._recognition.requests import Requester, with_tangents
-from thunder_lossfuse._recognition.rows import RowSet
+from thunder_lossfuse._recognition.rows import RowSet, backwards
 
 Heads = Mapping[Known, DeferredHead]  # by what is known of each one's result
 
@@ -36,10 +36,10 @@ def _head_of(logits: Logits, heads: Heads) -> DeferredHead:
 
 
 def _note(loss: str, operands: Sequence[Logits], heads: Heads) -> None:
-    roots = dict.fromkeys(each.root for each in operands if each.root in heads)
-    layers = layer_names(*(root.linear for root in roots))
-    steps = dict.fromkeys([*layers, *(name for each in operands for name in names_of(each.skipped))])
-    for call in dict.fromkeys(heads[root].call for root in roots):
+    calls = {logits.root: heads[logits.root].call for logits in operands if logits.root in heads}
+    skipped = [name for logits in operands for name in names_of(logits.skipped)]
+    steps = dict.fromkeys(layer_names(*[root.linear for root in calls]) + skipped)
+    for call in dict.fromkeys(calls.values()):
         call.log.note_fused(loss, steps, call.device)
 
 
@@ -161,7 +161,7 @@ class ClassLoss:
         self, logits: Logits, head: DeferredHead, labels: Tensor, weight: Tensor | None, loss: LabelLoss
     ) -> None:
         self._logits, self._head, self._is_first, self._loss = logits, head, not head.readers, loss
-        self._labels, self._weight = logits.to_root_rows(labels, loss.ignore_index), weight
+        self._labels, self._weight = backwards(logits.row_maps, labels, loss.ignore_index), weight
 
     def result(self, name: str, trains: bool) -> Tensor:
         logits, head = self._logits, self._head
@@ -190,5 +190,5 @@ class ClassLoss:
         self._head.add(Share(weighted, partial(self._grads, grad_output), is_first_class_loss))
 
     def _grads(self, grad_output: Tensor) -> Head:
-        grad_output = grad_output if self._readout.query.is_summed else self._logits.to_root_rows(grad_output)
+        grad_output = grad_output if self._readout.query.is_summed else backwards(self._logits.row_maps, grad_output)
         return passes.backward(self._readout, grad_output, self._saved, self._prepared)

@@ -1,6 +1,7 @@
 """The tensor that a deferred head returns."""
 
 from collections.abc import Sequence
+from functools import partial
 from types import BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 
@@ -13,7 +14,7 @@ from thunder_lossfuse._deferred.lazy import Needed
 from thunder_lossfuse._deferred.operations import Operation
 from thunder_lossfuse._deferred.tracked import Tracked
 from thunder_lossfuse._platform import torch_internals
-from thunder_lossfuse._recognition.signatures import FUNCTIONS, Function
+from thunder_lossfuse._recognition.signatures import FUNCTIONS
 from thunder_lossfuse._recognition.table import RULES
 
 _BUILT_IN = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
@@ -31,7 +32,7 @@ class DeferredLogits(Tracked):
     @torch.compiler.disable
     def __torch_function__(cls, function: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
-        if len(types) > 1 and not all(issubclass(cls, each) for each in types):
+        if len(types) > 1 and not all(map(partial(issubclass, cls), types)):
             args, kwargs = map_arguments(
                 cls, lambda each: each.as_ordinary("another subclass reads them"), args, kwargs
             )
@@ -51,19 +52,20 @@ class DeferredLogits(Tracked):
             ):
                 return _with_watchers(function, name, args, kwargs)
             try:
-                return _fused(Operation(function, args, kwargs), name, loss)
+                operation = Operation(function, args, kwargs)
+                if name in _IN_PLACE:
+                    return operation.in_place(_IN_PLACE[name])
+                return (
+                    operation.as_loss(loss)
+                    if loss
+                    else operation.top_k()
+                    if name == "topk"
+                    else operation.by_name(name)
+                )
             except Needed as needed:
                 reason = needed.args[0] if needed.args else f"{name.strip('_')} reads them"
             with lazy.computing(reason):
                 return function(*args, **kwargs)
-
-
-def _fused(operation: Operation, name: str, loss: Function | None) -> Any:
-    if name == "topk":
-        return operation.top_k()
-    if name in _IN_PLACE:
-        return operation.in_place(_IN_PLACE[name])
-    return operation.as_loss(loss) if loss else operation.by_name(name)
 
 
 def is_torchs(function: Any, name: str) -> bool:

@@ -31,7 +31,7 @@ class _History(threading.local):
 
 class StepLog:
     def __init__(self) -> None:
-        self.rows: Counter[Row] | None = None  # None until the head is called
+        self.rows, self.is_called = Counter[Row](), False
         self.steps = 0  # that have ended in a backward pass
         self.predictor = Predictor()
         self._awaits_backward = False
@@ -41,14 +41,15 @@ class StepLog:
     def begin_call(self) -> None:
         """A step lasts until a backward pass, or for one call that needs none."""
         is_recomputed = torch_internals.backward_pass() >= 0
-        if self.rows is None or not (self._awaits_backward or is_recomputed):
-            self.rows = Counter()
-        if not is_recomputed:
+        self.is_called = True
+        if not (self._awaits_backward or is_recomputed):
+            self.rows.clear()
+        if not is_recomputed and self._history.earlier_calls:
             self._release_earlier_calls()
 
     def add_call(self, call: Any, weight: Tensor, trains: bool) -> None:
         history = self._history
-        if history.latest_call:
+        if history.latest_call and history.latest_call() is not None:
             history.earlier_calls.append(history.latest_call)
         history.latest_call, history.latest_weight = weakref.ref(call), weakref.ref(weight)
         self._awaits_backward |= trains
@@ -71,20 +72,15 @@ class StepLog:
         calls.extend(alive)
 
     def note_fused(self, loss: str, steps: Iterable[str], device: torch.device) -> None:
-        self._note(
-            Row(loss, os.path.basename(_users_line()), ", ".join(steps), "torch" if device.type == "cpu" else "Triton")
-        )
+        backend = "torch" if device.type == "cpu" else "Triton"
+        self.rows[Row(loss, os.path.basename(_users_line()), ", ".join(steps), backend)] += 1
 
     def note_whole(self, reason: str, warns: bool) -> None:
         line = _users_line()
-        self._note(Row("logits", os.path.basename(line), "-", "torch", f"made whole: {reason}"))
+        self.rows[Row("logits", os.path.basename(line), "-", "torch", f"made whole: {reason}")] += 1
         if warns and line not in self._warned:
             self._warned.add(line)
             warnings.warn(f"thunder_lossfuse: the logits were made whole at {line}: {reason}", stacklevel=1)
-
-    def _note(self, row: Row) -> None:
-        assert self.rows is not None
-        self.rows[row] += 1
 
 
 def _users_line() -> str:

@@ -37,7 +37,8 @@ class Tracked(Lazy):
         self.known, self.heads, self.node, self.recipe = known, heads, self.grad_fn, self.memory.recipe
         self.calls = [weakref.ref(head.call) for head in heads.values()]
         for head in heads.values():
-            head.call.add_stand_in(self)
+            head.call.stand_ins.append(weakref.ref(self))
+            head.call.memories.add(self.memory)
         return self
 
     def facts(self) -> Known:

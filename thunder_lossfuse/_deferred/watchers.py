@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -10,19 +11,19 @@ from torch.utils.hooks import RemovableHandle
 from thunder_lossfuse._platform import torch_internals
 
 
+@dataclass(eq=False)
 class Watchers:
     """It is true if the running backward pass has one. It holds no node, as the nodes hold the call."""
 
-    def __init__(self) -> None:
-        self.is_certain = False  # the program has asked a stand-in for its gradient
-        self._hooks: dict[int, Mapping[int, Any]] = {}
-        self._tensors: list[weakref.ref[Tensor]] = []
+    is_certain: bool = False  # the program has asked a stand-in for its gradient
+    _hooks: dict[int, Mapping[int, object]] = field(default_factory=dict)
+    _tensors: list[weakref.ref[Tensor]] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         held = [each for ref in self._tensors if (each := ref()) is not None]
         # Nothing says which tensors `autograd.grad` was given, but the program must hold them.
         may_be_asked_for = bool(held) and torch_internals.backward_pass_has_inputs()
-        return self.is_certain or may_be_asked_for or any(self._hooks.values()) or any(t.retains_grad for t in held)
+        return self.is_certain or may_be_asked_for or any([*self._hooks.values(), *[own.retains_grad for own in held]])
 
     def add_node(self, node: Any) -> None:
         """Takes a `grad_fn` that the program has seen, and so may hook."""

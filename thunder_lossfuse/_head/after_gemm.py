@@ -39,7 +39,7 @@ class AfterGemm(Backend):
     def backward_tile(self, tile: Readout, row_stats: Tensor, grad_output: Tensor, out: Tensor) -> None:
         """Writes the gradient of some classes' logits, perhaps in place, given the whole rows' statistics."""
 
-    def begin(self) -> None:
+    def __post_init__(self) -> None:
         walk, head, query = self.walk, self.head, self.readout.query
         self._vocab_size, self._padded, self._found = head.weight.shape[0], head, list[tuple[Tensor, ...]]()
         if walk.copies_weight:
@@ -67,7 +67,7 @@ class AfterGemm(Backend):
         count, width = operands.hidden.shape[0], (classes.stop or self._vocab_size) - (classes.start or 0)
         tile = gemms.as_tile(self._buffer, count, operands.weight.shape[0])
         if "logits" not in self._inner_buffers:
-            self._logits(self._padded, operands, tile)
+            gemms.logits(operands, tile, self.readout.query, len(self._padded.weight))
         tile = tile if tile.shape[1] == width else tile[:, :width]
         if walk.inner_rows >= count:
             self._pass(tile, part, classes)
@@ -91,21 +91,16 @@ class AfterGemm(Backend):
         head = Head(hidden, head.weight, head.bias, adapter_hidden, head.adapter_weight)
         return head if classes is ALL else head.map_classes(lambda rows: rows[classes.start : round_up(classes.stop)])
 
-    def _logits(self, head: Head, operands: Head, out: Tensor) -> Tensor:
-        query = self.readout.query
-        # cuBLAS may round before it adds a bias to a strided result. Chunks and blocks must then both do so.
-        bias_apart = out.is_cuda and query.memory_budget is not None and head.weight.shape[0] % TILE_CLASSES != 0
-        return gemms.logits(operands, out, query.rounding, bias_apart)
-
     def _pass(self, out: Tensor, part: slice, classes: slice) -> None:
         readout, given = self.readout, dict[str, Any](logits=out)
         for name, buffer in self._inner_buffers.items():
             head = self.head if name == "logits" else readout.teacher
-            given[name] = self._logits(head, self._operands(head, part, classes), gemms.as_tile(buffer, *out.shape))
+            operands, inner = self._operands(head, part, classes), gemms.as_tile(buffer, *out.shape)
+            given[name] = gemms.logits(operands, inner, readout.query, len(head.weight))
         if isinstance(readout.teacher, Tensor):
             given["teacher"] = self.rows.matrix(part, readout.teacher[..., classes])
         tile = readout._replace(**given) if part is ALL else readout.map_vectors(itemgetter(part), **given)
-        grad_output = cut(self.grad_output, part)
+        grad_output = self.grad_output if part is ALL else cut(self.grad_output, part)
         if self.walk.from_row_stats:
             labels = tuple(labels - classes.start for labels in tile.labels) if classes.start else tile.labels
             tile = tile._replace(labels=labels, class_weights=cut(tile.class_weights, classes))

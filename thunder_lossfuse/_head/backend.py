@@ -1,6 +1,7 @@
 """What the driver asks of a back end."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -25,20 +26,19 @@ class RowResults(NamedTuple):
     row_stats: Any = None  # what spares a later walk of the same back end some work
 
 
+@dataclass
 class Backend(ABC):
     """Makes the tiles of one walk, and holds its buffers. The readout's vectors have only the rows that take part."""
 
-    def __init__(
-        self, walk: Walk, readout: Readout, rows: ActiveRows, grad_output: Tensor | float | None, row_stats: Any
-    ) -> None:
-        """`grad_output` multiplies the readout's weights. The `row_stats` are for a walk `from_row_stats`."""
-        self.walk, self.readout, self.rows = walk, readout, rows
-        self.grad_output, self.row_stats = grad_output, row_stats
-        self.head: Head = readout.logits  # whose weights the GEMMs read
-        self.begin()
+    walk: Walk
+    readout: Readout
+    head: Head  # whose weights the GEMMs read
+    rows: ActiveRows
+    grad_output: Any  # multiplies the readout's weights: None, a float or a tensor
+    row_stats: Any  # for a walk `from_row_stats`
 
     @abstractmethod
-    def begin(self) -> None: ...
+    def __post_init__(self) -> None: ...
 
     @abstractmethod
     def tile(self, part: slice, classes: slice) -> Tile | None:

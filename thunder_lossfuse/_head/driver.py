@@ -79,9 +79,9 @@ def run(
     readout, results = rows.compact(readout), None
     sums: dict[str, Tensor] = {}  # by the operands' names
     try:
-        for walk in schedule(plan, bucket(rows.count), *flags):
+        for walk in schedule(plan, rows.count if rows.index is None else bucket(rows.count), *flags):
             given = None if walk.grad_dtypes is NO_GRADS else grad_output
-            backend = _backend(walk.backend)(walk, readout, rows, given, row_stats)
+            backend = _backend(walk.backend)(walk, readout, head, rows, given, row_stats)
             _walk(backend, sums)
             results = results or backend.results()
             row_stats = results.row_stats

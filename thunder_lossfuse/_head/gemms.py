@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thunder_lossfuse._core.query import Head
+from thunder_lossfuse._core.query import Head, Query
 from thunder_lossfuse._planner.hardware import TILE_CLASSES
 
 _PIECES = 16
@@ -15,9 +15,11 @@ ALIGNMENT = 8
 _FEWEST_TO_SPLIT = 32  # classes; of fewer, the odd ones are so large a part of a sum that rounding it apart shows
 
 
-def logits(head: Head, out: Tensor, rounding: torch.dtype | None, bias_apart: bool) -> Tensor:
+def logits(head: Head, out: Tensor, query: Query, vocab_size: int) -> Tensor:
     """An adapter's weight lacks any padding that the other has. `out` may be wider than the factors."""
     hidden, is_wide = head.hidden, out.dtype is not head.hidden.dtype
+    # cuBLAS may round before it adds a bias to a strided result. Chunks and blocks must then both do so.
+    bias_apart = out.is_cuda and query.memory_budget is not None and vocab_size % TILE_CLASSES != 0
     for columns, weight, bias in _by_classes(out, head.weight, head.bias):
         if is_wide:
             _multiply(hidden, weight.T, columns, accumulate=False)
@@ -30,7 +32,7 @@ def logits(head: Head, out: Tensor, rounding: torch.dtype | None, bias_apart: bo
     if head.adapter_weight is not None:
         for columns, weight in _by_classes(out[:, : len(head.adapter_weight)], head.adapter_weight):
             _multiply(head.adapter_hidden, weight.T, columns, accumulate=True)
-    return out if rounding is None else out.copy_(out.to(rounding))
+    return out if query.rounding is None else out.copy_(out.to(query.rounding))
 
 
 def logits_at(head: Head, labels: Tensor, budget: int | None) -> Tensor:

@@ -28,7 +28,7 @@ _COLUMN_BITS = 16  # the low ones of an argmax's key
 class InGemm(Backend):
     """The kernels take their arguments by name, from `_shared` for the walk and from `_named` for the current rows."""
 
-    def begin(self) -> None:
+    def __post_init__(self) -> None:
         walk, head, readout, count = self.walk, self.head, self.readout, self.rows.count
         query, grad_output, active = readout.query, self.grad_output, readout.valid
         if grad_output is not None and not query.loss:  # a log-probability is a negative cross-entropy

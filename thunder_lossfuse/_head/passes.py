@@ -71,7 +71,8 @@ def forward(readout: Readout, keeps_grads: bool = True) -> Forward:
         if results.row_stats is not None and trains_weight and not query.is_summed:
             saved, receipt.has_row_stats = rows.scatter(results.row_stats, shape), True
     values = results.values
-    saved = values.new_ones(saved_shape(query, shape)) if saved is None else saved
+    if saved is None:  # only a caller that multiplies the gradients itself reads it
+        saved = (values.new_empty if keeps_grads else values.new_ones)(saved_shape(query, shape))
     ownership.attach(receipt, saved)
     if query.loss and query.is_summed:
         result = values.mean() if type(divisor) is int else values.sum() if divisor is None else values.sum() / divisor

@@ -46,6 +46,8 @@ class ActiveRows:
         row_dims = readout.logits.hidden.ndim - 1
         if self.labels is not None and not readout.weights:
             return readout._replace(labels=(self.labels[: self.count],))
+        if self.index is None and row_dims == 1 and readout.query.loss:
+            return readout
         readout = readout if self.has_ignored else readout._replace(valid=None)
         return readout.map_vectors(partial(self.gather, row_dims))
 

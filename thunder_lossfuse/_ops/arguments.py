@@ -11,7 +11,7 @@ from thunder_lossfuse._core.query import Head
 from thunder_lossfuse._core.tensors import Tensor, cast, same_sizes, torch_dtype
 from thunder_lossfuse._ops.definitions import functions
 
-_PLAIN = (bool, int, float, type(None))
+_PLAIN = (bool, int, float, str, type(None))
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -121,7 +121,8 @@ def check_head(name: str, head: Head, student: Head) -> None:
 
 def operand_dtype(operands: list[Tensor]) -> torch.dtype:
     """Returns the dtype in which `F.linear` would multiply the operands."""
-    given, autocast = [torch_dtype(each) for each in operands], functions().autocast_dtype(operands[0].device.type)
+    given = [*map(torch_dtype, {operand.dtype: operand for operand in operands}.values())]
+    autocast = functions().autocast_dtype(operands[0].device.type)
     used = {autocast if autocast and each.is_floating_point and each is not torch.float64 else each for each in given}
     if len(used) > 1 or not given[0].is_floating_point:
         raise RuntimeError(f"input, linear_weight and linear_bias must have one floating-point dtype, not {given}")

@@ -7,19 +7,17 @@ import torch
 from torch import Tensor
 
 from thunder_lossfuse import _kernels
-from thunder_lossfuse._core.tensors import row_shape
+from thunder_lossfuse._core.tensors import FLOATS, row_shape
 from thunder_lossfuse._platform import torch_internals
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 REDUCTIONS = ("none", "sum", "mean")
 
 
 def are_plain(input: Any, *others: Any) -> bool:
-    tensors = input, *others
-    if not all(map(torch_internals.is_plain_or_traced, tensors)):
-        return False
-    alike = all(each.device == input.device and each.numel() > 0 for each in tensors)
-    return alike and input.ndim > 0 and input.dtype in FLOATS
+    for tensor in (input, *others):
+        if not torch_internals.is_plain_or_traced(tensor) or tensor.device != input.device or not tensor.numel() > 0:
+            return False
+    return input.ndim > 0 and input.dtype in FLOATS
 
 
 def have_kernels(device: torch.device) -> bool:
@@ -46,11 +44,6 @@ def cast_dtype(tensor: Tensor) -> torch.dtype:
     return torch.float32 if is_half and torch.is_autocast_enabled(tensor.device.type) else tensor.dtype
 
 
-def is_one_row_on_a_gpu(input: Tensor) -> bool:
-    """There eager's mean of an ignored label is 0, not NaN, and the kernels have nothing to gain."""
-    return input.ndim == 1 and input.is_cuda
-
-
 def cross_entropy_dtype(input: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> torch.dtype | None:
     """Returns the result's dtype, or None if the call is left to torch."""
     suits = suit_kernels(input, target, *(() if weight is None else (weight,)))
@@ -65,17 +58,16 @@ def dtype_if_valid(input: Tensor, target: Tensor, weight: Tensor | None, ignore_
     ):
         return None
     if target.dtype is torch.int64 and target.shape == row_shape(input.shape, (dim,)):
-        return None if is_one_row_on_a_gpu(input) else dtype
+        return None if input.ndim == 1 and input.is_cuda else dtype  # there eager's mean of an ignored label is 0
     if target.dtype in FLOATS and target.shape == input.shape and ignore_index < 0 and not target.requires_grad:
         return torch.promote_types(dtype, cast_dtype(target))
     return None
 
 
 def has_head_backend(device: torch.device) -> bool:
-    return (
-        device.type == "cpu" or (device.type == "cuda" and have_kernels(device))
-    ) and not torch_internals.derivatives_are_transformed()
+    return device.type == "cpu" or (device.type == "cuda" and have_kernels(device))
 
 
-def runs_in_chunks(*tensors: Tensor | None) -> bool:
-    return are_plain(*[tensor for tensor in tensors if tensor is not None]) and has_head_backend(tensors[0].device)  # type: ignore[union-attr]
+def runs_in_chunks(hidden: Tensor, *others: Tensor | None) -> bool:
+    is_plain = are_plain(hidden, *[tensor for tensor in others if tensor is not None])
+    return is_plain and has_head_backend(hidden.device) and not torch_internals.derivatives_are_transformed()

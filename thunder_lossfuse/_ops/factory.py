@@ -26,6 +26,9 @@ class Loss(ABC):
     `wanted` says which of the tensors among the `parameters` need a gradient.
     """
 
+    # From a task and its `saved` tensor, makes a task that later writes to the arguments do not reach.
+    shielded: Callable[[Any, Tensor], Any] | None = None
+
     def __init__(self, name: str, parameters: str) -> None:
         self._tensor_count, schema = parameters.count("Tensor"), f"bool[] wanted, {parameters}) -> Tensor[]"
         self._operator = self._define(name, f"({schema}", self.forward, self.empty_outputs, 0)
@@ -69,10 +72,6 @@ class Loss(ABC):
         """Completes an operator's prepared gradient in torch's operations, which Inductor fuses and may do in place."""
         raise NotImplementedError
 
-    def shielded(self, task: Any, saved: Tensor) -> Any:
-        """Returns a task that later writes to the arguments do not reach, or None if autograd must forbid those."""
-        return None
-
     def grads_in_torch(self, args: Arguments, wanted: Sequence[bool], grad_output: Tensor) -> Tensors:
         again, places = torch.is_grad_enabled(), [place for place, is_wanted in enumerate(wanted) if is_wanted]
         with torch.enable_grad(), torch.autocast(grad_output.device.type, enabled=False):
@@ -103,7 +102,7 @@ class Loss(ABC):
     def _differentiate(self, ctx: Any, grad_outputs: list[Tensor]) -> tuple[Tensor | None, ...]:
         (args, result, saved, *prepared), grad_output = restore(ctx), grad_outputs[0]
         wanted = list(ctx.needs_input_grad[1 : 1 + self._tensor_count])
-        if needs_torch(grad_output):
+        if torch_internals.is_beyond_kernels(grad_output):
             grads = self.grads_in_torch(args, wanted, grad_output)
         elif prepared and wanted == ctx.prepared_for:
             grads = _spread([self.finish(grad, grad_output, saved) for grad in prepared], wanted)
@@ -123,7 +122,7 @@ class _Eager(torch.autograd.Function):
         saved_args, saved_result = loss.to_save(args, result)
         # The task has the operands as autocast has made them, so the backward pass casts and counts nothing again.
         task = task if saved_args is args else loss.task(saved_args, wanted)
-        shielded, ctx.unchecked = loss.shielded(task, saved), None
+        shielded, ctx.unchecked = loss.shielded and loss.shielded(task, saved), None
         # Only a second derivative reads the arguments themselves. Under saved-tensor hooks autograd checks nothing.
         if shielded is not None and torch_internals.saved_tensor_hooks() is None:
             ctx.unchecked, saved_args = (args, torch_internals.versions(tensors)), ()
@@ -133,7 +132,7 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         args, task, *from_forward = restore(ctx)
-        if needs_torch(grad_outputs[0]):
+        if torch_internals.is_beyond_kernels(grad_outputs[0]):
             grads = ctx.loss.grads_in_torch(args or _unchanged(*ctx.unchecked), ctx.wanted, grad_outputs[0])
         else:
             grads = ctx.loss.backward(task, ctx.wanted, grad_outputs[0], *from_forward)
@@ -148,11 +147,6 @@ def _unchanged(args: Arguments, versions: list[int]) -> Arguments:
             "An argument of the loss has been modified by an inplace operation, and a second derivative needs it"
         )
     return args
-
-
-def needs_torch(grad_output: Tensor) -> bool:
-    """The kernels cannot serve `create_graph=True`, nor a batch of grad_outputs."""
-    return torch.is_grad_enabled() or torch_internals.is_batched(grad_output)
 
 
 def _spread(grads: Sequence[Tensor], wanted: Sequence[bool]) -> Tensors:

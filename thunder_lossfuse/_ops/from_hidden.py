@@ -103,15 +103,13 @@ def _query_of(inputs: Inputs, settings: Settings, grad_dtypes: Head | None = Non
     return query_for(settings, grad_dtypes, label_count, inputs.row_scale is not None)
 
 
-def _split(args: Arguments) -> tuple[Inputs, Settings]:
-    return Inputs(*args[:_TENSOR_COUNT]), Settings(*args[_TENSOR_COUNT:])
-
-
 class _FromHidden(Loss):
     """Its result is a loss or a sum, or else the row statistics, from which the query takes its values."""
 
+    shielded = staticmethod(shielded)
+
     def task(self, args: Arguments, wanted: Sequence[bool]) -> Readout:
-        inputs, settings = _split(args)
+        inputs, settings = Inputs(*args[:_TENSOR_COUNT]), Settings(*args[_TENSOR_COUNT:])
         head, rows = inputs.student, inputs.hidden.shape[:-1]
         query = _query_of(inputs, settings, head.grad_dtypes(settings.operand_dtype, wanted))
         labels, mask = () if inputs.labels is None else (inputs.labels,), inputs.mask
@@ -129,7 +127,7 @@ class _FromHidden(Loss):
         return Readout(query, head, teacher, labels, weights, tuple(constants), valid).with_heads_cast()
 
     def in_torch(self, args: Arguments) -> Tensor:
-        inputs, settings = _split(args)
+        inputs, settings = Inputs(*args[:_TENSOR_COUNT]), Settings(*args[_TENSOR_COUNT:])
         if settings.outputs == "loss":
             return definitions.cross_entropy(inputs, settings)
         found, query = values(inputs, settings, is_fused=False), _query_of(inputs, settings)
@@ -152,9 +150,6 @@ class _FromHidden(Loss):
 
     def to_save(self, args: Arguments, result: Tensor) -> tuple[Arguments, Tensor | None]:
         return args, None if not result.ndim or Settings(*args[_TENSOR_COUNT:]).outputs == "loss" else result
-
-    def shielded(self, task: Readout, saved: Tensor) -> Readout:
-        return shielded(task, saved)
 
     def backward(self, task: Readout, wanted: Sequence[bool], grad_output: Tensor, *from_forward: Any) -> Tensors:
         (result, saved, *prepared), query = from_forward, task.query

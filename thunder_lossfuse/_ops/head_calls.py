@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from thunder_lossfuse._core.query import MOST_CLASSES_FOR_ARGMAX, is_moderate
-from thunder_lossfuse._core.tensors import compute_dtype
+from thunder_lossfuse._core.tensors import FLOATS, compute_dtype
 from thunder_lossfuse._ops import arguments, definitions, eligibility, from_hidden
 from thunder_lossfuse._ops.definitions import Inputs, Settings, functions
-from thunder_lossfuse._ops.eligibility import FLOATS, REDUCTIONS
+from thunder_lossfuse._ops.eligibility import REDUCTIONS
 
 _RESULTS = ("log_probs", "entropy", "logsumexp", "mean_logit", "top_log_probs", "top_classes")
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
@@ -50,7 +50,7 @@ def _checked_cross_entropy(
         "loss", arguments.operand_dtype(layer), budget, scale, softcap, reduction, ignore_index, smoothing
     )
     arguments.check_adapter(inputs.student)
-    if not eligibility.are_plain(*arguments.given(*inputs)) or eligibility.is_one_row_on_a_gpu(inputs.hidden):
+    if not eligibility.are_plain(*arguments.given(*inputs)) or (inputs.hidden.ndim == 1 and inputs.hidden.is_cuda):
         return settings, False
     classes, (*rows, width) = inputs.weight.shape[:1], inputs.hidden.shape
     conditions = (
@@ -59,7 +59,9 @@ def _checked_cross_entropy(
         all(weights.dtype in FLOATS and not weights.requires_grad for weights in class_weights),
         eligibility.are_ordinary(ignore_index, reduction, smoothing) and inputs.labels.dtype is torch.int64,
     )
-    return settings, all(conditions) and is_moderate(scale) and is_moderate(softcap or 1)
+    return settings, all(conditions) and eligibility.has_head_backend(inputs.hidden.device) and is_moderate(
+        scale
+    ) and is_moderate(softcap or 1)
 
 
 def _is_learned(row_scale: Tensor | None) -> bool:

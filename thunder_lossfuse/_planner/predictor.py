@@ -18,16 +18,11 @@ class Predictor:
         # What readers requested after a call's first reader had swept the logits, by whether the call trains.
         self.later_requests: dict[bool, dict[Request, None]] = {False: {}, True: {}}
         self.shares_backward = False  # the gradient was not a cross-entropy's alone, so that should not prepare it
+        # Empty unless the last losses were plain sums of their statistics, so that a gradient can be prepared.
+        self.expected_shares: Shares = {}
         self._shares: Shares = {}
         self._repeats = self._misses = 0
         self._on_device: Tensor | None = None
-
-    def expected_shares(self) -> Shares:
-        """Empty unless the last losses were plain sums of their statistics, so that a gradient can be prepared.
-
-        A wrong guess costs two GEMMs and a right one saves one, so it backs off exponentially after a wrong guess.
-        """
-        return self._shares if self._repeats >= 2**self._misses else {}
 
     def observe(self, grad_outputs: Mapping[Any, Tensor], expected: Shares) -> float | None:
         """Returns the factor that turns the `expected` shares into these grad_outputs, if there is one.
@@ -46,6 +41,8 @@ class Predictor:
         self._repeats += is_even
         factor = _factor(found, expected, tolerance)
         self._misses += bool(expected) and factor is None
+        # A wrong guess costs two GEMMs and a right one saves one, so back off exponentially after a wrong guess.
+        self.expected_shares = self._shares if self._repeats >= 2**self._misses else {}
         return factor
 
     def expected_on_device(self, like: Tensor) -> Tensor:
@@ -109,7 +106,7 @@ class Forecast:
         self.predictor, self._expected = predictor, predictor.later_requests[trains]
         self._later = predictor.later_requests[trains] = {}
         self.shares_backward = may_prepare and predictor.shares_backward
-        self.shares = predictor.expected_shares() if may_prepare else {}
+        self.shares = predictor.expected_shares if may_prepare else {}
 
     def note_later(self, asked: Sequence[Request]) -> None:
         """Has the next call compute these in its first sweep."""

@@ -57,9 +57,10 @@ def is_plain_or_traced(tensor: Any) -> bool:
     return is_plain and tensor.layout is torch.strided and not tensor.is_nested
 
 
-def is_batched(tensor: torch.Tensor) -> bool:
-    """Whether it is a batch of upstream gradients, as from `is_grads_batched` or `vmap`."""
-    return torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._C._functorch.is_batchedtensor(tensor)
+def is_beyond_kernels(grad_output: torch.Tensor) -> bool:
+    """Whether its backward pass has `create_graph=True`, or it is a batch, as from `is_grads_batched` or `vmap`."""
+    functorch, has_graph = torch._C._functorch, torch.is_grad_enabled()
+    return has_graph or functorch.is_legacy_batchedtensor(grad_output) or functorch.is_batchedtensor(grad_output)
 
 
 def derivatives_are_transformed() -> bool:
@@ -73,10 +74,12 @@ def operations_are_observed(tensors: Iterable[object]) -> bool:
     return has_mode or not _TRACED.isdisjoint(map(type, tensors))
 
 
-def is_tracing() -> bool:
-    """Whether `torch.jit.trace` or `make_fx` records the operations on real tensors."""
+def is_real(value: object) -> bool:
+    """Whether it is a tensor that no tracer records. Thunder's proxies would pass `isinstance`."""
+    if not issubclass(type(value), torch.Tensor) or type(value) in _TRACED:
+        return False
     has_proxy_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-    return has_proxy_mode or torch._C._get_tracing_state() is not None
+    return not has_proxy_mode and torch._C._get_tracing_state() is None
 
 
 def stands_for_plain_tensor(example_value: Any) -> bool:
@@ -143,7 +146,7 @@ def unseen_by_checkpoints() -> AbstractContextManager[Any]:
     So it must see none that depends on a guess, or that computes logits on the side.
     """
     modes = _python_dispatch._get_current_dispatch_mode_stack()
-    is_selective = any(type(each).__module__ == "torch.utils.checkpoint" for each in modes)
+    is_selective = "torch.utils.checkpoint" in [type(mode).__module__ for mode in modes]
     return _python_dispatch._disable_current_modes() if is_selective else nullcontext()
 
 

@@ -29,7 +29,6 @@ from thunder_lossfuse._recognition.rows import (
     RowSet,
     Selecting,
     Slicing,
-    backwards,
     forwards,
 )
 from thunder_lossfuse._recognition.table import stands_between
@@ -82,28 +81,25 @@ class Logits:
 
     @property
     def is_detached(self) -> bool:
-        return any(each.is_detached for each in self.skipped)
+        return True in [known.is_detached for known in self.skipped]
 
     @property
     def obstacle(self) -> str:
         """Why the root is no linear layer's result, and cannot be looked behind."""
         return _OBSTACLES.get(self.root.step.kind, self.root.obstacle) if self.root.step else self.root.obstacle
 
-    def unwound(self, allows: Callable[[Step, "Logits"], bool]) -> "Logits":
+    def unwound(self, allows: Callable[[Step, "Logits"], bool] | None = None) -> "Logits":
         """Restates them on the earliest tensor that gives the same values. `allows(step, restated)` may stop sooner."""
         logits = self
         while (step := logits.root.step) and not logits.root.linear and (earlier := logits.before(step)):
             earlier = replace(earlier, root=step.source, skipped=(logits.root, *logits.skipped))
-            if not allows(step, earlier):
+            if allows and not allows(step, earlier):
                 break
             logits = earlier
         return logits
 
     def to_operand_rows(self, values: Tensor) -> Tensor:
         return forwards(self.row_maps, values)
-
-    def to_root_rows(self, values: Tensor, filler: int = 0) -> Tensor:
-        return backwards(self.row_maps, values, filler)
 
     @property
     def operand(self) -> Known:
@@ -138,7 +134,7 @@ class Logits:
             return False
         return not any(each.is_detached for each in self.skipped[self.skipped.index(self.row_scale.result) :])
 
-    @property
+    @cached_property
     def roundings(self) -> list[torch.dtype | None]:
         """The dtype of each cast that loses bits of the root, with None for a scale before one."""
         found: list[torch.dtype | None] = []

@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -45,7 +46,7 @@ class Known:
     def ndim(self) -> int:
         return self.tensor.ndim
 
-    @property
+    @cached_property
     def dtype(self) -> torch.dtype:
         return torch_dtype(self.tensor)
 

@@ -7,7 +7,7 @@ import torch
 
 from thunder_lossfuse._core.query import Scaling, is_moderate
 from thunder_lossfuse._core.tasks import SoftmaxOptions
-from thunder_lossfuse._core.tensors import are_static, same_sizes
+from thunder_lossfuse._core.tensors import FLOATS, are_static, same_sizes
 from thunder_lossfuse._recognition.logits import is_matrix, is_one_a_row, logits_of
 from thunder_lossfuse._recognition.mixtures import mixture_of
 from thunder_lossfuse._recognition.records import SOFTMAXES, Chosen, Kind, Known, Refusal, Step
@@ -25,7 +25,7 @@ def _cast(result: Known, source: Known, *_: Any, **__: Any) -> Step | None:
         return None
     if result.dtype is source.dtype:
         return Step(Kind.SAME, source)
-    if not all(each.dtype.is_floating_point and each.dtype.itemsize > 1 for each in (source, result)):
+    if not (source.dtype in FLOATS and result.dtype in FLOATS):
         return None
     return Step(Kind.UPCAST if source.dtype.itemsize < result.dtype.itemsize else Kind.DOWNCAST, source)
 

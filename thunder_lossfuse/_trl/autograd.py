@@ -43,7 +43,7 @@ class _Read(torch.autograd.Function):
         readout, count, wanted = readout.with_heads_cast(), len(ctx.shares), readout.query.grad_dtypes or NO_GRADS
         # A frozen head prepares the gradient of each token anyway, if one statistic has it.
         ctx.could_sum = count > 0 and (wanted.weight or wanted.bias or (wanted.hidden and count > 1))
-        ctx.expected = ctx.predictor.expected_shares() if ctx.could_sum else {}
+        ctx.expected = ctx.predictor.expected_shares if ctx.could_sum else {}
         row_stats, *ctx.from_forward = passes.forward(_as_sum(readout, ctx.shares) if ctx.expected else readout)
         ctx.set_materialize_grads(False)
         save(ctx, readout)  # and nothing that depends on the guess, as a checkpoint's second run must save the same
