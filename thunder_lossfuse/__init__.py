@@ -5,10 +5,14 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import _thunder_lossfuse_shim
-from thunder_lossfuse import functional
-from thunder_lossfuse._deferred.models import defer_logits, restore_logits
-from thunder_lossfuse._explain import explain
-from thunder_lossfuse._trl.seams import patch_trl
+
+if TYPE_CHECKING:
+    from thunder_lossfuse import functional
+    from thunder_lossfuse._deferred.models import defer_logits, restore_logits
+    from thunder_lossfuse._explain import explain
+    from thunder_lossfuse._thunder.executor import LossFuseExecutor, LossFusePlugin, lossfuse_ex
+    from thunder_lossfuse._thunder.huggingface.wrapper import loss_only
+    from thunder_lossfuse._trl.seams import patch_trl
 
 __all__ = [
     "LossFuseExecutor",
@@ -21,23 +25,26 @@ __all__ = [
     "patch_trl",
     "restore_logits",
 ]
-
-if TYPE_CHECKING:
-    from thunder_lossfuse._thunder.executor import LossFuseExecutor, LossFusePlugin, lossfuse_ex
-    from thunder_lossfuse._thunder.huggingface.wrapper import loss_only
+_HOMES = {
+    **dict.fromkeys(("LossFuseExecutor", "LossFusePlugin", "lossfuse_ex"), "_thunder.executor"),
+    **dict.fromkeys(("defer_logits", "restore_logits"), "_deferred.models"),
+    "explain": "_explain",
+    "functional": "functional",
+    "loss_only": "_thunder.huggingface.wrapper",
+    "patch_trl": "_trl.seams",
+}
 
 
 def __getattr__(name: str) -> object:
-    """Thunder takes seconds to import and prints warnings, so it waits until one of its names is needed."""
-    if name not in __all__:
+    """Loads a name at its first use. Thunder and Dynamo take seconds to import, and Thunder prints warnings."""
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    try:
-        home = importlib.import_module(
-            f"{__name__}._thunder.{'huggingface.wrapper' if name == 'loss_only' else 'executor'}"
-        )
-    except ImportError as error:
-        raise ImportError(f"thunder_lossfuse.{name} needs Thunder. {error}") from error.__cause__
-    return globals().setdefault(name, getattr(home, name))
+    home = importlib.import_module(f"{__name__}.{_HOMES[name]}")
+    return globals().setdefault(name, getattr(home, name, home))
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]
 
 
 def _join_thunder() -> None:

@@ -16,9 +16,9 @@ from torch import Tensor
 from thunder_lossfuse import _kernels
 from thunder_lossfuse._core import tensors
 from thunder_lossfuse._core.tensors import FLOATS, compute_dtype, torch_dtype
-from thunder_lossfuse._ops import arguments, definitions, eligibility, from_hidden, from_logits, head_calls, sharded
+from thunder_lossfuse._ops import checks, definitions, from_hidden, from_logits, head_calls, sharded
+from thunder_lossfuse._ops.checks import REDUCTIONS, cast_dtype
 from thunder_lossfuse._ops.definitions import Inputs, classes_second
-from thunder_lossfuse._ops.eligibility import REDUCTIONS, cast_dtype
 from thunder_lossfuse._platform import torch_internals
 
 if TYPE_CHECKING:
@@ -81,16 +81,14 @@ def cross_entropy(
         input: logits, or a DTensor of them that is sharded over the classes.
         process_group: its ranks hold consecutive shards of the classes, and the same labels and class weights.
     """
-    ignore_index, label_smoothing = arguments.constants(ignore_index, label_smoothing)
-    ordinary = (
-        size_average is None and reduce is None and eligibility.are_ordinary(ignore_index, reduction, label_smoothing)
-    )
+    ignore_index, label_smoothing = checks.constants(ignore_index, label_smoothing)
+    ordinary = size_average is None and reduce is None and checks.are_ordinary(ignore_index, reduction, label_smoothing)
     settings = ignore_index, reduction, label_smoothing
     if process_group is not None or (ordinary and sharded.splits_classes(input, target, weight)):
         if not ordinary:
             raise ValueError(f"with a process_group, ignore_index, reduction and label_smoothing cannot be {settings}")
         return sharded.cross_entropy(input, target, weight, *settings, process_group)
-    if ordinary and (dtype := eligibility.cross_entropy_dtype(input, target, weight, ignore_index)):
+    if ordinary and (dtype := checks.cross_entropy_dtype(input, target, weight, ignore_index)):
         return from_logits.cross_entropy(input, target, weight, *settings[:2], float(label_smoothing), dtype, 1.0)
     return F.cross_entropy(input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing)
 
@@ -126,7 +124,7 @@ def linear_cross_entropy(
         memory_budget: bytes of scratch memory. Less is slower; None takes what full speed needs.
         process_group: its ranks hold consecutive shards of the weight and the bias, and all else alike.
     """
-    inputs = Inputs(*arguments.head_of(input, linear_weight, linear_bias, adapter), labels=target, class_weights=weight)
+    inputs = Inputs(*checks.head_of(input, linear_weight, linear_bias, adapter), labels=target, class_weights=weight)
     options = ignore_index, reduction, label_smoothing, scale, softcap, memory_budget
     settings, suits_head = head_calls.cross_entropy_settings(inputs, *options)
     if suits_head and process_group is None and not torch_internals.derivatives_are_transformed():
@@ -145,14 +143,14 @@ def log_probs(input: Tensor, target: Tensor, *, temperature: float | Tensor = 1.
         target: int64 labels of shape (...).
         temperature: a number; or a tensor, which is a scalar or has the shape (...) or (..., 1), with 1 for any size.
     """
-    arguments.check_tensors("log_probs", input, target)
-    ignore_index, dtype = arguments.ignored_label(ignore_index), torch_dtype(input)
+    checks.check_tensors("log_probs", input, target)
+    ignore_index, dtype = checks.ignored_label(ignore_index), torch_dtype(input)
     dtype = compute_dtype(dtype) if dtype.is_floating_point else dtype
-    scale, row_scale = arguments.inverse_of(temperature, input, dtype)
-    arguments.check_label_dtype(target)
+    scale, row_scale = checks.inverse_of(temperature, input, dtype)
+    checks.check_label_dtype(target)
     logits = classes_second(input if row_scale is None else tensors.cast(input, dtype) * row_scale.unsqueeze(-1))
     args = logits, target, None, ignore_index, "none", 0.0, dtype, scale
-    if type(ignore_index) is int and eligibility.cross_entropy_dtype(logits, target, None, ignore_index):
+    if type(ignore_index) is int and checks.cross_entropy_dtype(logits, target, None, ignore_index):
         return 0.0 - from_logits.cross_entropy(*args)
     return 0.0 - from_logits.cross_entropy_in_torch(*args)
 
@@ -181,9 +179,9 @@ def linear_log_probs(
         if process_group is not None:
             raise NotImplementedError("With a process_group, temperature must be a number")
         return _statistics(input, linear_weight, target, temperature=temperature, softcap=softcap, **shared)[0]
-    temperature, softcap, memory_budget = arguments.constants(temperature, softcap, memory_budget)
-    arguments.check_temperature(temperature)
-    arguments.check_settings(1.0, softcap, memory_budget)
+    temperature, softcap, memory_budget = checks.constants(temperature, softcap, memory_budget)
+    checks.check_temperature(temperature)
+    checks.check_settings(1.0, softcap, memory_budget)
     return 0.0 - linear_cross_entropy(
         input,
         linear_weight,
@@ -267,9 +265,9 @@ def linear_kl_div(
         reduction: "mean" over the tokens that are not masked, "sum" or "none". The result is at least fp32.
         memory_budget: bytes of scratch memory. Less is slower; None takes what full speed needs.
     """
-    student = arguments.head_of(input, linear_weight, linear_bias, adapter)
+    student = checks.head_of(input, linear_weight, linear_bias, adapter)
     inputs = Inputs(*student, None, teacher_input, teacher_weight, teacher_bias, mask=mask)
-    beta = float(bool(*arguments.constants(reverse)))
+    beta = float(bool(*checks.constants(reverse)))
     return head_calls.divergence("linear_kl_div", inputs, temperature, beta, reduction, memory_budget)
 
 
@@ -296,10 +294,10 @@ def linear_js_div(
     Args:
         beta: from 0 to 1. As in TRL and Liger, 0 gives KL(teacher ‖ student), and 1 the reverse.
     """
-    (beta,) = arguments.constants(beta)
+    (beta,) = checks.constants(beta)
     if type(beta) not in (int, float) or not 0 <= beta <= 1:
         raise ValueError(f"beta must be a number from 0 to 1, not {beta!r}")
-    student = arguments.head_of(input, linear_weight, linear_bias, adapter)
+    student = checks.head_of(input, linear_weight, linear_bias, adapter)
     inputs = Inputs(*student, None, teacher_input, teacher_weight, teacher_bias, mask=mask)
     return head_calls.divergence("linear_js_div", inputs, temperature, float(beta), reduction, memory_budget)
 
@@ -321,8 +319,8 @@ def log_softmax(
 
 
 def _normalized(input: Tensor, dim: int | None, dtype: torch.dtype | None, log: bool) -> Tensor | None:
-    (dim,) = arguments.constants(dim)
-    if not eligibility.suit_kernels(input) or type(dim) is not int or not -input.ndim <= dim < input.ndim:
+    (dim,) = checks.constants(dim)
+    if not checks.suit_kernels(input) or type(dim) is not int or not -input.ndim <= dim < input.ndim:
         return None
     dtype = (cast_dtype(input) if input.is_cuda else input.dtype) if dtype is None else dtype
     if dtype not in FLOATS:
@@ -341,9 +339,9 @@ def kl_div(
     log_target: bool = False,
 ) -> Tensor:
     """`torch.nn.functional.kl_div`."""
-    (log_target,) = arguments.constants(log_target)
+    (log_target,) = checks.constants(log_target)
     ordinary = size_average is None and reduce is None and reduction in (*REDUCTIONS, "batchmean")
-    ordinary = ordinary and type(log_target) is bool and eligibility.suit_kernels(input, target)
+    ordinary = ordinary and type(log_target) is bool and checks.suit_kernels(input, target)
     ordinary = ordinary and target.dtype in FLOATS and target.shape == input.shape
     if not ordinary or _kernels.has_few_long_rows(input.shape, input.ndim - 1):
         return F.kl_div(input, target, size_average, reduce, reduction, log_target)

@@ -13,7 +13,7 @@ from accelerate.state import AcceleratorState
 from benchmarks import plots, tables
 from tests.support.heads import head_inputs
 from tests.support.helpers import check
-from thunder_lossfuse._recognition.table import RULES
+from thunder_lossfuse._recognition.records import RULES
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -1,5 +1,6 @@
 """What the wheel holds, and what a user is told when a dependency is missing, broken or of another version."""
 
+import importlib
 import os
 import re
 import sys
@@ -15,7 +16,7 @@ from packaging.requirements import Requirement
 
 import _thunder_lossfuse_shim
 from tests.support.processes import ROOT, built, run_python
-from thunder_lossfuse import _kernels, explain, functional, lossfuse_ex
+from thunder_lossfuse import _kernels, _thunder, explain, functional, lossfuse_ex
 from thunder_lossfuse._platform import versions
 from thunder_lossfuse._thunder import nvfuser
 
@@ -40,6 +41,14 @@ def test_the_triton_that_torch_brings():
     assert {versions.series(each.version) for each in needed.specifier} == {
         versions.TORCH[versions.series(torch.__version__)]
     }
+
+
+def load_thunder():
+    """Returns the error, if there is one."""
+    try:
+        importlib.reload(_thunder)
+    except ImportError as error:
+        return error
 
 
 def load_again(monkeypatch, torch_version="2.11.0+cu130", **others):
@@ -98,7 +107,7 @@ head = torch.nn.Linear(3, 5)
 F.cross_entropy(thunder_lossfuse.defer_logits(head, head=head)(h), y)
 assert "linear" in thunder_lossfuse.explain(head)
 for name in set(thunder_lossfuse.__all__) - {"functional", "defer_logits", "restore_logits", "explain", "patch_trl"}:
-    with pytest.raises(ImportError, match=f"(?s){name} needs Thunder.*torch has removed.*functional works without"):
+    with pytest.raises(ImportError, match="(?s)Thunder does not load.*torch has removed.*functional works without"):
         exec(f"from thunder_lossfuse import {name}")
 assert not hasattr(thunder_lossfuse, "no_such_name")
 """

@@ -14,6 +14,7 @@ from thunder_lossfuse._recognition.records import Known
 from thunder_lossfuse._recognition.rows import backwards
 from thunder_lossfuse._recognition.signatures import FUNCTIONS
 from thunder_lossfuse._recognition.table import recognize
+from thunder_lossfuse._recognition.values import Reader
 
 
 class Walk(TorchFunctionMode):
@@ -48,8 +49,8 @@ class Walk(TorchFunctionMode):
         found = recognize(name, result, *tree_map_only(torch.Tensor, self.known, (args, kwargs)), place)
         known = self.found[id(result)] = found if isinstance(found, Known) else found.of(result)
         self.last = result
-        if known.reader:
-            self.readers.append(known.reader)
+        if known.fact(Reader):
+            self.readers.append(known.fact(Reader))
         return result
 
 
@@ -162,4 +163,4 @@ def _terms_made_under_no_grad(z):
     ],
 )
 def test_what_only_resembles_a_reader_is_none(program):
-    assert after(program, torch.randn(4, 6, requires_grad=True)).reader is None
+    assert after(program, torch.randn(4, 6, requires_grad=True)).fact(Reader) is None

@@ -16,10 +16,10 @@ from thunder_lossfuse._core.query import MOST_CLASSES_FOR_ARGMAX, Head
 from thunder_lossfuse._core.trees import map_arguments
 from thunder_lossfuse._deferred import layers
 from thunder_lossfuse._deferred.call import HeadCall
-from thunder_lossfuse._deferred.operands import owned_head
 from thunder_lossfuse._deferred.stand_in import DeferredLogits, is_torchs
 from thunder_lossfuse._deferred.step_log import StepLog
-from thunder_lossfuse._ops import arguments, eligibility
+from thunder_lossfuse._head.shielding import snapshot
+from thunder_lossfuse._ops import checks
 from thunder_lossfuse._planner.hardware import HARDWARE
 from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._recognition.layers import operands_of
@@ -77,7 +77,7 @@ class Interception(TorchFunctionMode):
             self.log.note_whole(reason, warns=trains and not is_small)
             return None
         try:
-            dtype = arguments.operand_dtype(given)
+            dtype = checks.operand_dtype(given)
         except RuntimeError:  # eager says it better
             return None
         with torch_internals.without_subclass_functions():
@@ -116,7 +116,7 @@ def _is_quicker_in_eager(hidden: Tensor, weight: Tensor, budget: int | None) -> 
 
 def _why_not(operands: Sequence[Tensor], trains: bool) -> str | None:
     hidden, weight, bias, *_ = Head(*operands)
-    if not eligibility.are_plain(*operands) or torch_internals.derivatives_are_transformed():
+    if not checks.are_plain(*operands) or torch_internals.derivatives_are_transformed():
         return "an operand of the head is empty, of a subclass or on another device, or torch.func is at work"
     if hidden.is_cuda and (reason := _kernels.why_unavailable(hidden.device)):
         return reason
@@ -129,3 +129,31 @@ def _why_not(operands: Sequence[Tensor], trains: bool) -> str | None:
     if not trains and ((len(shape) == 3 and shape[1] == 1) or math.prod(shape[:-1]) <= _FEW_ROWS * shape[-1]):
         return "eager is quicker for one position of each sequence or a few rows, as in generation"
     return None
+
+
+def owned_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Head:
+    """Copies the operands in `dtype`, so that no later write changes the logits. `hidden` is a copy already."""
+    cast_weight = weight
+    if weight.dtype is not dtype or (bias is not None and bias.dtype is not dtype):
+        # Autocast keeps a parameter's cast until its block ends. A product of no rows shows which tensors it has.
+        no_rows = weight.new_empty(0, weight.shape[1], dtype=dtype)
+        with _LastProduct() as seen:
+            F.linear(no_rows, weight, bias)
+        cast_weight, bias = seen.weight, seen.bias
+    return Head(
+        hidden.detach().to(dtype), snapshot(weight, cast_weight), None if bias is None else bias.detach().clone()
+    )
+
+
+class _LastProduct(torch_internals.DispatchMode):
+    """Sees a linear layer's operands after autocast."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if operation is torch.ops.aten.linear.default:  # inference mode does not decompose it
+            self.weight, self.bias = args[1], args[2] if len(args) == 3 else None
+        elif operation in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+            self.weight, self.bias = args[-1].t(), args[0] if len(args) == 3 else None
+        return operation(*args, **kwargs or {})

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from thunder_lossfuse._core.trees import leaves, map_arguments
-from thunder_lossfuse._deferred.metas import Layout, meta_result
-from thunder_lossfuse._deferred.recipes import Memory, Operand, run, run_in_place
+from thunder_lossfuse._deferred.recipes import Layout, Memory, Operand, meta_result, run, run_in_place
 from thunder_lossfuse._platform import torch_internals
 
 _Lazy = TypeVar("_Lazy", bound="Lazy")

@@ -8,7 +8,7 @@ from torch import nn
 
 from thunder_lossfuse._core.report import Row, table
 from thunder_lossfuse._deferred.hooks import Deferral, deferrals, hooked_modules
-from thunder_lossfuse._ops.arguments import checked_budget
+from thunder_lossfuse._ops.checks import checked_budget
 from thunder_lossfuse._platform import torch_internals
 
 _Model = TypeVar("_Model", bound=nn.Module)

@@ -1,4 +1,4 @@
-"""An autograd node whose two passes are closures."""
+"""The autograd node of a fused reader, and what it does if the program wants the logits' own gradient."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,9 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from thunder_lossfuse._core.trees import map_arguments
+from thunder_lossfuse._deferred import lazy
+from thunder_lossfuse._deferred.lazy import Lazy
 from thunder_lossfuse._platform import torch_internals
 
 Differentiate = Callable[..., Sequence[Tensor | None]]  # from the results' gradients, or None, to the inputs'
+_ASKED_FOR = "the program asks for their gradient, or for a second derivative"
 
 
 class Deferred(torch.autograd.Function):
@@ -38,3 +42,28 @@ def with_history_of(source: Tensor, make: Callable[[], Tensor]) -> Tensor:
 
 def _passed_on(gradient: Tensor | None) -> list[Tensor | None]:
     return [gradient]
+
+
+class Replay:
+    """Runs a fused reader again in eager, for a backward pass that needs the gradient of the logits themselves."""
+
+    def __init__(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], operands: Sequence[Lazy]
+    ) -> None:
+        """Keeps lazy copies of the `operands`, which the program may write to before the backward pass."""
+        copies = {id(each): with_history_of(each, each.copied) for each in operands}
+        self._function, self._operands = function, list(copies.values())
+        self._args, self._kwargs = map_arguments(Lazy, lambda each: copies[id(each)], args, kwargs)
+        device = operands[0].device.type
+        self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+
+    def gradients(self, upstream: Tensor) -> list[Tensor | None]:
+        """Returns one for each operand."""
+        again = torch.is_grad_enabled()
+        with lazy.computing(_ASKED_FOR), torch.enable_grad():
+            with torch.autocast(*self._autocast):
+                result = self._function(*self._args, **self._kwargs)
+                result = (result[0] if isinstance(result, tuple) else result).view_as(upstream)
+            trained = [each for each in self._operands if each.requires_grad]
+            found = iter(torch.autograd.grad(result, trained, upstream, create_graph=again, allow_unused=True))
+        return [next(found) if each.requires_grad else None for each in self._operands]

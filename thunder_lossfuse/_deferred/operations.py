@@ -17,17 +17,17 @@ from thunder_lossfuse._deferred.call import HeadCall
 from thunder_lossfuse._deferred.head import DeferredHead
 from thunder_lossfuse._deferred.layers import with_addends
 from thunder_lossfuse._deferred.lazy import Needed
-from thunder_lossfuse._deferred.nodes import Deferred
+from thunder_lossfuse._deferred.nodes import Deferred, Replay
 from thunder_lossfuse._deferred.readers import ClassLoss, Reading, why_no_head
-from thunder_lossfuse._deferred.replay import Replay
 from thunder_lossfuse._deferred.tracked import Tracked
-from thunder_lossfuse._ops import arguments, eligibility
+from thunder_lossfuse._ops import checks
 from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._recognition.layers import why_no_class_loss
 from thunder_lossfuse._recognition.logits import read_by
-from thunder_lossfuse._recognition.records import Chosen, Kind, Known, Refusal
+from thunder_lossfuse._recognition.records import Chosen, Kind, Known, Refusal, stands_between
 from thunder_lossfuse._recognition.signatures import Function
-from thunder_lossfuse._recognition.table import recognize, stands_between
+from thunder_lossfuse._recognition.table import recognize
+from thunder_lossfuse._recognition.values import Reader, Terms
 
 _META, _REQUIRES_GRAD = attrgetter("meta"), attrgetter("requires_grad")
 
@@ -64,7 +64,7 @@ class Operation:
         except (TypeError, RuntimeError, IndexError) as error:  # eager says it better
             raise Needed from error
         found = [recognize("topk", each, *self._as_known(), place) for place, each in enumerate(metas)]
-        readers = [each.reader for each in found if isinstance(each, Known) and each.reader]
+        readers = [reader for known in found if isinstance(known, Known) and (reader := known.fact(Reader))]
         if len(readers) < len(found):
             raise Needed
         return type(metas)(
@@ -140,16 +140,16 @@ class Operation:
             if not any(result.memory is each.memory for each in self._operands):  # a view can wait
                 raise Needed if found == stands_between(name) else Needed(found.reason)
             found = found.of(meta)
-        if found.reader:
-            values = self._differentiable(Reading(found.reader, self._heads).result(self._operands))
-            if found.reader.name == "logsumexp":
+        if found.facts and (reader := found.fact(Reader)):
+            values = self._differentiable(Reading(reader, self._heads).result(self._operands))
+            if reader.name == "logsumexp":
                 next(iter(self._heads.values())).call.logsumexps.append(ordinary.Logsumexp(values, found))
             return values
         if meta.shape != result.shape:  # a `keepdim` has yet to come
             raise Needed
         if found.linear:
             return with_addends(result, found, self._heads)
-        if found.terms and any(each.tensor.is_meta for each in found.terms.constants):
+        if found.facts and (terms := found.fact(Terms)) and any(known.tensor.is_meta for known in terms.constants):
             raise Needed
         return result.track(found, self._heads)
 
@@ -165,10 +165,10 @@ class Operation:
     def _label_loss_dtype(self, input: Tensor, target: Tensor, weight: Tensor | None, **options: Any) -> torch.dtype:
         """Eager takes any call that is not plainly valid."""
         given = options["ignore_index"], options["reduction"], options.get("label_smoothing", 0.0)
-        settings = arguments.constants(*given)
+        settings = checks.constants(*given)
         are_stand_ins = [each is not None and each.is_meta for each in (input, target, weight)]
-        if are_stand_ins == [True, False, False] and input.ndim > 1 and eligibility.are_ordinary(*settings):
-            dtype = eligibility.dtype_if_valid(self._operands[0], target, weight, settings[0])
+        if are_stand_ins == [True, False, False] and input.ndim > 1 and checks.are_ordinary(*settings):
+            dtype = checks.dtype_if_valid(self._operands[0], target, weight, settings[0])
             if dtype and target.numel():
                 return dtype
         raise Needed("the loss has labels that are not int64, or class weights of another dtype or with a gradient")
@@ -189,7 +189,7 @@ class Operation:
             shape = target.shape if options.reduction == "none" else ()
             meta = torch.empty(shape, dtype=options.dtype, device="meta", requires_grad=has_gradient)
             found = recognize(f"lossfuse_{name}", meta, (operand, *constants, options), {})
-            reader = found.reader if isinstance(found, Known) else None
+            reader = found.fact(Reader) if isinstance(found, Known) else None
             return Reading(reader, heads) if reader and reader.logits[0].root is logits.root else None
 
         if reason := why_no_class_loss(logits):

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from thunder_lossfuse._core.query import Head, LabelLoss, Readout, label_loss_query
-from thunder_lossfuse._deferred.given import Given, GivenTeacher
 from thunder_lossfuse._deferred.head import DeferredHead, Share, Weighted
 from thunder_lossfuse._deferred.lazy import Needed
 from thunder_lossfuse._deferred.nodes import Deferred
+from thunder_lossfuse._deferred.ordinary import Given, GivenTeacher
 from thunder_lossfuse._head import passes
 from thunder_lossfuse._planner.packing import Column, Request
 from thunder_lossfuse._recognition.layers import layer_names, why_not_in_chunks
 from thunder_lossfuse._recognition.logits import Logits, names_of
 from thunder_lossfuse._recognition.readers import BOTH_TRAINED, OTHER_ROWS, TRAINED_CLASS_WEIGHTS, TRAINED_MIXTURE
-from thunder_lossfuse._recognition.records import Known, Reader, RowValue
-from thunder_lossfuse._recognition.requests import Requester, with_tangents
+from thunder_lossfuse._recognition.records import Known
 from thunder_lossfuse._recognition.rows import RowSet, backwards
+from thunder_lossfuse._recognition.values import Reader, Requester, RowValue, with_tangents
 
 Heads = Mapping[Known, DeferredHead]  # by what is known of each one's result
 

@@ -1,7 +1,7 @@
-"""How the values of a lazy tensor are computed, once they are needed."""
+"""How a lazy tensor's layout is found, and how its values are computed once they are needed."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from thunder_lossfuse._platform import torch_internals
 # Takes the reason why the values are needed, and None or a meta tensor: a view of them, which is all that is needed.
 Compute = Callable[[str, Tensor | None], Tensor]
 _LARGEST_PIECE = 0.5  # of a memory. For a larger view all is computed, which other views can then share.
+_MOST_RESULTS = 512
 
 
 class Memory:
@@ -100,3 +101,34 @@ def _laid_out_as(meta: Tensor, value: Tensor) -> Tensor:
 
 def viewed(values: Tensor, view: Tensor | None) -> Tensor:
     return values if view is None else values.as_strided(view.shape, view.stride(), view.storage_offset())
+
+
+class Layout(NamedTuple):
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Layout":
+        return cls(tensor.shape, tensor.stride(), tensor.dtype)
+
+    def meta(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
+
+
+_results: dict[Hashable, Layout | None] = {}
+
+
+def meta_result(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    """Takes a `Layout` for each tensor. Returns None unless the result is one tensor.
+
+    It is remembered, as torch works many out in Python, at up to 0.3 ms a call.
+    """
+    key = operation, repr((args, kwargs)), torch.get_default_dtype()  # as keys, 1, 1.0 and True would be equal
+    if (layout := _results.get(key, key)) is key:
+        if len(_results) >= _MOST_RESULTS:
+            _results.clear()
+        args, kwargs = map_arguments(Layout, Layout.meta, args, kwargs)
+        result = operation(*args, **kwargs)
+        layout = _results[key] = Layout.of(result) if isinstance(result, Tensor) else None
+    return layout and layout.meta()  # type: ignore[union-attr]

@@ -14,8 +14,8 @@ from thunder_lossfuse._deferred.lazy import Needed
 from thunder_lossfuse._deferred.operations import Operation
 from thunder_lossfuse._deferred.tracked import Tracked
 from thunder_lossfuse._platform import torch_internals
+from thunder_lossfuse._recognition.records import RULES
 from thunder_lossfuse._recognition.signatures import FUNCTIONS
-from thunder_lossfuse._recognition.table import RULES
 
 _BUILT_IN = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
 _BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)

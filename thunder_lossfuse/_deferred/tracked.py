@@ -7,13 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from thunder_lossfuse._deferred.call import HeadCall
+from thunder_lossfuse._deferred.call import HeadCall, Watchers
 from thunder_lossfuse._deferred.head import DeferredHead
 from thunder_lossfuse._deferred.lazy import Lazy, Needed
-from thunder_lossfuse._deferred.watchers import Watchers
 from thunder_lossfuse._platform import torch_internals
-from thunder_lossfuse._recognition.records import Kind, Known
-from thunder_lossfuse._recognition.table import stands_between
+from thunder_lossfuse._recognition.records import Kind, Known, stands_between
 
 _WATCHED = "the program asks for their gradient"
 _WRITTEN = "they were changed in place through another view. Read the tensor that was written"

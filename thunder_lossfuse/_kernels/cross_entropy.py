@@ -12,19 +12,29 @@ from thunder_lossfuse._core.tensors import compute_dtype, row_shape
 from thunder_lossfuse._kernels import SAVED_STATS, preparation
 from thunder_lossfuse._kernels.calls import Outputs
 from thunder_lossfuse._kernels.layout import Grid, Passes
-from thunder_lossfuse._kernels.logits import (
+from thunder_lossfuse._kernels.preparation import write_unless_prepared
+from thunder_lossfuse._kernels.strided import Launch, launcher, new, new_like, read, written
+from thunder_lossfuse._kernels.tiles import (
+    FIRST,
     INF,
+    ONLY,
+    SECOND,
+    Span,
     advance,
     divided,
     divisors,
     exp,
     is_confident,
+    load,
+    load_column,
     load_logits,
     load_row_values,
     log1p,
     merge_lanes,
     normalizer,
     number,
+    own_rows,
+    per_lane,
     reduced,
     scaled,
     shift_of,
@@ -32,12 +42,10 @@ from thunder_lossfuse._kernels.logits import (
     spread,
     store_sum,
     sum_below_max,
+    sweep,
     through_scaling,
     valid_rows,
 )
-from thunder_lossfuse._kernels.preparation import write_unless_prepared
-from thunder_lossfuse._kernels.strided import Launch, launcher, new, new_like, read, written
-from thunder_lossfuse._kernels.tiles import FIRST, ONLY, SECOND, Span, load, load_column, own_rows, per_lane, sweep
 
 # The max, the excess of the sum over 1, the target's mass, and the upstream gradient for which a gradient was prepared.
 _KEPT = tl.constexpr(SAVED_STATS[CrossEntropy])

@@ -11,27 +11,35 @@ from thunder_lossfuse._core.tensors import compute_dtype, row_shape
 from thunder_lossfuse._kernels import SAVED_STATS
 from thunder_lossfuse._kernels.calls import Outputs
 from thunder_lossfuse._kernels.layout import Grid, Passes
-from thunder_lossfuse._kernels.logits import (
+from thunder_lossfuse._kernels.strided import Launch, launcher, new, new_like, read, written
+from thunder_lossfuse._kernels.tiles import (
+    FIRST,
     HEADROOM,
     INF,
+    ONLY,
+    SECOND,
+    Span,
     advance,
     divided,
     divisors,
     exp,
+    load,
     load_logits,
     load_row_values,
     log_softmax,
     merge_lanes,
     normalizer,
+    own_rows,
+    per_lane,
     rebased,
     reduced,
     shift_of,
     softmax_times,
+    store,
     store_sum,
+    sweep,
     through_scaling,
 )
-from thunder_lossfuse._kernels.strided import Launch, launcher, new, new_like, read, written
-from thunder_lossfuse._kernels.tiles import FIRST, ONLY, SECOND, Span, load, own_rows, per_lane, store, sweep
 
 # The max and the sum of q, then of p. If p is not logits, its sum is its mass.
 _KEPT = tl.constexpr(SAVED_STATS[Divergence])

@@ -11,22 +11,30 @@ from thunder_lossfuse._core.tensors import compute_dtype, row_shape
 from thunder_lossfuse._kernels import SAVED_STATS
 from thunder_lossfuse._kernels.calls import Outputs
 from thunder_lossfuse._kernels.layout import Grid, Passes
-from thunder_lossfuse._kernels.logits import (
+from thunder_lossfuse._kernels.strided import Launch, launcher, new, new_like, read, written
+from thunder_lossfuse._kernels.tiles import (
+    FIRST,
     INF,
+    ONLY,
+    SECOND,
+    Span,
     advance,
+    load,
     load_logits,
     load_row_values,
     log_softmax,
     merge_lanes,
     normalizer,
+    own_rows,
+    per_lane,
     shift_of,
     softmax_times,
     spread,
+    store,
     store_sum,
+    sweep,
     through_scaling,
 )
-from thunder_lossfuse._kernels.strided import Launch, launcher, new, new_like, read, written
-from thunder_lossfuse._kernels.tiles import FIRST, ONLY, SECOND, Span, load, own_rows, per_lane, store, sweep
 
 _KEPT = tl.constexpr(SAVED_STATS[Softmax])  # the max and the sum
 

@@ -1,21 +1,31 @@
-"""On the device: walking along rows with 16-byte accesses, wherever the rows start.
+"""On the device: walking along rows with 16-byte accesses wherever they start, and the online softmax of their logits.
 
 A tile has the shape (rows, lanes, group). A running value has one entry a lane, so that threads need not wait for each
 other until the row ends. Assigning a tuple to a name turns its constants into run-time values, so `grid`, `job` and
 spans are only ever passed on, and `arguments` hold no constants.
 """
 
+import math
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
+from thunder_lossfuse._core.tasks import CrossEntropy, Divergence
 from thunder_lossfuse._kernels import layout
 from thunder_lossfuse._kernels.layout import Grid, Matrix
 
 _ALIGNED, _SCATTERED = tl.constexpr(layout.ALIGNED), tl.constexpr(layout.SCATTERED)
 # Which visit of a row a sweep is, as the cache policy of its accesses.
 ONLY, FIRST, SECOND = tl.constexpr(""), tl.constexpr("evict_last"), tl.constexpr("evict_first")
+INF = tl.constexpr(math.inf)
+# A lane that has seen only masked classes, such as -3e38, weighs them fully. Its terms must not overflow meanwhile.
+HEADROOM = tl.constexpr(2.0**32)
+_CONFIDENT_EXCESS = tl.constexpr(2.0**-10)  # a larger one keeps 12 bits when 1 is subtracted from the sum
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 class Span(NamedTuple):
@@ -128,3 +138,160 @@ def sweep(
             edges = tl.where(lanes < head, lanes, lanes + body)
             state = step(state, Span(grid, edges, chosen & (edges < grid.classes), _SCATTERED, ONLY), job, *arguments)
     return state
+
+
+@triton.jit
+def number(value: float, like: tl.tensor) -> tl.tensor:
+    return tl.full((), value, like.dtype)
+
+
+@triton.jit
+def exp(values: tl.tensor) -> tl.tensor:
+    return tl.exp(values) if values.dtype == tl.float64 else tl.exp2(values * _LOG2_E)
+
+
+@triton.jit
+def _tanh(values: tl.tensor) -> tl.tensor:
+    if _INTERPRETED:  # it has no libdevice
+        result = (1 - 2 / (tl.exp(2 * values.to(tl.float64)) + 1)).to(values.dtype)
+    else:
+        result = libdevice.tanh(values)
+    return result
+
+
+@triton.jit
+def scaled(logits: tl.tensor, matrix: Matrix) -> tl.tensor:
+    if matrix.is_scaled:
+        logits = logits * number(matrix.scale, logits)
+    if matrix.is_capped:
+        logits = _tanh(logits) * number(matrix.cap, logits)
+    return logits
+
+
+@triton.jit
+def load_logits(span: Span, matrix: Matrix) -> tl.tensor:
+    """Loads and scales a span's logits, with -inf outside it."""
+    if matrix.is_scaled or matrix.is_capped:
+        logits = tl.where(span.mask, scaled(load(span, matrix), matrix), -INF)
+    else:
+        logits = load(span, matrix, -INF)
+    return logits
+
+
+@triton.jit
+def through_scaling(matrix: Matrix, logits: tl.tensor, gradient: tl.tensor) -> tl.tensor:
+    if matrix.is_capped:
+        cap = number(matrix.cap, logits)
+        gradient = gradient * ((cap - logits) * (1 + logits * (1 / cap)))
+    if matrix.is_scaled:
+        gradient = gradient * number(matrix.scale, logits)
+    return gradient
+
+
+@triton.jit
+def store_sum(span: Span, job: tl.tuple, gradient: tl.tensor) -> None:
+    """Adds any `job.addend` before the one rounding."""
+    if job.addend is not None:
+        gradient += load(span, job.addend)
+    store(span, job.gradient, gradient)
+
+
+@triton.jit
+def shift_of(largest: tl.tensor) -> tl.tensor:
+    """Returns what to subtract before `exp`. A lane may have seen only -inf so far."""
+    return tl.where(tl.abs(largest) == INF, 0.0, largest)
+
+
+@triton.jit
+def rebased(total: tl.tensor, largest: tl.tensor, new_largest: tl.tensor) -> tl.tensor:
+    """Shifts a sum of exponentials to a new max."""
+    return total * exp(largest - shift_of(new_largest))
+
+
+@triton.jit
+def advance(largest: tl.tensor, total: tl.tensor, logits: tl.tensor) -> tl.tuple:
+    """Returns each lane's max and Σ exp(logit - max) after a tile, and the tile less that max."""
+    new_largest = tl.maximum(largest, tl.max(logits, 2))
+    shifted = logits - shift_of(new_largest)[:, :, None]
+    return new_largest, rebased(total, largest, new_largest) + tl.sum(exp(shifted), 2), shifted
+
+
+@triton.jit
+def merge_lanes(largest: tl.tensor, total: tl.tensor) -> tl.tuple:
+    row_largest = tl.max(largest, 1)
+    return row_largest, tl.sum(rebased(total, largest, row_largest[:, None]), 1)
+
+
+@triton.jit
+def is_confident(excess: tl.tensor) -> tl.tensor:
+    """Whether one class has so much of a row's probability that sums must keep it apart. Those rows take longer."""
+    return tl.abs(excess) < _CONFIDENT_EXCESS
+
+
+@triton.jit
+def sum_below_max(logits: tl.tensor, largest: tl.tensor) -> tl.tensor:
+    """Returns each lane's share of a confident row's excess."""
+    return tl.sum(tl.where(logits < spread(largest), exp(logits - spread(largest)), 0.0), 2)
+
+
+@triton.jit
+def log1p(excess: tl.tensor) -> tl.tensor:
+    """The quotient undoes the rounding of the sum. The interpreter has no libdevice."""
+    total = 1 + excess
+    return tl.where(total == 1, excess, tl.log(total) * tl.where(total < 2, excess / (total - 1), 1.0))
+
+
+@triton.jit
+def normalizer(largest: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Returns the sum that a softmax divides by. As in eager, a row with an infinite max is NaN throughout."""
+    return tl.where(tl.abs(largest) == INF, float("nan"), total)
+
+
+@triton.jit
+def spread(per_row: tl.tensor) -> tl.tensor:
+    return per_row[:, None, None]
+
+
+@triton.jit
+def softmax_times(factor: tl.tensor, logits: tl.tensor, largest: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return exp(logits - spread(largest)) * spread(factor / total)
+
+
+@triton.jit
+def log_softmax(logits: tl.tensor, largest: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return (logits - spread(largest)) - spread(tl.log(total))
+
+
+@triton.jit
+def load_row_values(grid: Grid, pointer: tl.tensor, row: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    return tl.load(pointer + row, rows, 1.0).to(grid.dtype)
+
+
+@triton.jit
+def valid_rows(job: tl.tuple, row: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    return exists if job.valid is None else tl.load(job.valid + row, exists, 0) != 0
+
+
+def divisors(task: CrossEntropy | Divergence) -> tuple[torch.Tensor | None, float | None]:
+    """Returns a job's `divisor` and `host_divisor`. Kernels divide each row's loss, and torch adds the rows up."""
+    if isinstance(task.divisor, torch.Tensor) or task.divisor is None:
+        return task.divisor, None
+    return None, float(task.divisor)
+
+
+@triton.jit
+def divided(job: tl.tuple, values: tl.tensor) -> tl.tensor:
+    if job.divisor is not None:
+        values /= tl.load(job.divisor)
+    if job.host_divisor is not None:
+        values /= number(job.host_divisor, values)
+    return values
+
+
+def reduced(task: CrossEntropy | Divergence, losses: torch.Tensor) -> torch.Tensor:
+    if not task.sums:
+        return losses
+    total = losses.sum()
+    if task.divisor is not None and not losses.numel():
+        total = total / task.divisor
+    return total if total.dtype is task.dtype else total.to(task.dtype)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from thunder_lossfuse._core.query import MOST_CLASSES_FOR_ARGMAX, is_moderate
 from thunder_lossfuse._core.tensors import FLOATS, compute_dtype
-from thunder_lossfuse._ops import arguments, definitions, eligibility, from_hidden
+from thunder_lossfuse._ops import checks, definitions, from_hidden
+from thunder_lossfuse._ops.checks import REDUCTIONS
 from thunder_lossfuse._ops.definitions import Inputs, Settings, functions
-from thunder_lossfuse._ops.eligibility import REDUCTIONS
 
 _RESULTS = ("log_probs", "entropy", "logsumexp", "mean_logit", "top_log_probs", "top_classes")
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
@@ -40,26 +40,24 @@ def _checked_cross_entropy(
 ) -> tuple[Settings, bool]:
     """A call that torch's own functions would refuse is left to those."""
     ignore_index, (smoothing, scale, softcap, budget) = (
-        arguments.ignored_label(ignore_index),
-        arguments.constants(*numbers),
+        checks.ignored_label(ignore_index),
+        checks.constants(*numbers),
     )
-    arguments.check_settings(scale, softcap, budget)
-    layer, class_weights = arguments.layer_of(inputs.student), arguments.given(inputs.class_weights)
-    arguments.check_tensors("linear_cross_entropy", *layer, inputs.labels, *class_weights)
-    settings = Settings(
-        "loss", arguments.operand_dtype(layer), budget, scale, softcap, reduction, ignore_index, smoothing
-    )
-    arguments.check_adapter(inputs.student)
-    if not eligibility.are_plain(*arguments.given(*inputs)) or (inputs.hidden.ndim == 1 and inputs.hidden.is_cuda):
+    checks.check_settings(scale, softcap, budget)
+    layer, class_weights = checks.layer_of(inputs.student), checks.given(inputs.class_weights)
+    checks.check_tensors("linear_cross_entropy", *layer, inputs.labels, *class_weights)
+    settings = Settings("loss", checks.operand_dtype(layer), budget, scale, softcap, reduction, ignore_index, smoothing)
+    checks.check_adapter(inputs.student)
+    if not checks.are_plain(*checks.given(*inputs)) or (inputs.hidden.ndim == 1 and inputs.hidden.is_cuda):
         return settings, False
     classes, (*rows, width) = inputs.weight.shape[:1], inputs.hidden.shape
     conditions = (
         inputs.weight.shape == (*classes, width) and inputs.labels.shape == (*rows,),
-        all(vector.shape == classes for vector in arguments.given(inputs.bias, inputs.class_weights)),
+        all(vector.shape == classes for vector in checks.given(inputs.bias, inputs.class_weights)),
         all(weights.dtype in FLOATS and not weights.requires_grad for weights in class_weights),
-        eligibility.are_ordinary(ignore_index, reduction, smoothing) and inputs.labels.dtype is torch.int64,
+        checks.are_ordinary(ignore_index, reduction, smoothing) and inputs.labels.dtype is torch.int64,
     )
-    return settings, all(conditions) and eligibility.has_head_backend(inputs.hidden.device) and is_moderate(
+    return settings, all(conditions) and checks.has_head_backend(inputs.hidden.device) and is_moderate(
         scale
     ) and is_moderate(softcap or 1)
 
@@ -72,27 +70,27 @@ def _is_learned(row_scale: Tensor | None) -> bool:
 def divergence(
     name: str, inputs: Inputs, temperature: float | Tensor, beta: float, reduction: str, budget: object
 ) -> Tensor:
-    layers, mask = [arguments.layer_of(head) for head in (inputs.student, inputs.teacher)], inputs.mask
-    arguments.check_tensors(name, *layers[0], *layers[1], *arguments.given(mask))
-    budget = arguments.checked_budget(budget)
+    layers, mask = [checks.layer_of(head) for head in (inputs.student, inputs.teacher)], inputs.mask
+    checks.check_tensors(name, *layers[0], *layers[1], *checks.given(mask))
+    budget = checks.checked_budget(budget)
     if reduction not in REDUCTIONS:
         raise ValueError(f"reduction must be 'none', 'sum' or 'mean', not {reduction!r}")
-    arguments.check_head("student's", inputs.student, inputs.student)
-    arguments.check_head("teacher's", inputs.teacher, inputs.student)
+    checks.check_head("student's", inputs.student, inputs.student)
+    checks.check_head("teacher's", inputs.teacher, inputs.student)
     if mask is not None and tuple(mask.shape) != (rows := tuple(inputs.hidden.shape[:-1])):
         raise ValueError(f"mask must be of shape {rows}, not {tuple(mask.shape)}")
     if isinstance(mask, Tensor) and mask.requires_grad and torch.is_grad_enabled():
         raise ValueError('mask gets no gradient. Detach it, or multiply the result of reduction="none" by it')
-    arguments.check_adapter(inputs.student)
-    dtype, teacher_dtype = map(arguments.operand_dtype, layers)
+    checks.check_adapter(inputs.student)
+    dtype, teacher_dtype = map(checks.operand_dtype, layers)
     settings = Settings("divergence", dtype, budget, 1.0, reduction=reduction, teacher_dtype=teacher_dtype, beta=beta)
-    scale, row_scale = arguments.inverse_of(temperature, inputs.hidden, settings.dtype)
+    scale, row_scale = checks.inverse_of(temperature, inputs.hidden, settings.dtype)
     settings = settings._replace(scale=scale, learns_scale=_is_learned(row_scale))
     frozen = {name: own for name, own in inputs._asdict().items() if name.startswith(("teacher", "mask"))}
     inputs = inputs._replace(
         row_scale=row_scale, **{name: own.detach() for name, own in frozen.items() if own is not None}
     )
-    is_fused = eligibility.runs_in_chunks(*inputs)
+    is_fused = checks.runs_in_chunks(*inputs)
     if is_fused and reduction != "none" and not settings.learns_scale:  # such a sum prepares its gradient
         return from_hidden.operator(*inputs, *settings)
     return definitions.reduced(from_hidden.values(inputs, settings, is_fused), inputs.mask, settings)
@@ -111,20 +109,20 @@ def linear_statistics(
     memory_budget: int | None,
 ) -> tuple[Tensor, ...]:
     """Returns those that are asked for, since a node of a graph gives only tensors."""
-    entropy, logsumexp, mean_logit, top_k = arguments.constants(*asked or (False, False, False, 0))
-    ignore_index, (softcap, budget) = arguments.ignored_label(ignore_index), arguments.constants(softcap, memory_budget)
-    inputs = Inputs(*arguments.head_of(input, linear_weight, linear_bias, adapter))
-    layer = arguments.layer_of(inputs.student)
-    arguments.check_tensors("linear_statistics", *layer, *arguments.given(target))
-    arguments.check_settings(1.0, softcap, budget)
-    arguments.check_head("layer's", inputs.student, inputs.student)
+    entropy, logsumexp, mean_logit, top_k = checks.constants(*asked or (False, False, False, 0))
+    ignore_index, (softcap, budget) = checks.ignored_label(ignore_index), checks.constants(softcap, memory_budget)
+    inputs = Inputs(*checks.head_of(input, linear_weight, linear_bias, adapter))
+    layer = checks.layer_of(inputs.student)
+    checks.check_tensors("linear_statistics", *layer, *checks.given(target))
+    checks.check_settings(1.0, softcap, budget)
+    checks.check_head("layer's", inputs.student, inputs.student)
     rows, vocab_size = tuple(input.shape[:-1]), linear_weight.shape[0]
     if type(top_k) is not int or not 0 <= top_k <= vocab_size:
         raise ValueError(f"top_k must be an integer from 0 to the {vocab_size} classes, not {top_k!r}")
     if type(ignore_index) is not int:
         raise TypeError(f"ignore_index must be an integer, not {ignore_index!r}")
     if target is not None:
-        arguments.check_label_dtype(target)
+        checks.check_label_dtype(target)
         if rows not in (tuple(target.shape), tuple(target.shape[:-1])):
             raise ValueError(f"target must have the shape {rows}, or one more dimension, not {tuple(target.shape)}")
         is_ignored, is_wide = target == ignore_index, target.ndim == input.ndim
@@ -133,15 +131,15 @@ def linear_statistics(
     wanted = dict(zip(_RESULTS, (target is not None, entropy, logsumexp, mean_logit, top_k, top_k), strict=True))
     if not any(wanted.values()):
         raise ValueError("linear_statistics needs a target, or to be asked for a statistic")
-    dtype = arguments.operand_dtype(layer)
-    arguments.check_adapter(inputs.student)
-    scale, row_scale = arguments.inverse_of(temperature, input, compute_dtype(dtype))
+    dtype = checks.operand_dtype(layer)
+    checks.check_adapter(inputs.student)
+    scale, row_scale = checks.inverse_of(temperature, input, compute_dtype(dtype))
     # The mean logit is made of two statistics.
     computed = wanted | {"logsumexp": logsumexp or mean_logit}
     outputs = [name.replace("mean_logit", "log_prob_sum") for name in _RESULTS if computed[name]]
     settings = Settings(" ".join(outputs), dtype, budget, scale, softcap and softcap * scale, top_k=top_k)
     inputs, settings = inputs._replace(row_scale=row_scale), settings._replace(learns_scale=_is_learned(row_scale))
-    is_fused = eligibility.runs_in_chunks(*inputs) and is_moderate(settings.softcap or 1)
+    is_fused = checks.runs_in_chunks(*inputs) and is_moderate(settings.softcap or 1)
     values = from_hidden.values(inputs, settings, is_fused and vocab_size <= MOST_CLASSES_FOR_ARGMAX)
     found = dict(zip(outputs, values, strict=True))
     if target is not None and is_wide:

@@ -19,7 +19,7 @@ from thunder_lossfuse._head import driver, passes
 from thunder_lossfuse._head.after_gemm import ForBlocks, grad_in_torch, row_stats_in_torch
 from thunder_lossfuse._head.rows import ActiveRows, is_weighted, select
 from thunder_lossfuse._kernels import calls
-from thunder_lossfuse._ops import eligibility
+from thunder_lossfuse._ops import checks
 from thunder_lossfuse._ops.factory import restore, save
 
 
@@ -48,13 +48,13 @@ def _row_stats(readout: Readout) -> Tensor:
         return row_stats
     if isinstance(readout.logits, Head):
         return passes.row_stats(readout)
-    if eligibility.have_kernels(readout.logits.device):
+    if checks.have_kernels(readout.logits.device):
         return calls.forward(readout).stats
     return row_stats_in_torch(_flat(readout)).view(*rows, -1)
 
 
 def _grad_logits(readout: Readout, row_stats: Tensor) -> Tensor:
-    if readout.logits.numel() and eligibility.have_kernels(readout.logits.device):
+    if readout.logits.numel() and checks.have_kernels(readout.logits.device):
         return calls.backward(readout, stats=row_stats, upstream=None)
     grad = readout.logits.new_zeros(readout.logits.shape)
     if grad.numel():

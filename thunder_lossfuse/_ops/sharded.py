@@ -14,7 +14,7 @@ from torch import Tensor
 from thunder_lossfuse._core.query import UNSCALED, Head, LabelLoss, Query, Readout, label_loss_query
 from thunder_lossfuse._core.tasks import ClassOptions, from_log_probabilities, label_task
 from thunder_lossfuse._core.tensors import check_labels
-from thunder_lossfuse._ops import eligibility, from_hidden
+from thunder_lossfuse._ops import checks, from_hidden
 from thunder_lossfuse._ops.definitions import Inputs, Settings
 from thunder_lossfuse._ops.shard_statistics import across_shards, gathered
 from thunder_lossfuse._platform import torch_internals
@@ -98,9 +98,9 @@ def cross_entropy(
 ) -> Tensor:
     dim = min(1, input.ndim - 1)
     logits, group = _local(input, dim, group)
-    if logits.dtype not in eligibility.FLOATS or not logits.ndim:
+    if logits.dtype not in checks.FLOATS or not logits.ndim:
         raise TypeError(f"input must be floating-point logits, not {logits.dtype} of shape {tuple(logits.shape)}")
-    query = label_loss_query(LabelLoss(eligibility.cast_dtype(logits), reduction, ignore_index, smoothing), UNSCALED)
+    query = label_loss_query(LabelLoss(checks.cast_dtype(logits), reduction, ignore_index, smoothing), UNSCALED)
     return _like(input, _loss(query, logits.movedim(dim, -1), _whole(target), _whole(weight), group))
 
 
@@ -112,7 +112,7 @@ def linear_cross_entropy(inputs: Inputs, settings: Settings, group: Any) -> Tens
     if weight.shape != (*classes, *head.hidden.shape[-1:]) or (head.bias is not None and head.bias.shape != classes):
         shapes = [tuple(operand.shape) for operand in head if operand is not None]
         raise ValueError(f"The hidden states and this rank's shard of the head do not fit: their shapes are {shapes}")
-    if not eligibility.are_ordinary(*(options := (settings.ignore_index, settings.reduction, settings.smoothing))):
+    if not checks.are_ordinary(*(options := (settings.ignore_index, settings.reduction, settings.smoothing))):
         raise ValueError(f"ignore_index, reduction and label_smoothing cannot be {options}")
     query = from_hidden.query_for(settings, None, None, False)
     return _like(inputs.hidden, _loss(query, head, _whole(inputs.labels), _whole(inputs.class_weights), group))

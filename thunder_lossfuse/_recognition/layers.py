@@ -23,9 +23,8 @@ from thunder_lossfuse._core.tensors import (
     torch_dtype,
 )
 from thunder_lossfuse._recognition.logits import CLASSES_MIXED, Logits
-from thunder_lossfuse._recognition.records import Kind, Known, Linear, Refusal
+from thunder_lossfuse._recognition.records import Kind, Known, Linear, Refusal, is_one, rule
 from thunder_lossfuse._recognition.steps import CASTS
-from thunder_lossfuse._recognition.table import is_one, rule
 
 DETACHED = "the logits are detached, or made under no_grad. Compute the loss under the same no_grad"
 _ADDED = (

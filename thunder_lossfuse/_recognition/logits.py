@@ -20,7 +20,7 @@ from thunder_lossfuse._core.tensors import (
     same_sizes,
     sizes,
 )
-from thunder_lossfuse._recognition.records import ADJUSTMENTS, SOFTMAXES, Kind, Known, Step
+from thunder_lossfuse._recognition.records import ADJUSTMENTS, SOFTMAXES, Kind, Known, Step, stands_between
 from thunder_lossfuse._recognition.rows import (
     Filling,
     Permuting,
@@ -31,7 +31,6 @@ from thunder_lossfuse._recognition.rows import (
     Slicing,
     forwards,
 )
-from thunder_lossfuse._recognition.table import stands_between
 
 CLASSES_MIXED = "a view mixes the classes with another dimension. Keep the layer's outputs as the classes"
 _CUT = "a slice has a step, or cuts the classes twice or at a symbolic place. Slice the weight or the hidden states"

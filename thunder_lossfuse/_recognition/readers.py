@@ -32,9 +32,9 @@ from thunder_lossfuse._core.tensors import (
     where,
 )
 from thunder_lossfuse._recognition.logits import Logits, for_readout, is_matrix, logits_of, read_by
-from thunder_lossfuse._recognition.records import BoundReader, Kind, Known, Reader, RowNumbers, RowValue, Terms
-from thunder_lossfuse._recognition.table import rule
+from thunder_lossfuse._recognition.records import Kind, Known, RowNumbers, rule
 from thunder_lossfuse._recognition.terms import comparing, divergence, terms_of
+from thunder_lossfuse._recognition.values import BoundReader, Reader, RowValue, Terms
 
 BOTH_TRAINED = "both sides of a divergence need a gradient. Detach the teacher"
 OTHER_ROWS = "their rows are cut or arranged otherwise than the teacher's. Do that to the hidden states"
@@ -111,8 +111,8 @@ def _index(result: Known, input: Known, key: Any) -> Reader | None:
     """`x[torch.arange(len(x)), labels]`."""
     if not is_matrix(input) or input.ndim != 2 or type(key) is not tuple or len(key) != 2:
         return None
-    fits = (
-        all(isinstance(each, Known) and same_sizes(each.shape, input.shape[:1]) for each in key) and key[0].row_numbers
+    fits = all(isinstance(each, Known) and same_sizes(each.shape, input.shape[:1]) for each in key) and key[0].fact(
+        RowNumbers
     )
     return _at_labels(result, input, key[1], wraps=True) if fits else None
 
@@ -143,7 +143,7 @@ def _at_labels(result: Known, input: Known, index: Known, wraps: bool) -> Reader
     if not (found := _at_classes(result, input)) or index.dtype not in (torch.int32, torch.int64):
         return None
     count = sizes(index.shape)[-1] if index.ndim == input.ndim else 1
-    if index.reader and index.reader.name == TOP_K and index.reader.logits[0].has_values_of(found.logits):
+    if (top := index.fact(Reader)) and top.name == TOP_K and top.logits[0].has_values_of(found.logits):
         return _at_top("gather", result, found, count)
     width = None if count == 1 else count
 

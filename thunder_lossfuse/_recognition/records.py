@@ -1,18 +1,24 @@
-"""What can be known of a tensor. The tensors are a front end's own, traced or real, and are never read here."""
+"""What can be known of a tensor, and the register of the rules that find it out.
+
+The tensors are a front end's own, traced or real, and are never read here.
+"""
 
 import enum
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from thunder_lossfuse._core.query import UNSCALED, Scaling, StatisticName
-from thunder_lossfuse._core.tensors import Bounds, Dims, Shape, Tensor, in_each_row, is_detached, log, torch_dtype
+from thunder_lossfuse._core.query import UNSCALED, Scaling
+from thunder_lossfuse._core.tensors import Bounds, Dims, Shape, Tensor, is_detached, torch_dtype
 
-if TYPE_CHECKING:
-    from thunder_lossfuse._recognition.logits import Logits
+_Fact = TypeVar("_Fact")
+_Rule = TypeVar("_Rule", bound=Callable[..., Any])
+# By the name of a torch function or method. The losses of `signatures` have the prefix "lossfuse_".
+RULES: dict[str, list[Callable[..., Any]]] = defaultdict(list)
 
 
 class Refusal(NamedTuple):
@@ -33,10 +39,11 @@ class Known:
     place: int = 0  # among its operation's results
     step: "Step | None" = None
     linear: "Linear | None" = None
-    terms: "Terms | None" = None
-    mixture: "Mixture | None" = None
-    reader: "Reader | None" = None
-    row_numbers: "RowNumbers | None" = None
+    facts: tuple[object, ...] = ()  # the others, such as those in `values`
+
+    def fact(self, kind: type[_Fact]) -> _Fact | None:
+        found = [fact for fact in self.facts if isinstance(fact, kind)]
+        return found[-1] if found else None
 
     @property
     def shape(self) -> Shape:
@@ -129,123 +136,26 @@ class RowNumbers:
     """The tensor is 0, 1, 2 and so on."""
 
 
-@dataclass(frozen=True, eq=False)
-class Part:
-    """A softmax times a weight, whose logarithm is a number plus some terms."""
+def rule(*names: str) -> Callable[[_Rule], _Rule]:
+    """Enters a function for these operations. It takes the result and torch's arguments, each tensor as a `Known`.
 
-    logits: "Logits"
-    number: float = 0.0
-    terms: tuple[tuple[Known, int, bool], ...] = ()  # a tensor, its sign, and whether it is a logarithm already
+    It returns one of the facts that a `Known` holds, a `Refusal`, or None if it has nothing to say.
+    """
 
-    @property
-    def weight(self) -> Hashable:
-        """Parts with equal ones have the same weight, if their operands have the same shape."""
-        return self.number, self.terms
+    def enter(function: _Rule) -> _Rule:
+        for name in names:
+            RULES[name].append(function)
+        return function
 
-    @property
-    def tensors(self) -> list[Known]:
-        return [tensor for tensor, *_ in self.terms]
-
-    def log_weights(self, like: Tensor, dtype: torch.dtype) -> Tensor:
-        """For each of the operand's rows."""
-        rows = self.logits.operand.shape[:-1]
-        total = in_each_row(like, self.number, rows, dtype)
-        for tensor, sign, is_logarithm in self.terms:
-            values = in_each_row(like, tensor.tensor, rows, dtype)
-            values = values if is_logarithm else log(values)
-            total = total + values if sign > 0 else total - values
-        return total
+    return enter
 
 
-@dataclass(frozen=True, eq=False)
-class Mixture:
-    """The tensor is the sum of one or two weighted softmaxes, or the logarithm of that."""
-
-    parts: tuple[Part, ...]
-    is_logarithm: bool
-    stacked_in: int | None = None  # the dimension along which the parts' logarithms lie, not summed yet
+@cache
+def stands_between(name: str) -> Refusal:
+    name = name.removeprefix("lossfuse_").strip("_")
+    return Refusal(f"{name} stands between it and the loss. Move that to the hidden states, the weight or the labels")
 
 
-@dataclass(frozen=True, eq=False)
-class RowValue:
-    """A statistic of each row of some logits p. A divergence compares them with q."""
-
-    name: StatisticName
-    p: "Logits"
-    q: "Logits | None" = None
-    width: int | None = None  # if it has several values, at as many labels or at the top classes
-    is_at_top: bool = False
-    parts: tuple[Part, ...] = ()  # of a mixture: p's and q's
-    tangent: int | None = None  # asks for the derivative by the row scale of p (0) or of q (1)
-
-    @property
-    def is_labelled(self) -> bool:
-        return self.name in ("logit", "log_prob") and not self.is_at_top
-
-    @property
-    def logits(self) -> list["Logits"]:
-        return [self.p, self.q] if self.q else [self.p]
-
-
-@dataclass(frozen=True, eq=False)
-class Terms:
-    """The tensor has a term for each class, and each row's sum of them is a formula of the row's statistics."""
-
-    values: tuple[RowValue, ...]
-    formula: Callable[..., Tensor] = lambda value: value  # its arguments keep a last dimension of size 1
-    constants: tuple[Known, ...] = ()  # the other tensors that the formula reads
-    skipped: tuple[Known, ...] = ()  # the tensors between the logits and the terms
-    is_detached: bool = False  # one of those stops the gradient, which the formula would not
-
-    def through(self, later: Known) -> "Terms":
-        return replace(self, skipped=(*self.skipped, later), is_detached=self.is_detached or later.is_detached)
-
-    def then(self, function: Callable[[Tensor], Tensor], *constants: Known) -> "Terms":
-        formula, constants = self.formula, self.constants + constants
-        return replace(self, formula=lambda *values: function(formula(*values)), constants=constants)
-
-
-class BoundReader(NamedTuple):
-    """A reader with its labels, which are for the rows of its own operand."""
-
-    finish: Callable[..., Tensor]  # computes the reader's result from its values, in any shape and dtype
-    label: Tensor | None = None
-    valid: Tensor | None = None  # which rows are not ignored
-
-
-@dataclass(frozen=True, eq=False)
-class Reader:
-    """The tensor depends on logits only through statistics of their rows."""
-
-    name: str  # for `explain`
-    result: Known
-    values: tuple[RowValue, ...]
-    bind: Callable[[], BoundReader]  # it may compute on the labels, so a front end calls it only if it fuses
-    own_constants: tuple[Known, ...] = ()
-    own_skipped: tuple[Known, ...] = ()
-    class_weights: Known | None = None
-
-    @property
-    def constants(self) -> list[Known]:
-        """Its operands beside the logits."""
-        factors = (each.row_scale.factor for each in self.logits if each.row_scale)
-        return [*self.own_constants, *factors, *self.mixture_weights]
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """Of its statistics."""
-        tensors = *self.skipped, self.result, *(each.root for each in self.logits)
-        return torch.float64 if any(each.dtype is torch.float64 for each in tensors) else torch.float32
-
-    @property
-    def mixture_weights(self) -> list[Known]:
-        return [each for value in self.values for part in value.parts for each in part.tensors]
-
-    @property
-    def logits(self) -> list["Logits"]:
-        return [each for value in self.values for each in value.logits]
-
-    @property
-    def skipped(self) -> list[Known]:
-        """The N×V tensors that a readout never makes."""
-        return [*self.own_skipped, *(known for logits in self.logits for known in logits.skipped)]
+def is_one(alpha: Any) -> bool:
+    """Whether the `alpha` of an addition or a subtraction has no effect."""
+    return alpha is None or (isinstance(alpha, (int, float)) and alpha == 1)

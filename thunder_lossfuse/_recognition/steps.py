@@ -9,9 +9,9 @@ from thunder_lossfuse._core.query import Scaling, is_moderate
 from thunder_lossfuse._core.tasks import SoftmaxOptions
 from thunder_lossfuse._core.tensors import FLOATS, are_static, same_sizes
 from thunder_lossfuse._recognition.logits import is_matrix, is_one_a_row, logits_of
-from thunder_lossfuse._recognition.mixtures import mixture_of
-from thunder_lossfuse._recognition.records import SOFTMAXES, Chosen, Kind, Known, Refusal, Step
-from thunder_lossfuse._recognition.table import is_one, rule
+from thunder_lossfuse._recognition.records import SOFTMAXES, Chosen, Kind, Known, Refusal, Step, is_one, rule
+from thunder_lossfuse._recognition.terms import mixture_of
+from thunder_lossfuse._recognition.values import Reader
 
 CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone", "detach")
 RESHAPES = ("view", "view_as", "reshape", "flatten", "unflatten", "squeeze")
@@ -171,11 +171,10 @@ def _difference(result: Known, input: Any, other: Any, *, alpha: Any = None) -> 
     if same_sizes(input.shape, other.shape) and mixture_of(input, True) and mixture_of(other, True):
         return Step(Kind.LOG_RATIO, input, other=other)
     total = other.before(Kind.UNSQUEEZE)
-    if not (
-        total and total.reader and total.reader.name == "logsumexp" and same_sizes(other.shape, (*input.shape[:-1], 1))
-    ):
+    reader = total and total.fact(Reader)
+    if not (total and reader and reader.name == "logsumexp" and same_sizes(other.shape, (*input.shape[:-1], 1))):
         return None
-    (summed,) = total.reader.logits
+    (summed,) = reader.logits
     has_same_gradient = logits.is_detached == (summed.is_detached or total.is_detached or other.is_detached)
     has_same_gradient &= logits.trains_row_scale == (
         summed.trains_row_scale and not (total.is_detached or other.is_detached)

@@ -1,31 +1,93 @@
-"""`lossfuse_ex`: the operators, the lookasides that emit them, and the passes that arrange their backward."""
+"""`lossfuse_ex`, and how it joins each of Thunder's compilations: lookasides, repairs and passes."""
 
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
+import thunder.torch as ltorch
 from thunder.core.recipe import Plugin
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
-from thunder.extend import Executor, FusionExecutor, OperatorExecutor, register_executor
+from thunder.extend import Executor, FusionExecutor, OperatorExecutor, get_executor, register_executor
 from thunder.plugins import register_plugin
 
 from thunder_lossfuse import _kernels
-from thunder_lossfuse._ops.arguments import checked_budget
-from thunder_lossfuse._thunder import internals
-from thunder_lossfuse._thunder.capture import compilation, heads
+from thunder_lossfuse._ops.checks import checked_budget
+from thunder_lossfuse._thunder import internals, patches
+from thunder_lossfuse._thunder.capture import dispatch, selections, source
 from thunder_lossfuse._thunder.capture.dispatch import lookaside
 from thunder_lossfuse._thunder.capture.functions import OWN_FUNCTIONS, TORCH_FUNCTIONS
 from thunder_lossfuse._thunder.fx import split
-from thunder_lossfuse._thunder.operators import token_arithmetic
+from thunder_lossfuse._thunder.nvfuser import NVFUSER
 from thunder_lossfuse._thunder.passes.kernel_gradients import (
     sink_to_gradient_sums,
     with_kernel_gradients_planned,
     without_unread_gradients,
 )
-from thunder_lossfuse._thunder.traces.edits import with_operations
-from thunder_lossfuse._thunder.traces.registry import registry
+from thunder_lossfuse._thunder.passes.order import with_comments_and_rescues, with_heads_fused, with_losses_fused
+from thunder_lossfuse._thunder.repairs import arithmetic, regions
+from thunder_lossfuse._thunder.repairs.boundary import with_ordinary_results
+from thunder_lossfuse._thunder.repairs.traces import remove_writes_from_custom_function, repaired
+from thunder_lossfuse._thunder.repairs.writes import UnsupportedWriteError
+from thunder_lossfuse._thunder.traces.edits import PassTransform, with_operations
+from thunder_lossfuse._thunder.traces.registry import active_executors, registry
 
+Traces = tuple[TraceCtx, TraceCtx, TraceCtx]
+
+# Thunder's tensors lack these, so Python would bind a new tensor and leave the old one and its views unchanged.
+_AUGMENTED_ASSIGNMENTS = {
+    "__iand__": ltorch.bitwise_and_,
+    "__ior__": ltorch.bitwise_or_,
+    "__ixor__": ltorch.bitwise_xor_,
+    "__imod__": ltorch.remainder_,
+    "__ifloordiv__": ltorch.floor_divide_,
+}
+# The user's transforms may quantise, adapt or shard a linear layer, so it is fused only after them.
+_FIRST, _LAST = (
+    PassTransform(with_losses_fused, with_comments_and_rescues),
+    PassTransform(with_heads_fused, with_ordinary_results),
+)
 _Backend = Literal["auto", "nvfuser", "triton"]
+
+
+def _after_tracing(traces: Traces, real_inputs: Callable[[], Sequence[Any]]) -> Traces:
+    if registry not in active_executors():
+        return traces
+    patches.surround_transforms(_FIRST, _LAST)
+    with _naming_the_line():
+        return repaired(*traces, real_inputs)
+
+
+def _after_tracing_a_custom_function(trace: TraceCtx, is_backward: bool) -> None:
+    if registry in active_executors():
+        with _naming_the_line():
+            remove_writes_from_custom_function(trace, is_backward)
+
+
+@contextmanager
+def _naming_the_line() -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedWriteError as error:
+        where = source.of_operation(error.write)
+        error.args = (f"the write in place at {where} cannot be compiled: {error}. Make a new tensor instead",)
+        raise
+
+
+def _join_compilations() -> None:
+    patches.after_tracing(_after_tracing)
+    patches.after_tracing_custom_functions(_after_tracing_a_custom_function)
+    patches.spare_random_links()
+    if nvfuser := get_executor(NVFUSER):
+        regions.keep_from(nvfuser)
+    patches.catch_index(
+        lambda key: registry in active_executors() and selections.is_mask(key),
+        lambda tensor, mask: selections.selected(lookaside, tensor, mask),
+    )
+    internals.add_global_lookaside(selections.call_method, selections.call_method)
+    for name, write in _AUGMENTED_ASSIGNMENTS.items():
+        patches.add_tensor_method(name, write, lambda: registry in active_executors())
 
 
 # It makes no fusions of its own, but only a `FusionExecutor` is shown the backward pass.
@@ -53,7 +115,7 @@ class LossFuseExecutor(OperatorExecutor, FusionExecutor):
         self.implmap.update(registry.implmap)
         self.opmap.update(registry.opmap)
         internals.lookasides(self).update({callee: partial(lookaside, callee) for callee in TORCH_FUNCTIONS})
-        internals.lookasides(self).update(heads.LOOKASIDES)
+        internals.lookasides(self).update(dispatch.LOOKASIDES)
 
     @property
     def backend(self) -> str:
@@ -78,10 +140,10 @@ class LossFusePlugin(Plugin):
         return [lossfuse_ex]
 
 
-token_arithmetic.install()
+arithmetic.install()
 for _function in OWN_FUNCTIONS:
     internals.add_global_lookaside(_function, partial(lookaside, _function))
-compilation.install()
+_join_compilations()
 split.install()
 lossfuse_ex = LossFuseExecutor()
 register_executor(lossfuse_ex)

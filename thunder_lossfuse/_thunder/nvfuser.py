@@ -9,6 +9,7 @@ import torch
 from thunder.extend import get_executor
 
 NVFUSER = "nvfuser"
+LONGEST_ROW_BYTES = 2**19  # with two sums over a longer row, its kernel crashes the process
 _BUILD = re.compile(r"nvfuser[-_]cu(?P<cuda>\d+)(?P<cuda_minor>\d)[-_]torch(?P<torch>\d)(?P<torch_minor>\d+)")
 
 

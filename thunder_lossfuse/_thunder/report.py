@@ -19,7 +19,7 @@ from thunder_lossfuse._thunder.backends import chunks, eager_call
 from thunder_lossfuse._thunder.backends.kernels import FORWARDS
 from thunder_lossfuse._thunder.capture import source
 from thunder_lossfuse._thunder.capture.functions import TORCH_FUNCTIONS
-from thunder_lossfuse._thunder.fx.nodes import caught_function, example_of, trains_dtensors
+from thunder_lossfuse._thunder.fx.check import caught_function, example_of, trains_dtensors
 from thunder_lossfuse._thunder.fx.split import reasons_for_eager
 from thunder_lossfuse._thunder.nvfuser import NVFUSER
 from thunder_lossfuse._thunder.passes.order import rewritten_trace

@@ -20,7 +20,7 @@ from thunder_lossfuse._core.query import (
     Statistic,
     is_moderate,
 )
-from thunder_lossfuse._ops import arguments, eligibility
+from thunder_lossfuse._ops import checks
 from thunder_lossfuse._ops.definitions import functions
 from thunder_lossfuse._ops.from_hidden import ENTROPY, divergences_for
 from thunder_lossfuse._planner.predictor import Predictor
@@ -40,7 +40,7 @@ class Unsuited(Exception):
 
 
 def _scaling(scale: float, cap: float | None, temperature: float) -> Scaling:
-    scale, cap, temperature = arguments.constants(scale, cap, temperature)
+    scale, cap, temperature = checks.constants(scale, cap, temperature)
     scaling = Scaling(scale / temperature) if cap is None else Scaling(scale / cap, cap / temperature)
     if not is_moderate(scaling.scale) or not is_moderate(scaling.cap or 1):
         raise Unsuited("the logits' scale is 0, or far from 1")
@@ -48,10 +48,10 @@ def _scaling(scale: float, cap: float | None, temperature: float) -> Scaling:
 
 
 def _check(*operands: Tensor | None) -> None:
-    given = arguments.given(*operands)
+    given = checks.given(*operands)
     if any(hasattr(each, "ds_id") for each in given):
         raise Unsuited("DeepSpeed's ZeRO-3 frees the head's weight before the backward pass")
-    if not eligibility.runs_in_chunks(*given) or len(given[1]) > MOST_CLASSES_FOR_ARGMAX:
+    if not checks.runs_in_chunks(*given) or len(given[1]) > MOST_CLASSES_FOR_ARGMAX:
         raise Unsuited("the head's operands are of a subclass, or on a device without our kernels")
 
 
@@ -88,7 +88,7 @@ class Heads:
         weight, bias = _first_classes(len(weight) if vocab_size is None else vocab_size, weight, bias)
         scaling = _scaling(logit_scale, final_logit_softcapping, temperature)
         logged = [each for name, statistics in _LOGGED.items() if name in outputs for each in statistics]
-        ids = arguments.given(support_ids, score_ids)
+        ids = checks.given(support_ids, score_ids)
         labels = torch.column_stack((targets, *(each.clamp(0, len(weight) - 1) for each in ids))) if ids else targets
         first = Statistic("log_prob", label=0, **{"width": labels.shape[1]} if ids else {"weight": 0})  # type: ignore[arg-type]
         head = Head(hidden, weight, bias)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from thunder_lossfuse._core.report import Row, table
-from thunder_lossfuse._ops.arguments import checked_budget
+from thunder_lossfuse._ops.checks import checked_budget
 from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._platform.versions import series
 from thunder_lossfuse._trl import comparison

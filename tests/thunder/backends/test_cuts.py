@@ -18,7 +18,7 @@ from tests.support.helpers import (
 )
 from tests.thunder.backends.test_rescue import PointerFuser
 from thunder_lossfuse import lossfuse_ex
-from thunder_lossfuse._thunder.backends import cuts, rescue
+from thunder_lossfuse._thunder.repairs import regions
 from thunder_lossfuse._thunder.traces.sites import walk
 
 on_nvfuser = [pytest.mark.gpu, pytest.mark.nvfuser]
@@ -51,7 +51,7 @@ def fuser(request):
         executor = PointerFuser(None)
         for key in [key for key in executor.implmap if not isinstance(key, prims.PrimIDs)]:
             del executor.implmap[key]
-        cuts.keep_from(executor)
+        regions.keep_from(executor)
     with torch.device(request.param):
         yield executor
 
@@ -127,7 +127,7 @@ def test_torch_makes_each_transpose(fuser):
 @pytest.mark.parametrize("seed", [seed if seed < 6 else extended(seed) for seed in range(200)])
 def test_random_norms_beside_transposes(seed, monkeypatch):
     """nvFuser gets about a third of these wrong if it is given the transposes. The comparison with torch is off."""
-    monkeypatch.setattr(rescue, "reduces", lambda region: False)
+    monkeypatch.setattr(regions, "reduces", lambda region: False)
     draw = random.Random(seed)
     rows, tokens, width, heads = map(draw.choice, ([1, 2, 4], [8, 16, 24], [16, 32, 64, 128], [1, 2]))
     is_norm, rotates, trains, turns_angles = (draw.random() < each for each in (0.7, 0.3, 0.25, 0.3))

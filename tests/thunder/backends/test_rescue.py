@@ -12,7 +12,7 @@ from tests.support.deferred import deferred_layer
 from tests.support.heads import flat_loss, step
 from tests.support.helpers import assert_matches_eager, check, compiled_with_lossfuse, distribution, leaf
 from thunder_lossfuse import explain, lossfuse_ex
-from thunder_lossfuse._thunder.backends import rescue
+from thunder_lossfuse._thunder.repairs import regions
 from thunder_lossfuse._thunder.traces.sites import walk
 
 
@@ -48,7 +48,7 @@ class MiscompilingFuser(FailingFuser):
 
     def run(self, fusion, args):
         self.calls += 1
-        results = rescue.region_in_torch(fusion)(*args)
+        results = regions.region_in_torch(fusion)(*args)
         return results if all(each.is_contiguous() for each in args) else [each.flip(-1) for each in results]
 
 
@@ -70,7 +70,7 @@ def test_a_region_that_does_not_compile_runs_in_torch():
 class PointerFuser(FailingFuser):
     def run(self, fusion, args):
         assert all(map(torch.Tensor.data_ptr, args))
-        return rescue.region_in_torch(fusion)(*args)
+        return regions.region_in_torch(fusion)(*args)
 
 
 @pytest.mark.filterwarnings("ignore:thunder_lossfuse")
@@ -142,7 +142,7 @@ def test_a_difference_stands_if_there_is_no_memory_to_explain_it(monkeypatch):
     def out_of_memory(operand):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(rescue, "_rounded_up", out_of_memory)
+    monkeypatch.setattr(regions, "_rounded_up", out_of_memory)
     x = torch.rand(4, 4)
     compiled = thunder.jit(lambda x: x.T.sum(-1), executors=[lossfuse_ex, FuserInFloat64(1)])
     with pytest.warns(UserWarning, match="nvFuser fails on a region without a loss"):

@@ -9,13 +9,13 @@ import torch.nn.functional as F
 
 from tests.support.heads import step
 from tests.support.helpers import compiled_with_lossfuse
-from thunder_lossfuse._thunder.operators import token_arithmetic
+from thunder_lossfuse._thunder.repairs import arithmetic
 
 pytestmark = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 
 
 def test_logsigmoid(default_device, dtype, monkeypatch):
-    monkeypatch.setattr(token_arithmetic, "is_gpu", lambda device: True)
+    monkeypatch.setattr(arithmetic, "is_gpu", lambda device: True)
     x = torch.tensor([-inf, -200, -20, -1, 0, 1e-3, 2, 20, 200, inf], dtype=dtype, requires_grad=True)
     compiled = compiled_with_lossfuse(lambda x: F.logsigmoid(x))
     actual, expected = (step(fn, x, upstream=torch.full_like(x, 3)) for fn in (compiled, F.logsigmoid))

@@ -23,7 +23,7 @@ from thunder_lossfuse._kernels.head.shared import (
 )
 from thunder_lossfuse._kernels.launch import Tiles, kernel
 from thunder_lossfuse._kernels.layout import resources
-from thunder_lossfuse._kernels.logits import INF, exp
+from thunder_lossfuse._kernels.tiles import INF, exp
 from thunder_lossfuse._planner.hardware import TILE_CLASSES
 
 _TILE_ROWS, _TILE_WIDTH = 128, 64

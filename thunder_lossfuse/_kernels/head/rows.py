@@ -21,7 +21,7 @@ from thunder_lossfuse._kernels.head.shared import (
     slope,
 )
 from thunder_lossfuse._kernels.launch import kernel
-from thunder_lossfuse._kernels.logits import INF, exp
+from thunder_lossfuse._kernels.tiles import INF, exp
 from thunder_lossfuse._planner.hardware import BIAS_COLUMNS, TILE_CLASSES
 
 PROGRAM_ROWS, _COLUMNS, _SUMS = tl.constexpr(16), tl.constexpr(256), tl.constexpr(128)  # of a program's tiles

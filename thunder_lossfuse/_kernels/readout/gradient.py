@@ -9,7 +9,6 @@ import triton
 import triton.language as tl
 
 from thunder_lossfuse._kernels.layout import Grid
-from thunder_lossfuse._kernels.logits import INF, is_confident, spread, store_sum, through_scaling
 from thunder_lossfuse._kernels.readout.job import (
     Job,
     before_row_scales,
@@ -23,7 +22,7 @@ from thunder_lossfuse._kernels.readout.job import (
     times_row_scale,
     with_row_scales,
 )
-from thunder_lossfuse._kernels.tiles import Span, sweep
+from thunder_lossfuse._kernels.tiles import INF, Span, is_confident, spread, store_sum, sweep, through_scaling
 
 
 @triton.jit

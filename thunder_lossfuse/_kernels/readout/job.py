@@ -9,8 +9,18 @@ from triton.language.extra import libdevice
 
 from thunder_lossfuse._core.query import FIRST_VALUE_COLUMN, MASS_COLUMN, PREPARED_COLUMN, Statistic
 from thunder_lossfuse._kernels.layout import Grid
-from thunder_lossfuse._kernels.logits import INF, exp, load_logits, log1p, scaled, softmax_times, spread
-from thunder_lossfuse._kernels.tiles import Span, load, own_rows
+from thunder_lossfuse._kernels.tiles import (
+    INF,
+    Span,
+    exp,
+    load,
+    load_logits,
+    log1p,
+    own_rows,
+    scaled,
+    softmax_times,
+    spread,
+)
 
 MASS, PREPARED, FIRST_VALUE = map(tl.constexpr, (MASS_COLUMN, PREPARED_COLUMN, FIRST_VALUE_COLUMN))
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)

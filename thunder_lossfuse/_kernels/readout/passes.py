@@ -11,14 +11,12 @@ from thunder_lossfuse._core.query import RESCALED_STUDENT, STUDENT, TEACHER, Rea
 from thunder_lossfuse._kernels import preparation
 from thunder_lossfuse._kernels.calls import Outputs
 from thunder_lossfuse._kernels.layout import Grid, Passes
-from thunder_lossfuse._kernels.logits import load_row_values, valid_rows
 from thunder_lossfuse._kernels.preparation import write_unless_prepared
 from thunder_lossfuse._kernels.readout.gradient import write_gradient
 from thunder_lossfuse._kernels.readout.job import FIRST_VALUE, MASS, PREPARED, Job, Statistics, has_mixture, stats_of
-from thunder_lossfuse._kernels.readout.later_sweeps import completed
-from thunder_lossfuse._kernels.readout.values import read_rows
+from thunder_lossfuse._kernels.readout.values import completed, read_rows
 from thunder_lossfuse._kernels.strided import Launch, launcher, new, new_like, read, written
-from thunder_lossfuse._kernels.tiles import FIRST, ONLY, SECOND, own_rows
+from thunder_lossfuse._kernels.tiles import FIRST, ONLY, SECOND, load_row_values, own_rows, valid_rows
 
 
 @triton.jit

@@ -10,9 +10,9 @@ from thunder_lossfuse._core.tensors import are_static, broadcast_shape, is_empty
 from thunder_lossfuse._kernels.calls import differentiated
 from thunder_lossfuse._thunder import decomposition
 from thunder_lossfuse._thunder.backends import kernels
-from thunder_lossfuse._thunder.backends.rescue import LONGEST_ROW_BYTES
-from thunder_lossfuse._thunder.traces.environment import is_gpu, nvfuser_runs_on, requested_backend
+from thunder_lossfuse._thunder.nvfuser import LONGEST_ROW_BYTES
 from thunder_lossfuse._thunder.traces.primitives import Backward
+from thunder_lossfuse._thunder.traces.registry import is_gpu, nvfuser_runs_on, requested_backend
 
 _WIDE_ROW = 16384  # classes
 

@@ -19,8 +19,8 @@ from thunder_lossfuse._head.passes import saved_shape
 from thunder_lossfuse._head.shielding import shielded
 from thunder_lossfuse._planner.plan import prepared_dtypes
 from thunder_lossfuse._thunder.backends.kernels import keywords, register
-from thunder_lossfuse._thunder.traces.environment import is_gpu, requested_backend
 from thunder_lossfuse._thunder.traces.primitives import Backward, proxy_like
+from thunder_lossfuse._thunder.traces.registry import is_gpu, requested_backend
 
 
 def _like(operand: TensorProxy, dtype: torch.dtype | None = None) -> TensorProxy:

@@ -13,7 +13,7 @@ from thunder.extend import Executor
 
 from thunder_lossfuse._thunder import nvfuser
 from thunder_lossfuse._thunder.backends.choice import why_no_kernels
-from thunder_lossfuse._thunder.traces.environment import earlier_executors, is_gpu, nvfuser_runs_on, requested_backend
+from thunder_lossfuse._thunder.traces.registry import earlier_executors, is_gpu, nvfuser_runs_on, requested_backend
 
 _NVFUSER_LEFT_OUT = "nvFuser is not in the executor list. Use executors=[lossfuse_ex, *thunder.get_default_executors()]"
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import thunder.torch as ltorch
 import torch
+import torch.nn.functional as F
 from thunder.core import dtypes, prims
 from thunder.core.compile_data import get_compile_data
 from thunder.core.proxies import TensorProxy
@@ -21,9 +22,16 @@ from thunder_lossfuse._thunder.backends.choice import why_no_chunks
 from thunder_lossfuse._thunder.capture import checkers, dtensors, selections, source
 from thunder_lossfuse._thunder.capture.functions import CAUGHT, OWN_FUNCTIONS
 from thunder_lossfuse._thunder.internals import pinned
-from thunder_lossfuse._thunder.operators.losses import log_softmax, logsumexp
-from thunder_lossfuse._thunder.traces.environment import active_executors, earlier_executors, is_gpu
-from thunder_lossfuse._thunder.traces.registry import OPERATORS, is_operator, registry
+from thunder_lossfuse._thunder.operators import log_softmax, logsumexp
+from thunder_lossfuse._thunder.repairs.arithmetic import top_k
+from thunder_lossfuse._thunder.traces.registry import (
+    OPERATORS,
+    active_executors,
+    earlier_executors,
+    is_gpu,
+    is_operator,
+    registry,
+)
 from thunder_lossfuse._thunder.traces.sites import Site, walk
 
 # CUDA autocast runs every caught function in fp32; CPU autocast only these.
@@ -140,3 +148,32 @@ def _yield_to(executor_name: str, site: Site) -> None:
 
 def _warn(message: str) -> None:
     warnings.warn(f"thunder_lossfuse: {message}", stacklevel=1)
+
+
+def _linear_cross_entropy(
+    input: TensorProxy,
+    linear_weight: TensorProxy,
+    target: TensorProxy,
+    *,
+    linear_bias: TensorProxy | None = None,
+    ignore_index: int | None = None,
+    options: object = None,  # of torch's own chunks
+    **named: Any,
+) -> TensorProxy:
+    named = {name: internals.pinned(value) for name, value in named.items()}
+    given = named | {"linear_bias": linear_bias, "ignore_index": internals.pinned(ignore_index)}
+    autocast, operands = internals.autocast_dtype(input.device.type), [input, linear_weight, linear_bias]
+    if autocast is None:  # for eager's errors
+        checkers.result_dtype(F.linear_cross_entropy, (input, linear_weight, target), given)
+    if linear_weight.ndim > 2:  # each class has logits at several positions
+        operands[1:] = linear_weight.flatten(0, -2), None if linear_bias is None else linear_bias.flatten()
+    logits = ltorch.linear(*operands)
+    logits = logits.unflatten(-1, linear_weight.shape[:-1]) if linear_weight.ndim > 2 else logits
+    return lookaside(
+        F.cross_entropy, logits, target, ignore_index=-100 if ignore_index is None else ignore_index, **named
+    )
+
+
+LOOKASIDES: dict[Callable[..., Any], Callable[..., Any]] = dict.fromkeys((torch.topk, ltorch.topk), top_k)
+if hasattr(F, "linear_cross_entropy"):
+    LOOKASIDES[F.linear_cross_entropy] = _linear_cross_entropy

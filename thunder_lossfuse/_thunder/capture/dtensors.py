@@ -18,8 +18,8 @@ from thunder_lossfuse._thunder import internals
 from thunder_lossfuse._thunder.backends import eager_call
 from thunder_lossfuse._thunder.capture.functions import CAUGHT, OWN_FUNCTIONS
 from thunder_lossfuse._thunder.internals import pinned
-from thunder_lossfuse._thunder.traces.environment import is_gpu, requested_budget
 from thunder_lossfuse._thunder.traces.knowledge import Knowledge
+from thunder_lossfuse._thunder.traces.registry import is_gpu, requested_budget
 from thunder_lossfuse._thunder.traces.sites import Site
 
 _FALLBACK = "an operand is a DTensor, and it is no cross-entropy with labels over sharded classes"

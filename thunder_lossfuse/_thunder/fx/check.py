@@ -4,7 +4,7 @@ It judges each node by Thunder's own symbols, without asking any executor, and s
 they refuse to Inductor. The answer changes only when `lossfuse_ex` is in use, and for `thunder_lossfuse.functional`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,18 +15,46 @@ from thunder.core.trace import get_tracectx
 from thunder_lossfuse import _kernels
 from thunder_lossfuse._ops.sharded import has_dtensor
 from thunder_lossfuse._platform import torch_internals
+from thunder_lossfuse._recognition.signatures import Function
 from thunder_lossfuse._thunder.capture import dtensors, source
 from thunder_lossfuse._thunder.capture.dispatch import capture
 from thunder_lossfuse._thunder.capture.functions import CAUGHT, OWN_FUNCTIONS
-from thunder_lossfuse._thunder.fx.nodes import Nodes, callee_of, caught_function, example_of, reachable
 from thunder_lossfuse._thunder.nvfuser import NVFUSER
-from thunder_lossfuse._thunder.traces.environment import names_among, requested_backend
-from thunder_lossfuse._thunder.traces.registry import registry
+from thunder_lossfuse._thunder.traces.registry import names_among, registry, requested_backend
 
+Nodes = set[torch.fx.Node]
 _Check = Callable[[torch.fx.Node, dict[str, Any]], tuple[bool, Any]]
 _LOSSES = ("cross_entropy", "log_softmax", "logsumexp", "kl_div")  # a softmax alone is mostly attention
 _CASTS = (torch.Tensor.half, torch.Tensor.bfloat16, torch.Tensor.double)
 _OF_ONE_DTYPE = [getattr(owner, name) for owner in (torch, torch.Tensor) for name in ("mm", "addmm", "logaddexp")]
+
+
+def example_of(node: torch.fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def callee_of(node: torch.fx.Node) -> Any:
+    if node.op == "call_method":
+        return getattr(torch.Tensor, str(node.target), None)
+    return node.target if callable(node.target) else None
+
+
+def caught_function(node: torch.fx.Node) -> Function | None:
+    return CAUGHT.get(callee_of(node))
+
+
+def reachable(nodes: Iterable[torch.fx.Node], ahead: Callable[[torch.fx.Node], Iterable[torch.fx.Node]]) -> Nodes:
+    pending, seen = list(nodes), set(nodes)
+    while pending:
+        found = set(ahead(pending.pop())) - seen
+        pending += found
+        seen |= found
+    return seen
+
+
+def trains_dtensors(graph: torch.fx.Graph) -> bool:
+    examples = [example_of(node) for node in graph.nodes]
+    return any(has_dtensor([each]) and each.requires_grad for each in examples)
 
 
 def is_for_thunder(stock_check: _Check, is_top_level: bool, node: torch.fx.Node, options: Any) -> tuple[bool, Any]:

@@ -1,5 +1,6 @@
 """What is done to a graph before, while and after `thunderfx` splits it."""
 
+import operator
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -13,13 +14,16 @@ from thunder_lossfuse._recognition.records import Known
 from thunder_lossfuse._recognition.steps import PERMUTATIONS
 from thunder_lossfuse._recognition.table import recognize
 from thunder_lossfuse._thunder import internals, patches
-from thunder_lossfuse._thunder.fx.check import call_in_checkpoint, is_for_thunder
-from thunder_lossfuse._thunder.fx.nodes import callee_of, example_of, trains_dtensors
-from thunder_lossfuse._thunder.fx.spellings import respell
+from thunder_lossfuse._thunder.fx.check import (
+    call_in_checkpoint,
+    callee_of,
+    example_of,
+    is_for_thunder,
+    trains_dtensors,
+)
 from thunder_lossfuse._thunder.repairs.attention import attention, order_of
-from thunder_lossfuse._thunder.repairs.memory import UnsupportedWriteError
-from thunder_lossfuse._thunder.traces.environment import names_among
-from thunder_lossfuse._thunder.traces.registry import registry
+from thunder_lossfuse._thunder.repairs.writes import UnsupportedWriteError
+from thunder_lossfuse._thunder.traces.registry import names_among, registry
 
 _READS_VALUES = "it reads the values of a tensor on the host, which Inductor cannot compile"
 _ORDER = "lossfuse_order"
@@ -127,3 +131,43 @@ def _keep_eager_in_reserve(whole: torch.nn.Module, subgraph_info: Any) -> None:
 def reasons_for_eager(subgraph_info: Any) -> dict[torch.fx.GraphModule, str]:
     parts = (each for each in subgraph_info.split_graph_module.children() if isinstance(each, _CompiledOrEager))
     return {part.original: part.refusal for part in parts if part.refusal}
+
+
+def respell(graph: torch.fx.Graph) -> None:
+    """A newer Dynamo records operators that Thunder lacks, which would cut a head off its loss."""
+    for node in list(graph.nodes):
+        if node.target is torch.ops.aten.mT:
+            node.target, node.args = torch.transpose, (node.args[0], -2, -1)
+        elif node.target is torch.ops.aten.numpy_T:
+            node.target, node.args = torch.permute, (node.args[0], tuple(reversed(range(example_of(node).ndim))))
+        elif node.target is torch.rsub and len(node.args) == 2 and not node.kwargs:  # `1 - x` under a function mode
+            node.target, node.args = operator.sub, node.args[::-1]
+        elif node.target is torch.sym_sum:  # the length of a slice whose size is symbolic
+            terms = node.args[0] if isinstance(node.args[0], (tuple, list)) else node.args
+            if len(terms) == 2:
+                node.target, node.args = operator.add, tuple(terms)
+        elif named := torch_internals.chunked_loss_arguments(node.target, node.args):
+            _as_linear_and_loss(node, named)
+
+
+def _as_linear_and_loss(node: torch.fx.Node, named: dict[str, Any]) -> None:
+    """`F.linear_cross_entropy` with options. Its operator ignores autocast, and may also return gradients."""
+    operands = named["input"], named["linear_weight"], named["linear_bias"]
+    losses = [node] if isinstance(example_of(node), torch.Tensor) else list(node.users)
+    is_loss_alone = all(each is node or (each.target is operator.getitem and each.args[1] == 0) for each in losses)
+    if not is_loss_alone or torch.is_autocast_enabled(example_of(operands[0]).device.type):
+        return
+    with node.graph.inserting_before(node):
+        logits = node.graph.call_function(F.linear, operands)
+    logits.meta = node.meta | {"example_value": F.linear(*[each and example_of(each) for each in operands])}
+    options = {
+        name: named[name] for name in ("weight", "ignore_index", "reduction", "label_smoothing") if name in named
+    }
+    for each in losses:
+        each.target, each.args, each.kwargs = (
+            F.cross_entropy,
+            (logits, named["target"]),
+            {"reduction": "none"} | options,
+        )
+    if node not in losses:
+        node.graph.erase_node(node)

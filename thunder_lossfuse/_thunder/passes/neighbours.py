@@ -10,7 +10,7 @@ from thunder.core.trace import TraceCtx
 
 from thunder_lossfuse._core.tensors import is_detached
 from thunder_lossfuse._recognition.records import VIEWS
-from thunder_lossfuse._thunder.operators.losses import cross_entropy, has_a_result_for_each_class
+from thunder_lossfuse._thunder.operators import cross_entropy, has_a_result_for_each_class
 from thunder_lossfuse._thunder.passes.absorb import ARITHMETIC, operands_read_by
 from thunder_lossfuse._thunder.traces.dataflow import DETACH, tensor_outputs
 from thunder_lossfuse._thunder.traces.knowledge import Knowledge

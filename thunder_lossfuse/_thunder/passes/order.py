@@ -1,8 +1,9 @@
 """The order of the passes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
+import thunder.torch as ltorch
 from thunder.core.compile_data import using_symbolic_values
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
@@ -10,21 +11,22 @@ from thunder.core.trace import TraceCtx, TraceTag
 from thunder.core.transform_common import dce
 
 from thunder_lossfuse._thunder import internals
-from thunder_lossfuse._thunder.backends.rescue import with_rescue
-from thunder_lossfuse._thunder.passes.absorb import absorb_steps, with_losses_rewritten
-from thunder_lossfuse._thunder.passes.checkpoints import with_checkpoints_opened
-from thunder_lossfuse._thunder.passes.heads import merge_head
+from thunder_lossfuse._thunder.operators import LABEL_LOSSES, kl_div, log_softmax, logsumexp
+from thunder_lossfuse._thunder.passes.absorb import absorb_steps, merge_head, with_losses_rewritten
 from thunder_lossfuse._thunder.passes.neighbours import with_neighbours_considered
 from thunder_lossfuse._thunder.passes.readouts.merge import with_readouts
 from thunder_lossfuse._thunder.passes.readouts.weights import with_known_weights
 from thunder_lossfuse._thunder.passes.refusals import note_whole_heads
-from thunder_lossfuse._thunder.passes.scalars import with_scalars_broadcast
-from thunder_lossfuse._thunder.passes.sizes import with_sizes_hoisted
-from thunder_lossfuse._thunder.traces.edits import with_operations
-from thunder_lossfuse._thunder.traces.gradient_flow import stop_gradients_at_detach
-from thunder_lossfuse._thunder.traces.sites import sites_within
+from thunder_lossfuse._thunder.repairs.arithmetic import with_scalars_broadcast
+from thunder_lossfuse._thunder.repairs.regions import with_rescue
+from thunder_lossfuse._thunder.repairs.sizes import with_sizes_hoisted
+from thunder_lossfuse._thunder.traces.dataflow import stop_gradients_at_detach, tensor_inputs, tensor_outputs
+from thunder_lossfuse._thunder.traces.edits import opened, with_operations
+from thunder_lossfuse._thunder.traces.knowledge import Knowledge
+from thunder_lossfuse._thunder.traces.sites import sites_within, walk
 
 _REWRITTEN = "lossfuse patterns"
+_LOSSES = (*LABEL_LOSSES, log_softmax, logsumexp, kl_div)  # a softmax alone is mostly attention
 
 
 def rewritten_trace(traces: Sequence[TraceCtx]) -> TraceCtx:
@@ -66,3 +68,16 @@ def with_comments_and_rescues(final: TraceCtx) -> TraceCtx:
         named.update(sites)
         bsyms.append(with_rescue(bsym.from_bsym(header=lines) if lines else bsym))
     return with_operations(final, bsyms, "lossfuse comments and rescues")
+
+
+def with_checkpoints_opened(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:
+    """Opens those that hold a loss or make its logits. `thunderfx` leaves each as one operation, unlike `jit`."""
+    flow, logits = Knowledge(bsyms), set[str]()  # and what they are made from, back to the linear layer
+    for bsym in reversed(bsyms):
+        passes_logits_on = any(each.name in logits and not flow.known(each).is_product for each in tensor_outputs(bsym))
+        if bsym.sym in _LOSSES or (passes_logits_on and bsym.sym is not ltorch.checkpoint):
+            logits.update(each.name for each in tensor_inputs(bsym)[: 1 + (bsym.sym is kl_div)])
+    for bsym in bsyms:
+        makes_logits = any(each.name in logits for each in tensor_outputs(bsym))
+        is_wanted = bsym.sym is ltorch.checkpoint and (makes_logits or any(b.sym in _LOSSES for b in walk(bsym)))
+        yield from with_checkpoints_opened(opened(bsym)) if is_wanted else [bsym]

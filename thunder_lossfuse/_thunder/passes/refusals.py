@@ -11,16 +11,15 @@ from thunder.core.symbol import BoundSymbol
 from thunder_lossfuse._recognition.layers import why_not_in_chunks
 from thunder_lossfuse._recognition.logits import Logits
 from thunder_lossfuse._recognition.records import ADJUSTMENTS, SOFTMAXES, VIEWS, Kind, Known, Step
+from thunder_lossfuse._thunder import operators
 from thunder_lossfuse._thunder.backends.choice import why_no_chunks
-from thunder_lossfuse._thunder.operators import losses
-from thunder_lossfuse._thunder.operators.readout import linear_readout
+from thunder_lossfuse._thunder.operators import linear_readout
 from thunder_lossfuse._thunder.traces.dataflow import tensor_inputs, tensor_outputs
-from thunder_lossfuse._thunder.traces.environment import earlier_executors, is_from_another_graph
 from thunder_lossfuse._thunder.traces.knowledge import Knowledge
-from thunder_lossfuse._thunder.traces.registry import is_operator, name_of
+from thunder_lossfuse._thunder.traces.registry import earlier_executors, is_from_another_graph, is_operator, name_of
 from thunder_lossfuse._thunder.traces.sites import own_site, walk
 
-_WITH_WHOLE_TARGETS = (losses.soft_cross_entropy, losses.kl_div)
+_WITH_WHOLE_TARGETS = (operators.soft_cross_entropy, operators.kl_div)
 _OTHER_FORM = "it is fused only for static sizes, with the classes last, and with no class weights for soft targets"
 SEPARATE = "linear stays separate: "
 WHOLE = "its logits stay whole: "
@@ -103,7 +102,7 @@ def note_whole_heads(bsyms: Sequence[BoundSymbol]) -> None:
         if bsym.sym is ltorch.checkpoint:
             note_whole_heads(bsym.subsymbols)
         site = own_site(bsym) if is_operator(bsym.sym) else None
-        if site is None or bsym.sym in (losses.linear_cross_entropy, linear_readout):
+        if site is None or bsym.sym in (operators.linear_cross_entropy, linear_readout):
             continue
         if any(note.startswith((SEPARATE, WHOLE)) for note in site.notes):
             continue
@@ -126,7 +125,7 @@ def _reason(way: list[Known], operator: BoundSymbol, flow: Knowledge) -> str:
 def _read_whole(operator: BoundSymbol, flow: Knowledge) -> str | None:
     """Gives a reason if the operator's result or target has a value for each class."""
     name = name_of(operator.sym)
-    if losses.has_a_result_for_each_class(operator):
+    if operators.has_a_result_for_each_class(operator):
         readers = [each.sym for each in readers_through_views(operator.output, flow)]
         listed = ", ".join(
             dict.fromkeys("the caller" if each is prims.python_return else name_of(each) for each in readers)

@@ -1,1 +1,1 @@
-"""Mends what Thunder gets wrong around a loss: writes in place, shared memory, and strides."""
+"""Mends the faults of Thunder and nvFuser around a loss: writes in place, strides, gradients and sizes."""

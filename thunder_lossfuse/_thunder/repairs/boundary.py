@@ -20,7 +20,7 @@ from torch import Tensor
 
 from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._thunder import internals
-from thunder_lossfuse._thunder.repairs.memory import Memory, UnsupportedWriteError
+from thunder_lossfuse._thunder.repairs.writes import Memory, UnsupportedWriteError
 from thunder_lossfuse._thunder.traces.edits import recorded, with_operations
 from thunder_lossfuse._thunder.traces.primitives import detached
 from thunder_lossfuse._thunder.traces.registry import opaque, registry

@@ -18,7 +18,7 @@ from torch import Tensor
 from thunder_lossfuse._core.tensors import is_detached, torch_dtype
 from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._thunder import internals
-from thunder_lossfuse._thunder.operators.losses import log_softmax, softmax
+from thunder_lossfuse._thunder.operators import log_softmax, softmax
 from thunder_lossfuse._thunder.traces.dataflow import DETACH, tensor_inputs, tensor_outputs
 from thunder_lossfuse._thunder.traces.sites import walk
 

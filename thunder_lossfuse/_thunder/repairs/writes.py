@@ -5,24 +5,185 @@ a write to a view. Without writes, the passes also fuse `logits /= t` as they do
 """
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 
 import thunder.torch as ltorch
+import torch
 from thunder import clang
-from thunder.core import prims
+from thunder.core import dtypes, prims
 from thunder.core.proxies import ProxyTag, TensorProxy, variableify
 from thunder.core.symbol import BoundSymbol
-from thunder.core.trace import TraceCtx
+from thunder.core.trace import TraceCtx, get_tracectx
+from thunder.core.utils import sequencify
+from torch import Tensor
 
 from thunder_lossfuse._core.tensors import is_detached
 from thunder_lossfuse._thunder import internals
-from thunder_lossfuse._thunder.passes.checkpoints import opened
-from thunder_lossfuse._thunder.repairs.memory import Memory
+from thunder_lossfuse._thunder.repairs.views import View, Views, place_among_outputs
 from thunder_lossfuse._thunder.traces.dataflow import tensor_inputs, tensor_outputs
-from thunder_lossfuse._thunder.traces.edits import recorded
+from thunder_lossfuse._thunder.traces.edits import opened, recorded
+from thunder_lossfuse._thunder.traces.primitives import detached
+from thunder_lossfuse._thunder.traces.registry import opaque, pass_through
 from thunder_lossfuse._thunder.traces.sites import walk
 
+_ViewInTorch = Callable[[Tensor], Tensor]
 _WITH_RUNNING_STATISTICS = (ltorch.batch_norm, ltorch.instance_norm)  # autograd does not see their writes
+
+
+class UnsupportedWriteError(NotImplementedError):
+    def __init__(self, write: BoundSymbol, cause: str) -> None:
+        super().__init__(cause)
+        self.write = write
+
+
+class Memory:
+    """A write gives its target and each base up to the root a new value. Other views are made again when read."""
+
+    def __init__(self, views: Views) -> None:
+        self.views = views
+        self._same: dict[str, TensorProxy] = {}  # a write returns its target
+        self._values: dict[str, TensorProxy] = {}
+        self._writes: Counter[str] = Counter()  # to each root
+        self._seen: dict[str, int] = {}  # the writes that each tensor's value includes
+        self._with_new_gradient: set[str] = set()  # the tensors whose writes autograd sees
+
+    def identify(self, tensor: TensorProxy, other: TensorProxy) -> None:
+        self._same[tensor.name] = self.tensor(other)
+
+    def tensor(self, tensor: TensorProxy) -> TensorProxy:
+        return self._same.get(tensor.name, tensor)
+
+    def add(self, bsym: BoundSymbol, follow_strides: bool = True) -> None:
+        """Records an operation that writes nothing."""
+        names = {variableify(each): self.tensor(each) for each in bsym.flat_proxy_args if each.name in self._same}
+        self.views.add(bsym.from_bsym_swap_proxies(names, skip_output=True), follow_strides)
+        for result in tensor_outputs(bsym) if self._writes else ():
+            self._seen.setdefault(result.name, self._writes[self.views.root(result).name])
+
+    def keep_original(self, tensor: TensorProxy) -> None:
+        """Copies an input that is overwritten after the trace, since the backward pass may still need it."""
+        copy = self._values[tensor.name] = _snapshot(tensor)
+        if not tensor.requires_grad:
+            copy.tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
+
+    def make_reshape_of(self, tensor: TensorProxy, base: TensorProxy) -> None:
+        """Records that two inputs hold the same elements."""
+        view = ltorch.reshape(base, tuple(tensor.shape))
+        self.add(get_tracectx().peek_scope().pop())
+        self.identify(tensor, view)
+        self._seen[view.name] = -1  # so that it is made from the base's copy
+
+    def is_written(self, root: TensorProxy) -> bool:
+        return bool(self._writes[root.name])
+
+    def has_new_gradient(self, tensor: TensorProxy) -> bool:
+        return tensor.name in self._with_new_gradient
+
+    def read(self, tensor: TensorProxy) -> TensorProxy:
+        tensor = self.tensor(tensor)
+        if not self._values:
+            return tensor
+        known, view = self._values.get(tensor.name, tensor), self.views.of(tensor)
+        writes = self._writes[self.views.root(tensor).name]
+        if view is None or self._seen.get(tensor.name, 0) == writes:
+            return known
+        value = _made_again(view, self.read(view.base))
+        if view.is_detach and tensor.name in self._with_new_gradient:
+            value = _with_gradient_of(known, value)
+        self._values[tensor.name], self._seen[tensor.name] = value, writes
+        return value
+
+    def write(self, target: TensorProxy, value: TensorProxy, with_gradient: bool, bsym: BoundSymbol) -> None:
+        target = self.tensor(target)
+        root, chain = self.views.root(target), self.views.chain(target)
+        old = {each.name: self.read(each) for each in (root, *(view.result for view in chain))}
+        self._writes[root.name] += 1
+        for view in (*chain[::-1], None):
+            tensor = root if view is None else view.result
+            value = self._laid_out(value, tensor)
+            if with_gradient:
+                self._with_new_gradient.add(tensor.name)
+            else:
+                value = _with_gradient_of(old[tensor.name], value)
+            self._values[tensor.name], self._seen[tensor.name] = value, self._writes[root.name]
+            if view is not None:
+                value = _base_with(view, old[view.base.name], value, bsym)
+                with_gradient = with_gradient and not view.is_detach
+
+    def _laid_out(self, value: TensorProxy, like: TensorProxy) -> TensorProxy:
+        """Gives the value eager's order in memory, on which a later `view` may rely."""
+        example = self.views.example(like)
+        order = [*range(value.ndim)] if example.is_contiguous() else [*example.dim_order()]
+        if order == sorted(order):
+            return ltorch.contiguous(value) if value.ndim > 1 else value
+        return prims.stride_order(value, tuple(map(order[::-1].index, range(value.ndim))))
+
+
+def _base_with(view: View, base: TensorProxy, part: TensorProxy, write: BoundSymbol) -> TensorProxy:
+    if view.is_reshape:
+        return ltorch.reshape(part, tuple(base.shape))
+    if view.bsym.sym is ltorch.getitem:
+        return ltorch.setitem(base, view.bsym.args[1], part)
+    if view.in_torch is not None:
+        return _with_part(base, part, view.in_torch)
+    return _unknown(base, UnsupportedWriteError(write, f"the operand of its {view.bsym.sym.name} is used afterwards"))
+
+
+def raise_if_unknown(needed: Sequence[BoundSymbol]) -> None:
+    """A write through a view that cannot be followed is harmless if nothing reads the view's base again."""
+    for bsym in needed:
+        if bsym.sym is _unknown:
+            raise bsym.args[1]
+
+
+def _made_again(view: View, base: TensorProxy) -> TensorProxy:
+    call = view.bsym.from_bsym_swap_proxies({variableify(view.base): base}, skip_output=True, skip_subsymbols=True)
+    results = [each for each in sequencify(call.sym(*call.args, **call.kwargs)) if isinstance(each, TensorProxy)]
+    result = results[place_among_outputs(view.result, view.bsym)]
+    return detached(result) if is_detached(view.result) else result
+
+
+def _with_gradient_of(old: TensorProxy, new: TensorProxy) -> TensorProxy:
+    """Autograd does not see a write under `no_grad`, so the gradient goes to the old value's history."""
+    return _replaced(old, new) if dtypes.is_inexact_dtype(old.dtype) and not is_detached(old) else detached(new)
+
+
+def _differentiate_replaced(old: TensorProxy, new: TensorProxy) -> TensorProxy:
+    result = _replaced(old, new)
+    prims.put_grad(old, prims.get_grad(result))
+    return result
+
+
+def _copy_with_part(base: Tensor, part: Tensor | None, in_torch: _ViewInTorch) -> Tensor:
+    """A `part` of None stands for zeros."""
+    whole = base.detach().clone(memory_format=torch.contiguous_format)
+    in_torch(whole)[...] = 0 if part is None else part.detach()
+    return whole
+
+
+def _differentiate_with_part(base: TensorProxy, part: TensorProxy, in_torch: _ViewInTorch) -> TensorProxy:
+    result = _with_part(base, part, in_torch)
+    upstream = prims.get_grad(result)
+    prims.put_grad(base, _with_part(upstream, None, in_torch))
+    prims.put_grad(part, _part_of(upstream, tuple(part.shape), in_torch))
+    return result
+
+
+# Opaque, because nvFuser would see through a clone and save the original after all.
+_snapshot = pass_through("lossfuse_snapshot", torch.clone)
+_unknown = pass_through("lossfuse_unknown", NotImplemented)
+_replaced = opaque(
+    "lossfuse_replaced", lambda old, new: TensorProxy(like=new), lambda old, new: new, _differentiate_replaced
+)
+_with_part = opaque(
+    "lossfuse_with_part", lambda base, *_: TensorProxy(like=base), _copy_with_part, _differentiate_with_part
+)
+_part_of = opaque(
+    "lossfuse_part_of",
+    lambda whole, shape, in_torch: TensorProxy(like=whole, shape=shape),
+    lambda whole, shape, in_torch: in_torch(whole.contiguous()),
+)
 
 
 def _writes(bsym: BoundSymbol) -> bool:

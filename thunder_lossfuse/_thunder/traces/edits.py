@@ -7,11 +7,12 @@ from typing import Any
 from thunder.core import prims
 from thunder.core.compile_data import get_compile_data
 from thunder.core.langctxs import Languages, langctx
-from thunder.core.proxies import TensorProxy, variableify
+from thunder.core.proxies import ProxyTag, TensorProxy, variableify
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, TraceProvenance, from_trace, tracectx
 from thunder.core.transform_common import Transform
 
+from thunder_lossfuse._thunder.traces.dataflow import tensor_outputs
 from thunder_lossfuse._thunder.traces.registry import is_operator
 from thunder_lossfuse._thunder.traces.sites import walk
 
@@ -111,3 +112,13 @@ def without_repeats(bsyms: Sequence[BoundSymbol], given: Sequence[BoundSymbol]) 
 
 def _made_by(bsym: BoundSymbol) -> set[str]:
     return {value.name for value in bsym.flat_proxy_outs} - {value.name for value in bsym.flat_proxy_args}
+
+
+def opened(checkpoint: BoundSymbol) -> Sequence[BoundSymbol]:
+    """Returns the checkpoint's operations, marked so that the backward pass computes their results again."""
+    kept = {value.name for value in (*checkpoint.flat_proxy_args, *checkpoint.flat_proxy_outs)}
+    for inner in checkpoint.subsymbols:
+        for output in tensor_outputs(inner):
+            if output.name not in kept:
+                output.tags.add(ProxyTag.RECOMPUTE_IN_BACKWARD)
+    return checkpoint.subsymbols

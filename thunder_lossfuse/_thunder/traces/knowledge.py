@@ -15,8 +15,8 @@ from thunder.core.trace import get_tracectx
 
 from thunder_lossfuse._core.tensors import are_dense
 from thunder_lossfuse._recognition.logits import Logits
-from thunder_lossfuse._recognition.records import Kind, Known, Refusal
-from thunder_lossfuse._recognition.table import RULES, recognize, stands_between
+from thunder_lossfuse._recognition.records import RULES, Kind, Known, Refusal, stands_between
+from thunder_lossfuse._recognition.table import recognize
 from thunder_lossfuse._thunder import internals
 from thunder_lossfuse._thunder.traces.dataflow import Dataflow, tensor_inputs, tensor_outputs
 from thunder_lossfuse._thunder.traces.registry import OPERATORS

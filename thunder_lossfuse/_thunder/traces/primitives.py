@@ -15,8 +15,7 @@ from thunder.core.symbol import Symbol
 
 from thunder_lossfuse._core import tensors
 from thunder_lossfuse._core.tensors import Bounds, Dims, Shape, row_shape, sum_over
-from thunder_lossfuse._thunder.traces.environment import is_gpu, nvfuser_runs_on
-from thunder_lossfuse._thunder.traces.registry import opaque, pass_through
+from thunder_lossfuse._thunder.traces.registry import is_gpu, nvfuser_runs_on, opaque, pass_through
 
 # From the gradient of each result to one gradient, or None, for each leading operand.
 Backward = Callable[..., tuple[TensorProxy | None, ...]]

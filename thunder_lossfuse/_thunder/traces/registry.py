@@ -1,12 +1,16 @@
-"""Holds the package's symbols, so that operators and back ends need not import the executor."""
+"""The package's symbols, which operators need without the executor; and the executors of the compilation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from thunder.core import prims
+from thunder.core.compile_data import get_compile_data
+from thunder.core.devices import Device, DeviceType
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import Symbol
-from thunder.extend import OperatorExecutor
+from thunder.extend import Executor, OperatorExecutor
+
+from thunder_lossfuse._thunder.nvfuser import NVFUSER
 
 # `lossfuse_ex` takes this name and these tables.
 registry = OperatorExecutor("lossfuse")
@@ -40,3 +44,42 @@ def pass_through(name: str, run: Callable[..., Any]) -> Symbol:
 
     symbol = opaque(name, lambda tensor, *args: TensorProxy(like=tensor), run, differentiate)
     return symbol
+
+
+def active_executors() -> tuple[Executor, ...]:
+    compile_data = get_compile_data()
+    return () if compile_data is None else tuple(compile_data.executors_list)
+
+
+def names_among(executors: Iterable[Executor | str]) -> list[str]:
+    return [getattr(executor, "name", executor) for executor in executors]
+
+
+def requested_backend(executors: Iterable[Executor | str] | None = None) -> str:
+    """Returns the `backend` that the user gave the executor, in this list or else in the compilation's."""
+    listed = active_executors() if executors is None else executors
+    return next((getattr(executor, "backend", "auto") for executor in listed if executor == registry), "auto")
+
+
+def requested_budget() -> int | None:
+    return next((getattr(each, "memory_budget", None) for each in active_executors() if each == registry), None)
+
+
+def earlier_executors() -> tuple[Executor, ...]:
+    executors = active_executors()
+    return executors[: executors.index(registry)]
+
+
+def is_from_another_graph(name: str) -> bool:
+    """Under thunderfx, whether the trace's input of this name is the result of differentiable work."""
+    nodes = getattr(getattr(get_compile_data().fn, "graph", None), "nodes", ())
+    examples = [node.meta.get("example_value") for node in nodes if node.op == "placeholder" and node.name == name]
+    return not all(getattr(each, "is_leaf", True) for each in examples)
+
+
+def is_gpu(device: Device) -> bool:
+    return device.devicetype is DeviceType.CUDA
+
+
+def nvfuser_runs_on(device: Device) -> bool:
+    return is_gpu(device) and any(executor.name == NVFUSER for executor in active_executors())

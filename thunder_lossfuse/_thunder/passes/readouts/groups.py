@@ -20,13 +20,12 @@ from thunder_lossfuse._recognition.readers import (
     TRAINED_CLASS_WEIGHTS,
     TRAINED_MIXTURE,
 )
-from thunder_lossfuse._recognition.records import SOFTMAXES, Known, Linear, Reader, RowValue
-from thunder_lossfuse._recognition.requests import Requester, with_tangents
+from thunder_lossfuse._recognition.records import SOFTMAXES, Known, Linear
 from thunder_lossfuse._recognition.rows import RowSet
-from thunder_lossfuse._thunder.operators.losses import cross_entropy
+from thunder_lossfuse._recognition.values import Reader, Requester, RowValue, with_tangents
+from thunder_lossfuse._thunder.operators import cross_entropy
 from thunder_lossfuse._thunder.passes import refusals
-from thunder_lossfuse._thunder.traces.dataflow import tensor_outputs
-from thunder_lossfuse._thunder.traces.gradient_flow import Gradients, has_effects
+from thunder_lossfuse._thunder.traces.dataflow import Gradients, has_effects, tensor_outputs
 from thunder_lossfuse._thunder.traces.knowledge import Knowledge
 from thunder_lossfuse._thunder.traces.registry import is_operator
 from thunder_lossfuse._thunder.traces.sites import Site, own_site, site_of
@@ -90,7 +89,7 @@ def find_groups(bsyms: Sequence[BoundSymbol], inputs: Sequence[object], flow: Kn
 def _as_readers(bsym: BoundSymbol, flow: Knowledge, gradients: Gradients) -> list[Reader]:
     """Returns one for each result that is used, or none if any of those needs the operation."""
     results = [each for each in tensor_outputs(bsym) if flow.consumers(each) and flow.producer(each) is bsym]
-    readers = [reader for each in results if (reader := flow.known(each).reader)]
+    readers = [reader for each in results if (reader := flow.known(each).fact(Reader))]
     constants = [each.tensor for reader in readers for each in reader.constants]
     if len(readers) < len(results):
         return []
@@ -159,7 +158,7 @@ def _is_planned(group: ReaderGroup, flow: Knowledge, gradients: Gradients, read_
     group.layers = [None if reasons[student] or reasons[root] else root.linear for root in group.roots]
     group.unsuited = [reader for reader in readers if not _suits(reader, has_head=group.layers[0] is not None)]
     # The layer behind a root that a reader makes, as `topk` does, may yet be fused with that reader.
-    for root in (each for each in group.roots if reasons[each] and not each.reader):
+    for root in (each for each in group.roots if reasons[each] and not each.fact(Reader)):
         group.notes += refusals.notes(reasons[root], root.tensor, flow)
     is_alone = len(readers) == 1 and is_operator(first.sym) and (is_lone_loss or not readers[0].skipped)
     if group.unsuited or (is_alone and group.layers[0] is None):

@@ -15,16 +15,17 @@ from thunder_lossfuse._core.query import Head
 from thunder_lossfuse._core.tensors import cast, detached, reshape, sliced
 from thunder_lossfuse._planner.packing import Column, Lane, lanes
 from thunder_lossfuse._recognition.layers import layer_names, operands_of
-from thunder_lossfuse._recognition.records import SOFTMAXES, BoundReader, Reader
+from thunder_lossfuse._recognition.records import SOFTMAXES
 from thunder_lossfuse._recognition.rows import backwards
-from thunder_lossfuse._thunder.operators.readout import linear_readout, readout
+from thunder_lossfuse._recognition.values import BoundReader, Reader
+from thunder_lossfuse._thunder.operators import linear_readout, readout
 from thunder_lossfuse._thunder.passes import refusals
 from thunder_lossfuse._thunder.passes.absorb import fused_steps
 from thunder_lossfuse._thunder.passes.readouts.groups import ReaderGroup, find_groups
 from thunder_lossfuse._thunder.traces.edits import in_order, in_place_of, recorded, without_repeats
-from thunder_lossfuse._thunder.traces.environment import requested_budget
 from thunder_lossfuse._thunder.traces.knowledge import Knowledge
 from thunder_lossfuse._thunder.traces.primitives import ASSEMBLE, Places, filled
+from thunder_lossfuse._thunder.traces.registry import requested_budget
 from thunder_lossfuse._thunder.traces.sites import Site
 
 _OUT_OF_ORDER = refusals.WHOLE + "one reader needs another's result, or a random operation stands between them"

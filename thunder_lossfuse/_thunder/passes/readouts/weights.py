@@ -19,10 +19,9 @@ from thunder.core.trace import TraceCtx, from_trace
 
 from thunder_lossfuse._core.query import Readout
 from thunder_lossfuse._core.tensors import are_static, cast, inverse, padded, permute, sum_over
-from thunder_lossfuse._thunder.operators.readout import linear_readout, readout, tie
-from thunder_lossfuse._thunder.traces.dataflow import Dataflow, tensor_inputs, tensor_outputs
+from thunder_lossfuse._thunder.operators import linear_readout, readout, tie
+from thunder_lossfuse._thunder.traces.dataflow import Dataflow, Gradients, tensor_inputs, tensor_outputs
 from thunder_lossfuse._thunder.traces.edits import in_order, recorded
-from thunder_lossfuse._thunder.traces.gradient_flow import Gradients
 from thunder_lossfuse._thunder.traces.primitives import filled, per_row
 from thunder_lossfuse._thunder.traces.sites import walk
 

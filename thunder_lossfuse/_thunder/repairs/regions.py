@@ -1,4 +1,4 @@
-"""Runs a region in torch if nvFuser fails on it, or gives another result.
+"""Keeps nvFuser from what it gets wrong, and runs a region in torch if nvFuser fails on it or gives another result.
 
 On an H100, a softmax of wide rows that cannot be read in vectors hits an internal assertion. That depends on strides
 and alignment, which a trace does not know, so the region is tried first. A loss with several sums over very long rows
@@ -18,18 +18,51 @@ from thunder.core.proxies import TensorProxy, pyval
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 from thunder.executors.passes import del_last_used, transform_for_execution
-from thunder.extend import get_always_executors
+from thunder.extend import FusionExecutor, get_always_executors
 from torch import Tensor
 
-from thunder_lossfuse._thunder import internals
-from thunder_lossfuse._thunder.nvfuser import NVFUSER
+from thunder_lossfuse._core.tensors import are_static
+from thunder_lossfuse._thunder import internals, patches
+from thunder_lossfuse._thunder.nvfuser import LONGEST_ROW_BYTES, NVFUSER
+from thunder_lossfuse._thunder.traces.registry import active_executors, registry
 from thunder_lossfuse._thunder.traces.sites import sites_within, walk
 
 _TOLERANCE = 1 / 16  # of the largest element: far above rounding, and far below a read of the wrong elements
 _ROUNDINGS = 4  # where terms cancel, the result is only as exact as this many roundings of the operands
-LONGEST_ROW_BYTES = 2**19
 # torch would draw other random numbers than the rest of the trace, or write a second time.
 _NOT_REPEATABLE = (prims.uniform, prims.uniform_philox, prims.copy_)
+
+
+def _slices_to_one(
+    a: TensorProxy, start_indices: Sequence[int], end_indices: Sequence[int], strides: object = None
+) -> bool:
+    """A symbolic bound may do so in a later call."""
+    return any(
+        not are_static(start, end) or (end - start == 1 and not (are_static(size) and size == 1))
+        for size, start, end in zip(a.shape, start_indices, end_indices, strict=True)
+    )
+
+
+def _crops_to_one(a: TensorProxy, padding_value: object, padding_config: Sequence[tuple[int, int, int]]) -> bool:
+    return any(
+        not are_static(low, high) or (min(low, high) < 0 and (not are_static(size) or size + low + high == 1))
+        for size, (low, high, _) in zip(a.shape, padding_config, strict=True)
+    )
+
+
+def keep_from(nvfuser: FusionExecutor) -> None:
+    """Has torch make the views on which nvFuser gives wrong results without an error.
+
+    Once a cut to one element is reshaped, nvFuser may read consecutive elements in place of every n-th. And it
+    miscompiles some reductions whose region also transposes, as Qwen3's norm before the rotary product.
+    """
+    refusals: dict[Any, Callable[..., bool]] = {
+        prims.slice_prim: _slices_to_one,
+        prims.pad: _crops_to_one,
+        prims.transpose: lambda *_, **__: True,
+    }
+    for symbol, refuses in refusals.items():
+        patches.add_refusal(nvfuser, symbol, refuses, lambda: registry in active_executors())
 
 
 def with_rescue(bsym: BoundSymbol) -> BoundSymbol:
@@ -128,7 +161,7 @@ def region_in_torch(region: BoundSymbol) -> Callable[..., Any]:
 class Comparison:
     """Compares a region with torch, once for each layout of its operands.
 
-    `cuts` keeps nvFuser from the transposes that are known to spoil a reduction. Their cause inside nvFuser is not
+    `keep_from` keeps nvFuser from the transposes that are known to spoil a reduction. Their cause inside nvFuser is not
     known, so a reduction beside a transposed operand is still checked.
     """
 

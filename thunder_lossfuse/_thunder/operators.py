@@ -1,11 +1,17 @@
-"""The losses as operators. Each turns its options into a task, and hands that to a back end."""
+"""The operators that stand for losses in a trace. Each turns its options into a task, and hands that to a back end."""
 
-from typing import NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn
 
+import thunder.torch as ltorch
 import torch
-from thunder.core import dtypes
+from thunder.core import dtypes, prims
+from thunder.core.langctxs import Languages, langctx
 from thunder.core.proxies import TensorProxy
-from thunder.core.symbol import BoundSymbol
+from thunder.core.pytree import tree_map
+from thunder.core.symbol import BoundSymbol, Symbol
+from thunder.core.trace import get_tracectx
+from thunder.core.utils import sequencify
 
 from thunder_lossfuse._core.query import Query
 from thunder_lossfuse._core.tasks import (
@@ -23,10 +29,51 @@ from thunder_lossfuse._core.tasks import (
 from thunder_lossfuse._core.tensors import Tensor, cast, checked, compute_dtype, not_recomputed
 from thunder_lossfuse._thunder.backends import choice, chunks, kernels
 from thunder_lossfuse._thunder.decomposition.cross_entropy import over_log_probabilities
-from thunder_lossfuse._thunder.operators.factory import operator
-from thunder_lossfuse._thunder.traces.environment import nvfuser_runs_on
-from thunder_lossfuse._thunder.traces.primitives import Backward
-from thunder_lossfuse._thunder.traces.registry import opaque, registry
+from thunder_lossfuse._thunder.traces.primitives import Backward, filled
+from thunder_lossfuse._thunder.traces.registry import OPERATORS, nvfuser_runs_on, opaque, registry
+
+Rule = Callable[..., tuple[Any, Backward]]
+
+
+def operator(rule: Rule, name: str = "") -> Symbol:
+    """Registers `rule(*tensors, options) -> (result, backward)` as `lossfuse_<name>`, by default the rule's own.
+
+    The symbol is a prim, so no other executor looks inside and Thunder never differentiates the forward formula.
+    """
+    in_prims = langctx(Languages.CLANG)  # makes `a * b` emit a prim
+
+    def meta(*args: Any) -> Any:
+        trace = get_tracectx()
+        trace.push_scope([])  # inside a prim, Thunder lets only prims be called
+        try:
+            return in_prims(rule)(*args)[0]
+        finally:
+            trace.pop_scope()
+
+    def execute(*args: Any) -> Any:
+        return tree_map(_with_eager_layout, in_prims(rule)(*args)[0])
+
+    def differentiate(*args: Any) -> Any:
+        result, backward = in_prims(rule)(*args)
+        result = tree_map(_with_eager_layout, result)
+        gradients = in_prims(backward)(*map(prims.get_grad, sequencify(result)))
+        for given, found in zip(args, gradients, strict=False):
+            for operand, gradient in zip(given, found, strict=True) if type(found) is tuple else [(given, found)]:
+                if gradient is not None:
+                    prims.put_grad(operand, gradient)
+        return result
+
+    symbol = registry.register_operator(f"lossfuse_{name or rule.__name__}", meta=meta, fn=execute)
+    registry.register_implementation(symbol, execution_transform=execute, grad_transform=differentiate)
+    OPERATORS[name or rule.__name__] = symbol
+    return symbol
+
+
+def _with_eager_layout(result: TensorProxy) -> TensorProxy:
+    # torch's pointwise ops keep a transposed input's strides, and a later `view` would fail on them.
+    if result.ndim < 2 or nvfuser_runs_on(result.device):
+        return result
+    return ltorch.contiguous(result)
 
 
 def traced_label_task(
@@ -135,3 +182,43 @@ LABEL_LOSSES = (cross_entropy, nll_loss)
 
 def has_a_result_for_each_class(loss: BoundSymbol) -> bool:
     return loss.sym in (softmax, log_softmax) or (loss.sym is kl_div and loss.args[-1].reduction == "none")
+
+
+def _traced(*args: Any) -> tuple[tuple[TensorProxy, ...], Backward]:
+    """Takes a readout's operands, and then its query. Returns each statistic's values, and then a handle.
+
+    With `weights`, the gradient comes through the handle alone: it stands for the scalar whose derivatives the weights
+    are. Without, it comes through the values.
+    """
+    task = kernels.readout_of(query := args[-1], *args[:-1])
+    values, backward = chunks.trace(task) if query.operand_dtype else choice.trace(task, stands_alone=True)
+
+    def differentiate(*upstreams: TensorProxy) -> tuple[TensorProxy | None, ...]:
+        if query.is_summed:
+            return backward(task.weights, upstreams[-1])
+        trained = tuple(
+            grad for grad, statistic in zip(upstreams, query.statistics, strict=False) if statistic.has_grad
+        )
+        return backward(trained, None) if trained else ()
+
+    return (*values, filled((), 0.0, values[0], query.dtype)), differentiate
+
+
+readout, linear_readout = operator(_traced, "readout"), operator(_traced, "linear_readout")
+
+
+def _copy(total: TensorProxy, handle: TensorProxy) -> TensorProxy:
+    return prims.shallow_copy(total)
+
+
+def _differentiate_tie(total: TensorProxy, handle: TensorProxy) -> TensorProxy:
+    result = _copy(total, handle)
+    upstream = prims.get_grad(result)
+    prims.put_grad(total, upstream)
+    prims.put_grad(handle, cast(upstream, handle.dtype))
+    return result
+
+
+# The scalar `total`, whose gradient the handle gets too.
+tie = registry.register_operator("lossfuse_tie", meta=_copy)
+registry.register_implementation(tie, execution_transform=_copy, grad_transform=_differentiate_tie)
