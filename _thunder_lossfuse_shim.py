@@ -59,7 +59,7 @@ def find_thunder() -> ModuleSpec | None:
 def _is_lightnings(spec: ModuleSpec) -> bool:
     """A user's own module, or another project, may have the same name."""
     folders = spec.submodule_search_locations or ()
-    return any(os.path.isfile(os.path.join(each, "core", "jit_ext.py")) for each in folders)
+    return any(os.path.isfile(os.path.join(folder, "core", "jit_ext.py")) for folder in folders)
 
 
 def _torch_is_before(*release: int) -> bool:

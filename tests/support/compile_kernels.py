@@ -31,10 +31,10 @@ def run_cross_entropy(x, scaling=UNSCALED, **fields):
 
 
 def run_chunk(classes):
-    x, upstream = half(4, -(-classes // 128) * 128)[:, :classes], torch.ones(4)
+    x, grad_output = half(4, -(-classes // 128) * 128)[:, :classes], torch.ones(4)
     task = CrossEntropy(x, (1,), torch.float32, True, None, label=torch.zeros(4, dtype=torch.int64))
-    _, stats = cross_entropy.forward_tile(task, upstream, task.logits)
-    cross_entropy.backward_tile(task._replace(label=None), stats, upstream, task.logits)
+    _, stats = cross_entropy.forward_tile(task, grad_output, task.logits)
+    cross_entropy.backward_tile(task._replace(label=None), stats, grad_output, task.logits)
 
 
 def run_wide_chunk(classes):
@@ -53,8 +53,8 @@ def run_softmax(x, form, dim=1):
 def run_divergence(x, scaling, sums):
     task = Divergence(x, x, (1,) if scaling else (), scaling, scaling, False, torch.float32, sums, None)
     result, stats, *_ = divergence.forward(task)
-    for for_input in (True, False):
-        divergence.backward(task, stats, torch.ones(()) if sums else result, for_input=for_input)
+    for wrt_input in (True, False):
+        divergence.backward(task, stats, torch.ones(()) if sums else result, wrt_input=wrt_input)
 
 
 def run_readout(x, *statistics, teacher=None, constants=(), scalings=(UNSCALED,) * 3, **settings):

@@ -218,7 +218,7 @@ class _LogProbSum(_Definition):
         return values if weights is None else values * weights.to(self.readout.query.dtype)
 
 
-class _Divergence(_Definition):
+class _DivergenceStatistic(_Definition):
     """Σ p·(log p - log q), for another softmax q. The subclasses average other terms under p."""
 
     @staticmethod
@@ -245,7 +245,7 @@ class _Divergence(_Definition):
         return (shards.p.log_shares.exp() * (values + cls.term(shards.p.log_shares, shards.q.log_shares))).sum(0)
 
 
-class _CrossEntropy(_Divergence):
+class _CrossEntropyStatistic(_DivergenceStatistic):
     """-Σ p·log q, which is the entropy if q is p."""
 
     @staticmethod
@@ -253,7 +253,7 @@ class _CrossEntropy(_Divergence):
         return -log_q
 
 
-class _KlDiv(_Divergence):
+class _KlDiv(_DivergenceStatistic):
     """As in `F.kl_div`, a probability of 0 contributes 0."""
 
     @staticmethod
@@ -261,7 +261,7 @@ class _KlDiv(_Divergence):
         return log_p.masked_fill(log_p == -math.inf, 0.0) - log_q
 
 
-class _Mixture(_Definition):
+class _MixtureStatistic(_Definition):
     """Σ p·(log p - log m) for m = a·p + b·q. Its gradient needs the overlap Σ p·b·q / m too."""
 
     def value(self, mass: Tensor) -> Tensor:
@@ -295,8 +295,8 @@ DEFINITIONS: dict[str, type[_Definition]] = {
     "logit": _Logit,
     "log_prob": _LogProb,
     "log_prob_sum": _LogProbSum,
-    "cross_entropy": _CrossEntropy,
-    "divergence": _Divergence,
+    "cross_entropy": _CrossEntropyStatistic,
+    "divergence": _DivergenceStatistic,
     "kl_div": _KlDiv,
-    "mixture": _Mixture,
+    "mixture": _MixtureStatistic,
 }

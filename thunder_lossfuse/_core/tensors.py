@@ -33,7 +33,7 @@ def are_static(*sizes: object) -> bool:
 
 def are_dense(strides: Shape | None) -> bool:
     """Whether a slice with these strides skips nothing, in any call."""
-    return all(are_static(each) and each == 1 for each in strides or ())
+    return all(are_static(stride) and stride == 1 for stride in strides or ())
 
 
 def sizes(shape: Shape) -> tuple[int, ...]:
@@ -65,7 +65,7 @@ def is_detached(tensor: Tensor) -> bool:
 
 
 @singledispatch
-def cast(tensor: Tensor, dtype: Any) -> Tensor:
+def cast(tensor: Tensor, dtype: object) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 

@@ -23,7 +23,7 @@ def leaves(kind: type[_Leaf], values: Iterable[object]) -> list[_Leaf]:
 
 
 def map_arguments(
-    kind: type[_Leaf], change: Callable[[_Leaf], object], args: Sequence[Any], kwargs: dict[str, Any]
+    kind: type[_Leaf], change: Callable[[_Leaf], object], args: Sequence[object], kwargs: dict[str, Any]
 ) -> tuple[Any, Any]:
     changed = [
         change(arg) if isinstance(arg, kind) else map_leaves(kind, change, arg) if type(arg) in _CONTAINERS else arg

@@ -54,7 +54,7 @@ class Watchers:
             handle.remove()
 
 
-def _nothing(*_: Any) -> None:
+def _nothing(*_: object) -> None:
     pass
 
 
@@ -95,11 +95,11 @@ class HeadCall:
         if self.backward_passes or (self.saved_tensor_hooks is not None and self._step == self.log.steps):
             return
         hidden, weight = self.operands.hidden, self.operands.weight
-        kept = [each for each in self.memories if each.recipe]
+        kept = [memory for memory in self.memories if memory.recipe]
         operand_bytes = hidden.nbytes + (0 if self.log.is_latest(weight) else weight.nbytes)
-        if sum(each.recipe.meta.nbytes for each in kept if each.recipe) < operand_bytes:
-            for each in kept:
-                each.compute(_KEPT)
+        if sum(memory.recipe.meta.nbytes for memory in kept if memory.recipe) < operand_bytes:
+            for held in kept:
+                held.compute(_KEPT)
             for stand_in in self._living():
                 stand_in.fill(_KEPT)
 
@@ -115,7 +115,7 @@ def _piece(head: Head, view: Tensor) -> Tensor | None:
     """Multiplies only the rows and the classes that a view has. Returns None if it runs from one row into the next."""
     classes = head.shape[-1]
     first_row, first_class = divmod(int(view.storage_offset()), classes)
-    row_strides, class_strides = zip(*(divmod(each, classes) for each in view.stride() or (0,)), strict=True)
+    row_strides, class_strides = zip(*(divmod(stride, classes) for stride in view.stride() or (0,)), strict=True)
     shape = view.shape or (1,)
     width = 1 + sum((size - 1) * stride for size, stride in zip(shape, class_strides, strict=True))
     if not view.numel() or first_class + width > classes:

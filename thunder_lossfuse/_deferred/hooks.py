@@ -39,7 +39,7 @@ class Deferral:
 
 def deferrals(model: object) -> list[tuple[nn.Module, Deferral]]:
     modules = model.modules() if isinstance(model, nn.Module) else ()
-    return [(each, vars(each)[_ATTRIBUTE]) for each in modules if _ATTRIBUTE in vars(each)]
+    return [(module, vars(module)[_ATTRIBUTE]) for module in modules if _ATTRIBUTE in vars(module)]
 
 
 def hooked_modules(head: nn.Module) -> list[nn.Module]:
@@ -49,8 +49,12 @@ def hooked_modules(head: nn.Module) -> list[nn.Module]:
 
 def _widest_layers(head: nn.Module) -> list[nn.Linear]:
     """Those that make logits are as wide as the last."""
-    layers = [head] if isinstance(head, nn.Linear) else [each for each in head.modules() if isinstance(each, nn.Linear)]
-    return [each for each in layers if each.out_features == layers[-1].out_features]
+    layers = (
+        [head]
+        if isinstance(head, nn.Linear)
+        else [module for module in head.modules() if isinstance(module, nn.Linear)]
+    )
+    return [layer for layer in layers if layer.out_features == layers[-1].out_features]
 
 
 def before(module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -98,7 +102,7 @@ def _leave(module: nn.Module, output: Any) -> None:
 
 
 def _interceptions() -> list[Interception]:
-    return [each for each in torch_internals.function_modes() if isinstance(each, Interception)]
+    return [mode for mode in torch_internals.function_modes() if isinstance(mode, Interception)]
 
 
 @cache
@@ -113,5 +117,5 @@ def _hand_over(parent: nn.Module, name: str, new: nn.Module | None) -> None:
         return
     old = torch_internals.child(parent, name)
     if old is not None and _ATTRIBUTE in vars(old) and new is not None and _widest_layers(new):
-        for layer in (each for each in hooked_modules(new) if _ATTRIBUTE not in vars(each)):
+        for layer in (module for module in hooked_modules(new) if _ATTRIBUTE not in vars(module)):
             Deferral(layer, vars(old)[_ATTRIBUTE].memory_budget)

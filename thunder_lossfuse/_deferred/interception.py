@@ -100,7 +100,7 @@ def _as_linear(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, 
     if function is F.linear and not kwargs:
         return [*args, None][:3]
     if is_torchs(function, name):
-        on_meta = map_arguments(Tensor, lambda each: torch.empty(each.shape, device="meta"), args, kwargs)
+        on_meta = map_arguments(Tensor, lambda tensor: torch.empty(tensor.shape, device="meta"), args, kwargs)
         with suppress(RuntimeError, TypeError):  # eager raises it again
             found = recognize(name, function(*on_meta[0], **on_meta[1]), *map_arguments(Tensor, Known, args, kwargs))
             if isinstance(found, Known) and found.linear and (not found.linear.bias or found.linear.bias.ndim == 1):
@@ -151,7 +151,7 @@ class _LastProduct(torch_internals.DispatchMode):
     weight: Tensor
     bias: Tensor | None
 
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, operation: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if operation is torch.ops.aten.linear.default:  # inference mode does not decompose it
             self.weight, self.bias = args[1], args[2] if len(args) == 3 else None
         elif operation in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):

@@ -58,9 +58,9 @@ def with_addends(result: Tracked, known: Known, heads: Mapping[Known, DeferredHe
     linear, by_product = known.linear, {id(root.tensor): root for root in heads}
     assert linear is not None
     layers = [linear, *(adapter for adapter, _ in linear.adapters)]
-    if any(id(each.product.tensor) not in by_product for each in layers):
+    if any(id(layer.product.tensor) not in by_product for layer in layers):
         raise Needed
-    root, *others = (by_product[id(each.product.tensor)] for each in layers)
+    root, *others = (by_product[id(layer.product.tensor)] for layer in layers)
     has_own_bias = root.linear is not None and linear.bias is root.linear.bias
     bias = None if has_own_bias or linear.bias is None else linear.bias.tensor
     if bias is not None and bias.is_meta:
@@ -92,7 +92,7 @@ def with_addends(result: Tracked, known: Known, heads: Mapping[Known, DeferredHe
         return dense, None if grads.bias is None or bias is None else grads.bias.view(bias.shape)
 
     if not known.is_detached:
-        for call in (parent.call, *(each.call for each, _ in adapters)):
+        for call in (parent.call, *(adapter.call for adapter, _ in adapters)):
             call.backward_passes.add(differentiate)
         result = Deferred.apply(partial(result.of, result.memory, result.meta), differentiate, result, bias)
     return result.track(known, {**heads, known: head})
@@ -100,8 +100,8 @@ def with_addends(result: Tracked, known: Known, heads: Mapping[Known, DeferredHe
 
 def _stops_a_gradient(linear: Linear, known: Known) -> bool:
     """Whether a layer that trains has gone into a partial sum under no_grad."""
-    sums = [each.linear for each in linear.skipped if each.is_detached and each.linear and not known.is_detached]
-    products = [layer.product for each in sums for layer in (each, *(adapter for adapter, _ in each.adapters))]
-    return any(not each.is_detached for each in products) or any(
-        each.bias and not each.bias.is_detached for each in sums
+    sums = [step.linear for step in linear.skipped if step.is_detached and step.linear and not known.is_detached]
+    products = [layer.product for total in sums for layer in (total, *(adapter for adapter, _ in total.adapters))]
+    return any(not result.is_detached for result in products) or any(
+        total.bias and not total.bias.is_detached for total in sums
     )

@@ -92,9 +92,9 @@ class Lazy(Tensor):
                     return view
                 if _state.is_recording:
                     return _recorded(operation, args, kwargs)
-            for each in leaves(Lazy, (*args, *kwargs.values())) if traits.reads else ():
-                each.fill(_state.reason or f"{traits.name} reads them")
-                each.memory.may_change |= traits.exposes
+            for stand_in in leaves(Lazy, (*args, *kwargs.values())) if traits.reads else ():
+                stand_in.fill(_state.reason or f"{traits.name} reads them")
+                stand_in.memory.may_change |= traits.exposes
             with torch_internals.without_subclass_dispatch():
                 if len(types) == 1:
                     return operation(*args, **kwargs)
@@ -103,7 +103,7 @@ class Lazy(Tensor):
 
 
 def _on_an_ordinary_view(name: str) -> Callable[..., Any]:
-    def method(self: Lazy, *args: Any, **kwargs: Any) -> Any:
+    def method(self: Lazy, *args: object, **kwargs: object) -> Any:
         return getattr(self.as_ordinary(f"{name.strip('_')} reads them"), name)(*args, **kwargs)
 
     return torch.compiler.disable(method)
@@ -119,9 +119,9 @@ def _follow_data_assignments() -> None:
 
     def expose(*tensors: Tensor) -> None:
         with torch_internals.without_subclass_functions():
-            for each in leaves(Lazy, tensors):
-                each.fill("an assignment to data reads them")
-                each.memory.may_change = True
+            for stand_in in leaves(Lazy, tensors):
+                stand_in.fill("an assignment to data reads them")
+                stand_in.memory.may_change = True
 
     torch_internals.before_data_assignments(torch.compiler.disable(expose))
 
@@ -137,7 +137,7 @@ def computing(reason: str) -> Iterator[None]:
         _state.reason = earlier
 
 
-def recorded(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def recorded(function: Callable[..., Any], args: Sequence[object], kwargs: dict[str, Any]) -> Any:
     """Calls it so that it computes nothing from lazy tensors."""
     _state.is_recording = True
     try:
@@ -174,16 +174,16 @@ def _view(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return None
     made = operation(source.meta, *args[1:], **kwargs)
     metas = made if isinstance(made, (list, tuple)) else [made]
-    if any(each.dtype is not source.meta.dtype or each.is_neg() for each in metas):
+    if any(meta.dtype is not source.meta.dtype or meta.is_neg() for meta in metas):
         return None
     with _as_inferred_as(source):
-        views = [source.of(source.memory, each) for each in metas]
-    for each in views:
-        each.origin = _traits(operation).name
+        views = [source.of(source.memory, meta) for meta in metas]
+    for view in views:
+        view.origin = _traits(operation).name
     return views if metas is made else views[0]
 
 
-def _recorded(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Lazy:
+def _recorded(operation: object, args: Sequence[object], kwargs: dict[str, Any]) -> Lazy:
     tensors = leaves(Tensor, (*args, *kwargs.values()))
     lazy, traits = leaves(Lazy, tensors), _traits(operation)
     device = lazy[0].device

@@ -57,7 +57,7 @@ def _mark_for_dynamo(model: nn.Module, container: type[dict[str, Any]]) -> None:
     It does guard the type of each dictionary on its way to the head, even where the graph breaks at the head's call.
     """
     hooked = {module for module, _ in deferrals(model)}
-    names = [name.split(".") for name, each in model.named_modules(remove_duplicate=False) if each in hooked]
+    names = [name.split(".") for name, module in model.named_modules(remove_duplicate=False) if module in hooked]
     for name in {".".join(parts[:depth]) for parts in names for depth in range(len(parts) + 1)}:
         torch_internals.set_container_type(model.get_submodule(name), container)
 

@@ -26,13 +26,13 @@ class Deferred(torch.autograd.Function):
 
     @staticmethod
     @torch.compiler.disable
-    def backward(ctx: Any, *upstreams: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
         if (differentiate := ctx.differentiate) is None:
             raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True")
         if not torch_internals.keeps_graph():
             ctx.differentiate = None
         with torch_internals.without_subclass_functions():
-            return None, None, *differentiate(*upstreams)
+            return None, None, *differentiate(*grad_outputs)
 
 
 def with_history_of(source: Tensor, make: Callable[[], Tensor]) -> Tensor:
@@ -48,22 +48,22 @@ class Replay:
     """Runs a fused reader again in eager, for a backward pass that needs the gradient of the logits themselves."""
 
     def __init__(
-        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], operands: Sequence[Lazy]
+        self, function: Callable[..., Any], args: Sequence[object], kwargs: dict[str, Any], operands: Sequence[Lazy]
     ) -> None:
         """Keeps lazy copies of the `operands`, which the program may write to before the backward pass."""
-        copies = {id(each): with_history_of(each, each.copied) for each in operands}
+        copies = {id(operand): with_history_of(operand, operand.copied) for operand in operands}
         self._function, self._operands = function, list(copies.values())
-        self._args, self._kwargs = map_arguments(Lazy, lambda each: copies[id(each)], args, kwargs)
+        self._args, self._kwargs = map_arguments(Lazy, lambda tensor: copies[id(tensor)], args, kwargs)
         device = operands[0].device.type
         self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
 
-    def gradients(self, upstream: Tensor) -> list[Tensor | None]:
+    def gradients(self, grad_output: Tensor) -> list[Tensor | None]:
         """Returns one for each operand."""
         again = torch.is_grad_enabled()
         with lazy.computing(_ASKED_FOR), torch.enable_grad():
             with torch.autocast(*self._autocast):
                 result = self._function(*self._args, **self._kwargs)
-                result = (result[0] if isinstance(result, tuple) else result).view_as(upstream)
-            trained = [each for each in self._operands if each.requires_grad]
-            found = iter(torch.autograd.grad(result, trained, upstream, create_graph=again, allow_unused=True))
-        return [next(found) if each.requires_grad else None for each in self._operands]
+                result = (result[0] if isinstance(result, tuple) else result).view_as(grad_output)
+            trained = [operand for operand in self._operands if operand.requires_grad]
+            found = iter(torch.autograd.grad(result, trained, grad_output, create_graph=again, allow_unused=True))
+        return [next(found) if operand.requires_grad else None for operand in self._operands]

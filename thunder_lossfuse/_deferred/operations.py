@@ -35,13 +35,15 @@ _META, _REQUIRES_GRAD = attrgetter("meta"), attrgetter("requires_grad")
 class Operation:
     """Each method returns the call's result, or raises `Needed`."""
 
-    def __init__(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def __init__(self, function: Callable[..., Any], args: Sequence[object], kwargs: dict[str, Any]) -> None:
         self._function, self._heads = function, dict[Known, DeferredHead]()
         self._known: dict[int, Known] = {}  # of each argument, and of each stand-in's meta tensor
-        self._operands = list({id(each): each for each in leaves(Tracked, (*args, *kwargs.values()))}.values())
-        for each in self._operands:
-            self._known[id(each)] = self._known[id(each.meta)] = each.facts()
-            self._heads |= each.heads
+        self._operands = list(
+            {id(stand_in): stand_in for stand_in in leaves(Tracked, (*args, *kwargs.values()))}.values()
+        )
+        for operand in self._operands:
+            self._known[id(operand)] = self._known[id(operand.meta)] = operand.facts()
+            self._heads |= operand.heads
         self._args, self._kwargs = map_arguments(Tensor, self._as_constant, args, kwargs)
 
     def by_name(self, name: str) -> Any:
@@ -53,7 +55,7 @@ class Operation:
         if not all(map(isinstance, parts, repeat(Tracked))):
             raise Needed
         args, kwargs = ((self._known_of(self._args[0]), chosen), {}) if chosen else self._as_known()
-        acted = [self._acted_on(name, each.described(), args, kwargs, each, place) for place, each in enumerate(parts)]
+        acted = [self._acted_on(name, part.described(), args, kwargs, part, place) for place, part in enumerate(parts)]
         return type(results)(acted) if parts is results else acted[0]
 
     def top_k(self) -> Any:
@@ -63,12 +65,12 @@ class Operation:
             metas = self._function(*args, **kwargs)
         except (TypeError, RuntimeError, IndexError) as error:  # eager says it better
             raise Needed from error
-        found = [recognize("topk", each, *self._as_known(), place) for place, each in enumerate(metas)]
+        found = [recognize("topk", meta, *self._as_known(), place) for place, meta in enumerate(metas)]
         readers = [reader for known in found if isinstance(known, Known) and (reader := known.fact(Reader))]
         if len(readers) < len(found):
             raise Needed
         return type(metas)(
-            [self._differentiable(Reading(each, self._heads).result(self._operands)) for each in readers]
+            [self._differentiable(Reading(reader, self._heads).result(self._operands)) for reader in readers]
         )
 
     def in_place(self, name: str) -> Tensor:
@@ -94,7 +96,7 @@ class Operation:
         mask, *rest = key if type(key) is tuple and key else (key,)
         if not isinstance(mask, Tensor) or mask.dtype is not torch.bool or not isinstance(source, Tracked):
             return None
-        is_whole = all(each is ... or (type(each) is slice and each == slice(None)) for each in rest)
+        is_whole = all(index is ... or (type(index) is slice and index == slice(None)) for index in rest)
         if not is_whole or not 0 < mask.ndim < source.ndim or mask.shape != source.shape[: mask.ndim]:
             return None
         self._args = source, (*(indices := mask.nonzero(as_tuple=True)), *rest)
@@ -133,11 +135,11 @@ class Operation:
         return self._known[id(tensor)]
 
     def _acted_on(
-        self, name: str, meta: Tensor, args: Sequence[Any], kwargs: dict[str, Any], result: Tracked, place: int = 0
+        self, name: str, meta: Tensor, args: Sequence[object], kwargs: dict[str, Any], result: Tracked, place: int = 0
     ) -> Tensor:
         found = recognize(name, meta, ordinary.with_facts_for(name, args), kwargs, place)
         if isinstance(found, Refusal):
-            if not any(result.memory is each.memory for each in self._operands):  # a view can wait
+            if not any(result.memory is operand.memory for operand in self._operands):  # a view can wait
                 raise Needed if found == stands_between(name) else Needed(found.reason)
             found = found.of(meta)
         if found.facts and (reader := found.fact(Reader)):
@@ -159,14 +161,17 @@ class Operation:
         if name == "logsumexp":  # its `keepdim` comes afterwards
             meta = meta.view(row_shape(source.shape, options.dims))
         # A softmax's `dtype` comes before.
-        knowns = [each if each is None else self._known.get(id(each)) or _cast_of(source, each) for each in operands]
+        knowns = [
+            operand if operand is None else self._known.get(id(operand)) or _cast_of(source, operand)
+            for operand in operands
+        ]
         return self._acted_on(f"lossfuse_{name}", meta, (*knowns, options), {}, result)
 
-    def _label_loss_dtype(self, input: Tensor, target: Tensor, weight: Tensor | None, **options: Any) -> torch.dtype:
+    def _label_loss_dtype(self, input: Tensor, target: Tensor, weight: Tensor | None, **options: object) -> torch.dtype:
         """Eager takes any call that is not plainly valid."""
         given = options["ignore_index"], options["reduction"], options.get("label_smoothing", 0.0)
         settings = checks.constants(*given)
-        are_stand_ins = [each is not None and each.is_meta for each in (input, target, weight)]
+        are_stand_ins = [tensor is not None and tensor.is_meta for tensor in (input, target, weight)]
         if are_stand_ins == [True, False, False] and input.ndim > 1 and checks.are_ordinary(*settings):
             dtype = checks.dtype_if_valid(self._operands[0], target, weight, settings[0])
             if dtype and target.numel():
@@ -183,7 +188,10 @@ class Operation:
             raise Needed(why_no_head(logits) if head is None else "nll_loss reads them without a log_softmax")
         has_gradient = torch.is_grad_enabled() and not operand.is_detached
         head, trains = head.cut(logits.classes), has_gradient and not (logits.is_detached or logits.root.is_detached)
-        heads, constants = self._heads, [each if each is None else Known(each, True) for each in (target, weight)]
+        heads, constants = (
+            self._heads,
+            [tensor if tensor is None else Known(tensor, True) for tensor in (target, weight)],
+        )
 
         def as_reading() -> Reading | None:
             shape = target.shape if options.reduction == "none" else ()
@@ -214,12 +222,12 @@ class Operation:
         calls, count = [head.call for head in self._heads.values()], len(self._operands)
         replay = Replay(self._function, self._args, self._kwargs, self._operands)
 
-        def differentiate(upstream: Tensor | None) -> list[Tensor | None]:
-            if upstream is None:
+        def differentiate(grad_output: Tensor | None) -> list[Tensor | None]:
+            if grad_output is None:
                 return [None] * (1 + count)
-            if any(map(HeadCall.wants_dense_gradient, calls)) or torch_internals.is_beyond_kernels(upstream):
-                return [None, *replay.gradients(upstream)]
-            return [share(upstream) if share else upstream, *[None] * count]
+            if any(map(HeadCall.wants_dense_gradient, calls)) or torch_internals.is_beyond_kernels(grad_output):
+                return [None, *replay.gradients(grad_output)]
+            return [share(grad_output) if share else grad_output, *[None] * count]
 
         for call in calls:
             call.backward_passes.add(differentiate)

@@ -71,12 +71,12 @@ def run(operation: Any, operands: tuple[Any, Any], result: Tensor, reason: str, 
     """A view of a pointwise operation's `result` needs only that view of its operands."""
     if view is not None and _is_pointwise(operation, operands, result):
         operands, view = map_arguments(Operand, partial(Operand._replace, meta=view), *operands), None
-    args, kwargs = map_arguments(Operand, lambda each: each.value(reason), *operands)
+    args, kwargs = map_arguments(Operand, lambda operand: operand.value(reason), *operands)
     value = operation(*args, **kwargs)
     return value if view is None else viewed(_laid_out_as(result, value), view)
 
 
-def run_in_place(operation: Any, operands: tuple[Any, Any], reason: str, view: Tensor | None) -> Tensor:
+def run_in_place(operation: object, operands: tuple[Any, Any], reason: str, view: Tensor | None) -> Tensor:
     """Returns all of the memory that the first operand views, or this other view of it."""
     (target, *others), kwargs = operands
     whole = target.recipe.value(reason)
@@ -84,11 +84,15 @@ def run_in_place(operation: Any, operands: tuple[Any, Any], reason: str, view: T
     return viewed(whole, view)
 
 
-def _is_pointwise(operation: Any, operands: tuple[Any, Any], result: Tensor) -> bool:
+def _is_pointwise(operation: object, operands: tuple[Any, Any], result: Tensor) -> bool:
     """Whether each element of the result comes from the same place in the memories of its operands."""
     given = [*operands[0], *operands[1].values()]
-    layouts = {(each.meta.shape, each.meta.stride(), each.meta.storage_offset()) for each in leaves(Operand, given)}
-    are_alike = layouts == {(result.shape, result.stride(), 0)} and not any(each.ndim for each in leaves(Tensor, given))
+    layouts = {
+        (operand.meta.shape, operand.meta.stride(), operand.meta.storage_offset()) for operand in leaves(Operand, given)
+    }
+    are_alike = layouts == {(result.shape, result.stride(), 0)} and not any(
+        tensor.ndim for tensor in leaves(Tensor, given)
+    )
     return are_alike and torch_internals.is_pointwise(operation)
 
 

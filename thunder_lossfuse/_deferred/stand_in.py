@@ -34,7 +34,7 @@ class DeferredLogits(Tracked):
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         if len(types) > 1 and not all(map(partial(issubclass, cls), types)):
             args, kwargs = map_arguments(
-                cls, lambda each: each.as_ordinary("another subclass reads them"), args, kwargs
+                cls, lambda tensor: tensor.as_ordinary("another subclass reads them"), args, kwargs
             )
             return function(*args, **kwargs)
         if name == "max" and (pair := _max_by_argmax(*args, **kwargs)):
@@ -68,12 +68,14 @@ class DeferredLogits(Tracked):
                 return function(*args, **kwargs)
 
 
-def is_torchs(function: Any, name: str) -> bool:
+def is_torchs(function: object, name: str) -> bool:
     """Another library's function or operator may have the same name."""
     return isinstance(function, _BUILT_IN) or function in (getattr(Tensor, name, None), getattr(torch, name, None))
 
 
-def _max_by_argmax(input: Any = None, dim: Any = None, keepdim: bool = False, *others: Any, **named: Any) -> Any:
+def _max_by_argmax(
+    input: object = None, dim: object = None, keepdim: bool = False, *others: object, **named: object
+) -> Any:
     """Returns None for any other form of `max`, or if it is not fused."""
     if others or named or type(dim) is not int or not isinstance(input, Tracked) or input.has_data or input.ndim < 2:
         return None
@@ -96,8 +98,8 @@ def _with_watchers(function: Any, name: str, args: Sequence[Any], kwargs: dict[s
     return result
 
 
-def _watch(tensors: Sequence[Any]) -> None:
-    for watchers in (watchers for each in leaves(Tracked, tensors) for watchers in each.watchers()):
+def _watch(tensors: Sequence[object]) -> None:
+    for watchers in (watchers for stand_in in leaves(Tracked, tensors) for watchers in stand_in.watchers()):
         watchers.is_certain = True
 
 
@@ -105,10 +107,10 @@ def _backward_pass(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     """Leaves subclass functions on, since a checkpoint runs the head again. The arguments alone lose theirs."""
     _watch(args[-1:] if function is torch.autograd.grad else ())
     stand_ins = leaves(DeferredLogits, (*args, *kwargs.values()))
-    for each in stand_ins:
-        each.__class__ = Tracked  # type: ignore[assignment]
+    for stand_in in stand_ins:
+        stand_in.__class__ = Tracked  # type: ignore[assignment]
     try:
         return function(*args, **kwargs)
     finally:
-        for each in stand_ins:
-            each.__class__ = DeferredLogits
+        for tensor in stand_ins:
+            tensor.__class__ = DeferredLogits

@@ -47,7 +47,7 @@ class StepLog:
         if not is_recomputed and self._history.earlier_calls:
             self._release_earlier_calls()
 
-    def add_call(self, call: Any, weight: Tensor, trains: bool) -> None:
+    def add_call(self, call: object, weight: Tensor, trains: bool) -> None:
         history = self._history
         if history.latest_call and history.latest_call() is not None:
             history.earlier_calls.append(history.latest_call)

@@ -153,7 +153,7 @@ class CublasBackend(AfterGemm):
     def backward_tile(self, tile: Readout, row_stats: Tensor, grad_output: Tensor, out: Tensor) -> None:
         # The gradient at a loss's labels comes from the first walk.
         task = self._as_loss(tile)._replace(label=None, label_weight=None) if tile.query.loss else tile
-        _kernels.for_task(task).backward_tile(task, row_stats, grad_output, out)
+        _kernels.kernels_of(task).backward_tile(task, row_stats, grad_output, out)
 
     def _as_loss(self, tile: Readout) -> CrossEntropy:
         query, label_weight = tile.query, tile.weights[0] if tile.weights else None

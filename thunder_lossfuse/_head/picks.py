@@ -20,61 +20,64 @@ _GROUP = 128  # classes
 def narrowed(readout: Readout, classes: int) -> Readout:
     """Returns the kernel's readout. Its rows are flat."""
     weights, statistics = list(readout.weights), list(readout.query.statistics)
-    labels = [each if each.ndim == 1 else each[:, 0] for each in readout.labels]
-    for place, each in enumerate(readout.query.statistics):
-        if not each.width:
+    labels = [vector if vector.ndim == 1 else vector[:, 0] for vector in readout.labels]
+    for place, statistic in enumerate(readout.query.statistics):
+        if not statistic.width:
             continue
-        tangent = each.tangent if each.name == "log_prob" else None
-        statistics[place] = Statistic("logsumexp", each.p, weight=each.weight, tangent=tangent)
-        if each.weight is not None and weights:
-            given = readout.weights[each.weight].to(readout.query.dtype)
-            total = -given.sum(1) if each.name == "log_prob" else given.new_zeros(len(given))
-            if each.label is not None:
-                is_outside = (readout.labels[each.label] < 0) | (readout.labels[each.label] >= classes)
+        tangent = statistic.tangent if statistic.name == "log_prob" else None
+        statistics[place] = Statistic("logsumexp", statistic.p, weight=statistic.weight, tangent=tangent)
+        if statistic.weight is not None and weights:
+            given = readout.weights[statistic.weight].to(readout.query.dtype)
+            total = -given.sum(1) if statistic.name == "log_prob" else given.new_zeros(len(given))
+            if statistic.label is not None:
+                is_outside = (readout.labels[statistic.label] < 0) | (readout.labels[statistic.label] >= classes)
                 total.masked_fill_((is_outside & (given != 0)).any(1), math.nan)
-            weights[each.weight] = total
+            weights[statistic.weight] = total
     query = replace(readout.query, statistics=tuple(statistics))
     return readout._replace(query=query, labels=tuple(labels), weights=tuple(weights))
 
 
 def forward(
-    forward_tile: Callable[..., tuple[Tensor, Tensor]], readout: Readout, upstream: Tensor | None, out: Tensor
+    forward_tile: Callable[..., tuple[Tensor, Tensor]], readout: Readout, grad_output: Tensor | None, out: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Does what a back end's `forward_tile` does."""
     classes, wide = (
         readout.logits.shape[1],
-        {place: each for place, each in enumerate(readout.query.statistics) if each.width},
+        {place: statistic for place, statistic in enumerate(readout.query.statistics) if statistic.width},
     )
-    tops = {(each.p, each.width or 0): None for each in wide.values() if each.label is None}
+    tops = {(statistic.p, statistic.width or 0): None for statistic in wide.values() if statistic.label is None}
     found = {key: _top_classes(readout, *key) for key in tops}
     labels = {
-        place: found[each.p, each.width or 0] if each.label is None else readout.labels[each.label]
-        for place, each in wide.items()
+        place: found[statistic.p, statistic.width or 0] if statistic.label is None else readout.labels[statistic.label]
+        for place, statistic in wide.items()
     }
-    inside = {place: each.clamp(0, classes - 1) for place, each in labels.items()}
+    inside = {place: vector.clamp(0, classes - 1) for place, vector in labels.items()}
     picked = {
-        place: ScaledLogits(_raw(readout, each.p).gather(1, inside[place]), readout, each.p)
-        for place, each in wide.items()
+        place: ScaledLogits(_raw(readout, statistic.p).gather(1, inside[place]), readout, statistic.p)
+        for place, statistic in wide.items()
     }
-    trained = [place for place, each in wide.items() if each.has_grad and upstream is not None]
+    trained = [place for place, statistic in wide.items() if statistic.has_grad and grad_output is not None]
     narrow = narrowed(readout, classes)
     if trained:
         columns = torch.cat([inside[place] for place in trained], 1)
         at_columns = _in_columns(narrow, columns)
 
-    row_stats, _ = forward_tile(narrow, upstream, out)
-    if trained and upstream is not None:
+    row_stats, _ = forward_tile(narrow, grad_output, out)
+    if trained and grad_output is not None:
         # Where the two parts cancel, they must meet before they are rounded.
-        factor = upstream.reshape(-1, 1)
+        factor = grad_output.reshape(-1, 1)
         statistics = [wide[place] for place in trained]
         own = {
-            which: _at_labels(readout, statistics, which, columns, factor) for which in {each.p for each in statistics}
+            which: _at_labels(readout, statistics, which, columns, factor)
+            for which in {statistic.p for statistic in statistics}
         }
         grad = formulas.grad_logits(at_columns, columns, row_stats.split(1, 1), factor, own)
         out.scatter_(1, columns, grad.to(out.dtype))
     values = [
-        _value(readout, each, labels[place], picked[place], row_stats, row_stats[:, FIRST_VALUE_COLUMN + place, None])
-        for place, each in wide.items()
+        _value(
+            readout, statistic, labels[place], picked[place], row_stats, row_stats[:, FIRST_VALUE_COLUMN + place, None]
+        )
+        for place, statistic in wide.items()
     ]
     row_stats = torch.cat((row_stats, *values), 1)
     return row_stats, row_stats
@@ -112,9 +115,11 @@ def _at_labels(
 ) -> Tensor:
     """Returns what the statistics of these scaled logits add to their gradient, at the `columns` of all labels."""
     given = [
-        (each.p, readout.weights[each.weight].to(readout.query.dtype)) for each in statistics if each.weight is not None
+        (statistic.p, readout.weights[statistic.weight].to(readout.query.dtype))
+        for statistic in statistics
+        if statistic.weight is not None
     ]
-    weights = torch.cat([each if p == which else torch.zeros_like(each) for p, each in given], 1)
+    weights = torch.cat([tensor if p == which else torch.zeros_like(tensor) for p, tensor in given], 1)
     is_idle = weights == 0 if readout.valid is None else (weights == 0) | ~readout.valid.unsqueeze(1)
     return _summed_by_class((weights * factor).masked_fill_(is_idle, 0.0), columns)
 

@@ -46,7 +46,7 @@ def readable(values: Any) -> Any:
     return torch.empty(values.shape, dtype=values.dtype, device=values.device).copy_(values)
 
 
-def for_task(task: Task) -> ModuleType:
+def kernels_of(task: Task) -> ModuleType:
     """Returns the module that has this task's `forward` and `backward`."""
     return module(_MODULES[type(task)])
 

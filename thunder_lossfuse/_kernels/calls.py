@@ -20,7 +20,7 @@ class Outputs(NamedTuple):
 
 
 def forward(task: Task, prepare: bool = False) -> Outputs:
-    module = _kernels.for_task(task)
+    module = _kernels.kernels_of(task)
     return module.forward(task, prepare=True) if prepare else module.forward(task)
 
 
@@ -28,7 +28,7 @@ def backward(task: Task, addend: Tensor | None = None, **arguments: Any) -> Tens
     """An `addend` may be any reshape of the gradient."""
     if addend is not None:
         addend = addend.reshape(differentiated(task, **arguments).shape)
-    return _kernels.for_task(task).backward(task, addend=addend, **arguments)
+    return _kernels.kernels_of(task).backward(task, addend=addend, **arguments)
 
 
 def empty_outputs(task: Task, empty: Callable[[Shape, torch.dtype], Tensor], prepare: bool = False) -> Outputs:
@@ -47,5 +47,5 @@ def empty_outputs(task: Task, empty: Callable[[Shape, torch.dtype], Tensor], pre
     return Outputs(empty(result, task.dtype), stats, prepared)
 
 
-def differentiated(task: Task, for_input: bool = True, **_: object) -> Tensor:
-    return (task.input if for_input else task.target) if isinstance(task, Divergence) else task.logits
+def differentiated(task: Task, wrt_input: bool = True, **_: object) -> Tensor:
+    return (task.input if wrt_input else task.target) if isinstance(task, Divergence) else task.logits

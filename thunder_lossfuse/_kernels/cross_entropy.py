@@ -1,6 +1,6 @@
 """Cross-entropy against a label, a dense target, or both."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -47,28 +47,28 @@ from thunder_lossfuse._kernels.tiles import (
     valid_rows,
 )
 
-# The max, the excess of the sum over 1, the target's mass, and the upstream gradient for which a gradient was prepared.
+# The max, the excess of the sum over 1, the target's mass, and the grad_output for which a gradient was prepared.
 _KEPT = tl.constexpr(SAVED_STATS[CrossEntropy])
 
 
 class _Job(NamedTuple):
-    logits: Any
-    soft: Any
-    class_weights: Any
-    label: Any
-    label_weight: Any
-    valid: Any
-    kept: Any
-    share: Any
-    divisor: Any
-    host_divisor: Any
-    stats: Any = None
-    gradient: Any = None
-    expected_upstream: Any = None
-    losses: Any = None
-    upstream: Any = None
-    addend: Any = None
-    sums: Any = None
+    logits: tl.tuple
+    soft: tl.tuple
+    class_weights: tl.tuple
+    label: tl.tensor
+    label_weight: tl.tensor
+    valid: tl.tensor
+    kept: tl.tensor
+    share: tl.tensor
+    divisor: tl.tensor
+    host_divisor: tl.tensor
+    stats: tl.tensor = None
+    gradient: tl.tuple = None
+    expected_grad: tl.tensor = None
+    losses: tl.tensor = None
+    grad_output: tl.tensor = None
+    addend: tl.tuple = None
+    sums: tl.constexpr = None
 
 
 @triton.jit
@@ -100,29 +100,29 @@ def _label(grid: Grid, job: _Job, row: tl.tensor, exists: tl.tensor, valid: tl.t
 
 @triton.jit
 def _read(state: tl.tuple, span: Span, job: _Job) -> tl.tuple:
-    largest, total, mass, weighted = state  # weighted is Σ target·(logit - max)
+    row_max, sum_exp, mass, weighted = state  # weighted is Σ target·(logit - max)
     logits = load_logits(span, job.logits)
-    new_largest, total, shifted = advance(largest, total, logits)
+    new_max, sum_exp, shifted = advance(row_max, sum_exp, logits)
     if job.soft is not None or job.share is not None:
         target = tl.where(span.mask, _dense_target(span, job, logits), 0.0)
-        weighted += mass * (shift_of(largest) - shift_of(new_largest))
+        weighted += mass * (shift_of(row_max) - shift_of(new_max))
         weighted += tl.sum(target * tl.where(span.mask, shifted, 0.0), 2)
         mass += tl.sum(target, 2)
-    return new_largest, total, mass, weighted
+    return new_max, sum_exp, mass, weighted
 
 
 @triton.jit
-def _read_below_max(below: tl.tensor, span: Span, job: _Job, largest: tl.tensor) -> tl.tensor:
-    return below + sum_below_max(load_logits(span, job.logits), largest)
+def _read_below_max(below: tl.tensor, span: Span, job: _Job, row_max: tl.tensor) -> tl.tensor:
+    return below + sum_below_max(load_logits(span, job.logits), row_max)
 
 
 @triton.jit
 def _write_valid(
     state: tl.tuple, span: Span, job: _Job, scale: tl.tensor, stats: tl.tuple, label: tl.tuple
 ) -> tl.tuple:
-    largest, excess, mass = stats
+    row_max, excess, mass = stats
     logits = load_logits(span, job.logits)
-    gradient = softmax_times(scale * mass, logits, largest, 1 + excess)
+    gradient = softmax_times(scale * mass, logits, row_max, 1 + excess)
     if job.label is not None:
         gradient = tl.where(span.columns == spread(label[0]), spread(label[1]), gradient)
     if job.soft is not None or job.share is not None:
@@ -134,10 +134,10 @@ def _write_valid(
 @triton.jit
 def _gradient_at_label(job: _Job, scale: tl.tensor, stats: tl.tuple, label: tl.tuple) -> tl.tensor:
     """A confident label's p - 1 would cancel, so it comes from the probability of the other classes."""
-    largest, excess, mass = stats
+    row_max, excess, mass = stats
     logit, share = scaled(label[2], job.logits), scale * mass / (1 + excess)
-    plain = exp(logit - largest) * share - scale * label[1]
-    return tl.where((logit == largest) & is_confident(excess), scale * (mass - label[1]) - share * excess, plain)
+    plain = exp(logit - row_max) * share - scale * label[1]
+    return tl.where((logit == row_max) & is_confident(excess), scale * (mass - label[1]) - share * excess, plain)
 
 
 @triton.jit
@@ -152,13 +152,13 @@ def _write_gradient(
     job: _Job,
     rows: tl.tensor,
     valid: tl.tensor,
-    upstream: tl.tensor,
+    grad_output: tl.tensor,
     stats: tl.tuple,
     label: tl.tuple,
     visit: tl.constexpr,
 ) -> None:
     """Both passes call this, so a prepared gradient has the bits of a fresh one."""
-    scale = divided(job, upstream)
+    scale = divided(job, grad_output)
     at_label = (label[0], 0.0 if job.label is None else _gradient_at_label(job, scale, stats, label))
     sweep(_write_valid, (), grid, job, job.gradient, rows & valid, visit, (scale, stats, at_label))
     if job.valid is not None:
@@ -169,53 +169,53 @@ def _write_gradient(
 def cross_entropy_forward(grid: Grid, job: _Job) -> None:
     row, exists = own_rows(grid)
     valid = valid_rows(job, row, exists)
-    expected_upstream = 0.0 if job.expected_upstream is None else tl.load(job.expected_upstream + 1).to(grid.dtype)
+    expected_grad = 0.0 if job.expected_grad is None else tl.load(job.expected_grad + 1).to(grid.dtype)
     label = _label(grid, job, row, exists, valid)  # early, to arrive while the row is read
     zeros = per_lane(grid, 0)
     visit: tl.constexpr = ONLY if job.gradient is None else FIRST
     state = sweep(_read, (per_lane(grid, -INF), zeros, zeros, zeros), grid, job, job.logits, valid, visit, ())
-    lane_largest, lane_total, lane_mass, lane_weighted = state
-    largest, total = merge_lanes(lane_largest, lane_total)
-    excess = tl.where(valid, normalizer(largest, total) - 1, 0.0)
-    below = sweep(_read_below_max, zeros, grid, job, job.logits, valid & is_confident(excess), visit, (largest,))
+    lane_max, lane_sum_exp, lane_mass, lane_weighted = state
+    row_max, sum_exp = merge_lanes(lane_max, lane_sum_exp)
+    excess = tl.where(valid, normalizer(row_max, sum_exp) - 1, 0.0)
+    below = sweep(_read_below_max, zeros, grid, job, job.logits, valid & is_confident(excess), visit, (row_max,))
     excess = tl.where(is_confident(excess), tl.sum(below, 1), excess)
 
     mass = tl.zeros_like(excess)
     losses = tl.zeros_like(excess)
     if job.soft is not None or job.share is not None:
         mass = tl.sum(lane_mass, 1)
-        weighted = tl.sum(lane_weighted + lane_mass * (shift_of(lane_largest) - shift_of(largest)[:, None]), 1)
+        weighted = tl.sum(lane_weighted + lane_mass * (shift_of(lane_max) - shift_of(row_max)[:, None]), 1)
         losses = mass * log1p(excess) - weighted
     if job.label is not None:
-        losses += label[1] * (log1p(excess) - (scaled(label[2], job.logits) - largest))
+        losses += label[1] * (log1p(excess) - (scaled(label[2], job.logits) - row_max))
         mass += label[1]
     tl.store(job.losses + row, divided(job, tl.where(valid, losses, 0.0)), exists)
 
     stats = job.stats + row * _KEPT
-    tl.store(stats, largest, exists)
+    tl.store(stats, row_max, exists)
     tl.store(stats + 1, excess, exists)
     tl.store(stats + 2, tl.where(valid, mass, 0.0), exists)
-    upstream = tl.zeros_like(excess) + expected_upstream
-    tl.store(stats + 3, upstream, exists)
-    if job.expected_upstream is not None:
-        rows = exists & (upstream == upstream)  # none if no upstream gradient is expected
-        _write_gradient(grid, job, rows, valid, upstream, (largest, excess, mass), label, SECOND)
-    if job.upstream is not None:
-        upstream = load_row_values(grid, job.upstream, row * 0 if job.sums else row, exists)
+    grad_output = tl.zeros_like(excess) + expected_grad
+    tl.store(stats + 3, grad_output, exists)
+    if job.expected_grad is not None:
+        rows = exists & (grad_output == grad_output)  # none if no grad_output is expected
+        _write_gradient(grid, job, rows, valid, grad_output, (row_max, excess, mass), label, SECOND)
+    if job.grad_output is not None:
+        grad_output = load_row_values(grid, job.grad_output, row * 0 if job.sums else row, exists)
         tl.debug_barrier()  # the gradient replaces logits that another warp may still read
-        _write_gradient(grid, job, exists, valid, upstream, (largest, excess, mass), label, SECOND)
+        _write_gradient(grid, job, exists, valid, grad_output, (row_max, excess, mass), label, SECOND)
 
 
 @triton.jit
 def _write_from_statistics(grid: Grid, job: _Job) -> None:
     row, exists = own_rows(grid)
-    upstream = load_row_values(grid, job.upstream, row * 0 if job.sums else row, exists)
-    largest = load_row_values(grid, job.stats, row * _KEPT, exists)
+    grad_output = load_row_values(grid, job.grad_output, row * 0 if job.sums else row, exists)
+    row_max = load_row_values(grid, job.stats, row * _KEPT, exists)
     excess = load_row_values(grid, job.stats + 1, row * _KEPT, exists)
     mass = load_row_values(grid, job.stats + 2, row * _KEPT, exists)
     valid = valid_rows(job, row, exists)
     label = _label(grid, job, row, exists, valid)
-    _write_gradient(grid, job, exists, valid, upstream, (largest, excess, mass), label, ONLY)
+    _write_gradient(grid, job, exists, valid, grad_output, (row_max, excess, mass), label, ONLY)
 
 
 @triton.jit
@@ -223,7 +223,7 @@ def cross_entropy_backward(grid: Grid, job: _Job) -> None:
     write_unless_prepared(_write_from_statistics, grid, job, job.stats + 3)
 
 
-def _job(task: CrossEntropy, **rest: Any) -> _Job:
+def _job(task: CrossEntropy, **rest: object) -> _Job:
     shape, weights = task.logits.shape, task.class_weights
     if weights is not None:
         weights = weights.as_strided(shape, [weights.stride(0) * (dim in task.dims) for dim in range(len(shape))])
@@ -233,7 +233,7 @@ def _job(task: CrossEntropy, **rest: Any) -> _Job:
 
 
 @launcher
-def _forward(task: CrossEntropy, gradient: torch.Tensor | None, **rest: Any) -> Launch:
+def _forward(task: CrossEntropy, gradient: torch.Tensor | None, **rest: object) -> Launch:
     rows, dtype = row_shape(task.logits.shape, task.dims), compute_dtype(task.dtype)
     stats, losses = new((*rows, _KEPT.value), dtype), new(rows, dtype if task.sums else task.dtype)
     job = _job(task, stats=stats, gradient=written(gradient), losses=losses, **rest)
@@ -243,32 +243,34 @@ def _forward(task: CrossEntropy, gradient: torch.Tensor | None, **rest: Any) -> 
 
 
 @launcher
-def _backward(task: CrossEntropy, gradient: torch.Tensor | None, addend: torch.Tensor | None, **rest: Any) -> Launch:
+def _backward(task: CrossEntropy, gradient: torch.Tensor | None, addend: torch.Tensor | None, **rest: object) -> Launch:
     output = written(new_like(task.logits) if gradient is None else gradient)
     job = _job(task, gradient=output, addend=read(addend), **rest)
-    passes = Passes.WRITE if job.expected_upstream is None else Passes.SELDOM_WRITE
+    passes = Passes.WRITE if job.expected_grad is None else Passes.SELDOM_WRITE
     return Launch(cross_entropy_backward, job, task.dims[0], compute_dtype(task.dtype), passes)
 
 
 def forward(task: CrossEntropy, prepare: bool = False) -> Outputs:
     gradient, expected = preparation.reserve(task.logits, task.dims[0]) if prepare else (None, None)
-    made = _forward(task, gradient=None if expected is None else gradient, expected_upstream=expected)
+    made = _forward(task, gradient=None if expected is None else gradient, expected_grad=expected)
     return Outputs(reduced(task, made["losses"]), made["stats"], gradient)
 
 
 def backward(
-    task: CrossEntropy, stats: Tensor, upstream: Tensor, addend: Tensor | None = None, prepared: Tensor | None = None
+    task: CrossEntropy, stats: Tensor, grad_output: Tensor, addend: Tensor | None = None, prepared: Tensor | None = None
 ) -> Tensor:
     """Returns the logits' gradient. It takes a `prepared` gradient or an `addend`, never both."""
     gradient, expected = preparation.claim(prepared, task.dims[0])
-    made = _backward(task, gradient=gradient, addend=addend, expected_upstream=expected, stats=stats, upstream=upstream)
+    made = _backward(
+        task, gradient=gradient, addend=addend, expected_grad=expected, stats=stats, grad_output=grad_output
+    )
     return made["gradient"]
 
 
-def forward_tile(task: CrossEntropy, upstream: Tensor | None, out: Tensor) -> tuple[Tensor, Tensor]:
-    made = _forward(task, gradient=None if upstream is None else out, upstream=upstream)
+def forward_tile(task: CrossEntropy, grad_output: Tensor | None, out: Tensor) -> tuple[Tensor, Tensor]:
+    made = _forward(task, gradient=None if grad_output is None else out, grad_output=grad_output)
     return made["losses"], made["stats"]
 
 
-def backward_tile(task: CrossEntropy, stats: Tensor, upstream: Tensor, out: Tensor) -> None:
-    _backward(task, gradient=out, addend=None, stats=stats, upstream=upstream)
+def backward_tile(task: CrossEntropy, stats: Tensor, grad_output: Tensor, out: Tensor) -> None:
+    _backward(task, gradient=out, addend=None, stats=stats, grad_output=grad_output)

@@ -35,32 +35,32 @@ class Passes(enum.Enum):
 class Grid(NamedTuple):
     """Rows are numbered by an outer and an inner index. A program takes `rows` of them, `lanes`·`group` at a time."""
 
-    offset: Any  # added to a program's number
-    programs: Any
-    inner: Any
-    programs_per_outer: Any
-    classes: Any
-    rows: Any
-    lanes: Any
-    group: Any  # the elements of one 16-byte access
-    is_one_tile: Any
-    dtype: Any  # of the arithmetic
+    offset: tl.tensor  # added to a program's number
+    programs: tl.tensor
+    inner: tl.tensor
+    programs_per_outer: tl.tensor
+    classes: tl.tensor
+    rows: tl.constexpr
+    lanes: tl.constexpr
+    group: tl.constexpr  # the elements of one 16-byte access
+    is_one_tile: tl.constexpr
+    dtype: tl.constexpr  # of the arithmetic
 
 
 class Matrix(NamedTuple):
-    pointer: Any
-    outer_stride: Any
-    inner_stride: Any
-    class_stride: Any
+    pointer: tl.tensor
+    outer_stride: tl.tensor
+    inner_stride: tl.tensor
+    class_stride: tl.tensor
     # ALIGNED if all rows are whole vectors, SCATTERED if they hold none, and otherwise a number that
     # is shared by the matrices whose rows reach a vector boundary at the same column.
-    phase: Any
-    is_repeated: Any  # every row is the same one
-    boundary: Any  # in elements; a row's vectors start at the first multiple of it
-    is_scaled: Any
-    scale: Any
-    is_capped: Any
-    cap: Any
+    phase: tl.constexpr
+    is_repeated: tl.constexpr  # every row is the same one
+    boundary: tl.constexpr  # in elements; a row's vectors start at the first multiple of it
+    is_scaled: tl.constexpr
+    scale: tl.tensor
+    is_capped: tl.constexpr
+    cap: tl.tensor
 
 
 class Placement(NamedTuple):

@@ -1,4 +1,4 @@
-"""Gradients that a forward kernel writes while the row is in the cache, for an expected upstream gradient.
+"""Gradients that a forward kernel writes while the row is in the cache, for an expected grad_output.
 
 The backward kernel compares, and writes the gradient again if the real one differs. So only the time is at stake.
 """
@@ -30,7 +30,7 @@ def _key(tensor: torch.Tensor, dim: int) -> _Key:
 
 
 def reserve(logits: torch.Tensor, dim: int) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Returns a buffer for the gradient and the upstream gradient to expect, or else a placeholder and None."""
+    """Returns a buffer for the gradient and the grad_output to expect, or else a placeholder and None."""
     key = _key(logits, dim)
     if not ownership.is_free(key) or is_captured(key[0]):  # a replayed graph would skip the bookkeeping here
         return logits.new_empty(()).expand(logits.shape), None
@@ -52,18 +52,18 @@ def claim(gradient: torch.Tensor | None, dim: int) -> tuple[torch.Tensor, torch.
 
 @triton.jit
 def write_unless_prepared(write: tl.constexpr, grid: Grid, job: tl.tuple, prepared_for: tl.tensor) -> None:
-    """Calls `write(grid, job)` for all rows, unless the upstream gradient is the one at `prepared_for`."""
-    if job.expected_upstream is None:
+    """Calls `write(grid, job)` for all rows, unless the grad_output is the one at `prepared_for`."""
+    if job.expected_grad is None:
         write(grid, job)
     else:
-        upstream = tl.load(job.upstream).to(grid.dtype)
+        grad_output = tl.load(job.grad_output).to(grid.dtype)
         if tl.program_id(0) == 0:
-            seen, last = upstream.to(tl.float64), tl.load(job.expected_upstream)
+            seen, last = grad_output.to(tl.float64), tl.load(job.expected_grad)
             tl.debug_barrier()
-            tl.store(job.expected_upstream, seen)
-            tl.store(job.expected_upstream + 1, tl.where(seen == last, seen, float("nan")))
+            tl.store(job.expected_grad, seen)
+            tl.store(job.expected_grad + 1, tl.where(seen == last, seen, float("nan")))
         # From the last rows, which the forward kernel has left in the cache.
-        program = tl.where(upstream == tl.load(prepared_for), -1, grid.programs - 1 - tl.program_id(0))
+        program = tl.where(grad_output == tl.load(prepared_for), -1, grid.programs - 1 - tl.program_id(0))
         while program >= 0:
             write(Grid(program - tl.program_id(0), *grid[1:]), job)
             tl.debug_barrier()  # warps that drift to different rows waste bandwidth

@@ -1,6 +1,6 @@
 """`softmax`, `log_softmax` and `logsumexp`."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -40,28 +40,28 @@ _KEPT = tl.constexpr(SAVED_STATS[Softmax])  # the max and the sum
 
 
 class _Job(NamedTuple):
-    logits: Any  # the softmax itself in a backward pass without `stats`
-    stats: Any
-    result: Any = None
-    upstream: Any = None
-    addend: Any = None
-    gradient: Any = None
-    form: Any = None
+    logits: tl.tuple  # the softmax itself in a backward pass without `stats`
+    stats: tl.tensor
+    result: tl.tensor = None
+    grad_output: tl.tensor = None
+    addend: tl.tuple = None
+    gradient: tl.tuple = None
+    form: tl.constexpr = None
 
 
 @triton.jit
 def _read(state: tl.tuple, span: Span, job: _Job) -> tl.tuple:
-    largest, total, _ = advance(state[0], state[1], load_logits(span, job.logits))
-    return largest, total
+    row_max, sum_exp, _ = advance(state[0], state[1], load_logits(span, job.logits))
+    return row_max, sum_exp
 
 
 @triton.jit
-def _write(state: tl.tuple, span: Span, job: _Job, largest: tl.tensor, total: tl.tensor) -> tl.tuple:
+def _write(state: tl.tuple, span: Span, job: _Job, row_max: tl.tensor, sum_exp: tl.tensor) -> tl.tuple:
     logits = load_logits(span, job.logits)
     if job.form == "softmax":
-        store(span, job.result, softmax_times(1.0, logits, largest, total))
+        store(span, job.result, softmax_times(1.0, logits, row_max, sum_exp))
     else:
-        store(span, job.result, log_softmax(logits, largest, total))
+        store(span, job.result, log_softmax(logits, row_max, sum_exp))
     return state
 
 
@@ -69,46 +69,46 @@ def _write(state: tl.tuple, span: Span, job: _Job, largest: tl.tensor, total: tl
 def softmax_forward(grid: Grid, job: _Job) -> None:
     row, exists = own_rows(grid)
     visit: tl.constexpr = ONLY if job.form == "logsumexp" else FIRST
-    largest, total = sweep(_read, (per_lane(grid, -INF), per_lane(grid, 0)), grid, job, job.logits, exists, visit, ())
-    largest, total = merge_lanes(largest, total)
+    row_max, sum_exp = sweep(_read, (per_lane(grid, -INF), per_lane(grid, 0)), grid, job, job.logits, exists, visit, ())
+    row_max, sum_exp = merge_lanes(row_max, sum_exp)
     if job.form == "logsumexp":
-        tl.store(job.result + row, shift_of(largest) + tl.log(total), exists)
+        tl.store(job.result + row, shift_of(row_max) + tl.log(sum_exp), exists)
     else:
-        total = normalizer(largest, total)
-        sweep(_write, (), grid, job, job.result, exists, SECOND, (largest, total))
+        sum_exp = normalizer(row_max, sum_exp)
+        sweep(_write, (), grid, job, job.result, exists, SECOND, (row_max, sum_exp))
     if job.stats is not None:
-        tl.store(job.stats + row * _KEPT, largest, exists)
-        tl.store(job.stats + row * _KEPT + 1, total, exists)
+        tl.store(job.stats + row * _KEPT, row_max, exists)
+        tl.store(job.stats + row * _KEPT + 1, sum_exp, exists)
 
 
 @triton.jit
-def _probabilities(span: Span, job: _Job, largest: tl.tensor, total: tl.tensor) -> tl.tuple:
+def _probabilities(span: Span, job: _Job, row_max: tl.tensor, sum_exp: tl.tensor) -> tl.tuple:
     if job.stats is None:
         probabilities = load(span, job.logits)
         logits = probabilities  # only a cap would look at them
     else:
         logits = load_logits(span, job.logits)
-        probabilities = softmax_times(1.0, logits, largest, total)
+        probabilities = softmax_times(1.0, logits, row_max, sum_exp)
     return probabilities, logits
 
 
 @triton.jit
-def _read_upstream(summed: tl.tensor, span: Span, job: _Job, largest: tl.tensor, total: tl.tensor) -> tl.tensor:
-    terms = load(span, job.upstream)
+def _read_grad_output(summed: tl.tensor, span: Span, job: _Job, row_max: tl.tensor, sum_exp: tl.tensor) -> tl.tensor:
+    terms = load(span, job.grad_output)
     if job.form == "softmax":
-        terms *= _probabilities(span, job, largest, total)[0]
+        terms *= _probabilities(span, job, row_max, sum_exp)[0]
     return summed + tl.sum(terms, 2)
 
 
 @triton.jit
 def _write_gradient(
-    state: tl.tuple, span: Span, job: _Job, largest: tl.tensor, total: tl.tensor, summed: tl.tensor
+    state: tl.tuple, span: Span, job: _Job, row_max: tl.tensor, sum_exp: tl.tensor, summed: tl.tensor
 ) -> tl.tuple:
-    probabilities, logits = _probabilities(span, job, largest, total)
+    probabilities, logits = _probabilities(span, job, row_max, sum_exp)
     if job.form == "softmax":
-        gradient = probabilities * (load(span, job.upstream) - spread(summed))
+        gradient = probabilities * (load(span, job.grad_output) - spread(summed))
     elif job.form == "log_softmax":
-        gradient = load(span, job.upstream) - probabilities * spread(summed)
+        gradient = load(span, job.grad_output) - probabilities * spread(summed)
     else:
         gradient = probabilities * spread(summed)
     store_sum(span, job, through_scaling(job.logits, logits, gradient))
@@ -118,17 +118,19 @@ def _write_gradient(
 @triton.jit
 def softmax_backward(grid: Grid, job: _Job) -> None:
     row, exists = own_rows(grid)
-    largest, total = 0.0, 1.0
+    row_max, sum_exp = 0.0, 1.0
     if job.stats is not None:
-        largest = load_row_values(grid, job.stats, row * _KEPT, exists)
-        total = load_row_values(grid, job.stats + 1, row * _KEPT, exists)
+        row_max = load_row_values(grid, job.stats, row * _KEPT, exists)
+        sum_exp = load_row_values(grid, job.stats + 1, row * _KEPT, exists)
     if job.form == "logsumexp":
-        summed = load_row_values(grid, job.upstream, row, exists)
+        summed = load_row_values(grid, job.grad_output, row, exists)
     else:
-        lanes = sweep(_read_upstream, per_lane(grid, 0), grid, job, job.upstream, exists, FIRST, (largest, total))
+        lanes = sweep(
+            _read_grad_output, per_lane(grid, 0), grid, job, job.grad_output, exists, FIRST, (row_max, sum_exp)
+        )
         summed = tl.sum(lanes, 1)
     visit: tl.constexpr = ONLY if job.form == "logsumexp" else SECOND
-    sweep(_write_gradient, (), grid, job, job.gradient, exists, visit, (largest, total, summed))
+    sweep(_write_gradient, (), grid, job, job.gradient, exists, visit, (row_max, sum_exp, summed))
 
 
 @launcher
@@ -142,9 +144,11 @@ def _forward(task: Softmax) -> Launch:
 
 
 @launcher
-def _backward(task: Softmax, stats: torch.Tensor | None, upstream: torch.Tensor, addend: torch.Tensor | None) -> Launch:
+def _backward(
+    task: Softmax, stats: torch.Tensor | None, grad_output: torch.Tensor, addend: torch.Tensor | None
+) -> Launch:
     reduces = task.form == "logsumexp"
-    given, gradient = upstream if reduces else read(upstream), written(new_like(task.logits))
+    given, gradient = grad_output if reduces else read(grad_output), written(new_like(task.logits))
     job = _Job(read(task.logits, task.scaling), stats, None, given, read(addend), gradient, task.form)
     passes = Passes.WRITE if reduces else Passes.READ_THEN_WRITE
     return Launch(softmax_backward, job, task.dims[0], compute_dtype(task.dtype), passes)
@@ -157,7 +161,7 @@ def forward(task: Softmax) -> Outputs:
 
 
 def backward(
-    task: Softmax, stats: torch.Tensor | None, upstream: torch.Tensor, addend: torch.Tensor | None = None
+    task: Softmax, stats: torch.Tensor | None, grad_output: torch.Tensor, addend: torch.Tensor | None = None
 ) -> torch.Tensor:
     """Without `stats`, the task holds the result in place of the logits."""
-    return _backward(task, stats=stats, upstream=upstream, addend=addend)["gradient"]
+    return _backward(task, stats=stats, grad_output=grad_output, addend=addend)["gradient"]

@@ -56,7 +56,7 @@ class Launch:
     """
 
     kernel: triton.JITFunction
-    job: Any
+    job: tl.tensor
     dim: int
     dtype: torch.dtype  # of the arithmetic
     passes: Passes
@@ -105,16 +105,20 @@ class _Bound:
         tensors = vectors | {name: operand.tensor for name, operand in operands.items()}
         self._job, first = type(launch.job), launch.job[0].tensor
         self._device, self._index = first.device, first.get_device()
-        for name, each in tensors.items():
-            if not each.is_meta and each.device != self._device:
-                raise RuntimeError(f"Expected all tensors to be on {self._device}, but {name} is on {each.device}")
-        self._new = [(name, each.shape, each.stride(), each.dtype) for name, each in tensors.items() if each.is_meta]
+        for name, value in tensors.items():
+            if not value.is_meta and value.device != self._device:
+                raise RuntimeError(f"Expected all tensors to be on {self._device}, but {name} is on {value.device}")
+        self._new = [
+            (name, tensor.shape, tensor.stride(), tensor.dtype) for name, tensor in tensors.items() if tensor.is_meta
+        ]
 
-        copied = {name for name, each in tensors.items() if is_lazy(each)}
-        copied |= {name for name, each in vectors.items() if not each.is_contiguous()}
+        copied = {name for name, tensor in tensors.items() if is_lazy(tensor)}
+        copied |= {name for name, tensor in vectors.items() if not tensor.is_contiguous()}
         read_bytes = sum(operand.tensor.itemsize for operand in operands.values() if not operand.is_output)
         settings = first.shape, launch.dim, read_bytes, launch.passes, launch.dtype, self._index
-        while not (tiles := tiling([_placement(each, name in copied) for name, each in operands.items()], *settings)):
+        while not (
+            tiles := tiling([_placement(operand, name in copied) for name, operand in operands.items()], *settings)
+        ):
             copied |= operands.keys()  # the strides are too irregular
         self._tiles, self._kernel = tiles, Kernel(launch.kernel, num_warps=tiles.warps, maxnreg=REGISTERS)
         self._copied = [(name, tensors[name].shape, tensors[name].stride()) for name in copied]

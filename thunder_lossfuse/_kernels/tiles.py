@@ -6,7 +6,7 @@ spans are only ever passed on, and `arguments` hold no constants.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -31,11 +31,11 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 class Span(NamedTuple):
     """The part of its rows that a program is at."""
 
-    grid: Any
-    columns: Any
-    mask: Any
-    phase: Any  # of the matrices that have whole vectors here
-    visit: Any
+    grid: Grid
+    columns: tl.tensor
+    mask: tl.tensor
+    phase: tl.constexpr  # of the matrices that have whole vectors here
+    visit: tl.constexpr
 
 
 @triton.jit
@@ -197,29 +197,29 @@ def store_sum(span: Span, job: tl.tuple, gradient: tl.tensor) -> None:
 
 
 @triton.jit
-def shift_of(largest: tl.tensor) -> tl.tensor:
+def shift_of(running_max: tl.tensor) -> tl.tensor:
     """Returns what to subtract before `exp`. A lane may have seen only -inf so far."""
-    return tl.where(tl.abs(largest) == INF, 0.0, largest)
+    return tl.where(tl.abs(running_max) == INF, 0.0, running_max)
 
 
 @triton.jit
-def rebased(total: tl.tensor, largest: tl.tensor, new_largest: tl.tensor) -> tl.tensor:
+def rebased(sum_exp: tl.tensor, running_max: tl.tensor, new_max: tl.tensor) -> tl.tensor:
     """Shifts a sum of exponentials to a new max."""
-    return total * exp(largest - shift_of(new_largest))
+    return sum_exp * exp(running_max - shift_of(new_max))
 
 
 @triton.jit
-def advance(largest: tl.tensor, total: tl.tensor, logits: tl.tensor) -> tl.tuple:
+def advance(running_max: tl.tensor, sum_exp: tl.tensor, logits: tl.tensor) -> tl.tuple:
     """Returns each lane's max and Σ exp(logit - max) after a tile, and the tile less that max."""
-    new_largest = tl.maximum(largest, tl.max(logits, 2))
-    shifted = logits - shift_of(new_largest)[:, :, None]
-    return new_largest, rebased(total, largest, new_largest) + tl.sum(exp(shifted), 2), shifted
+    new_max = tl.maximum(running_max, tl.max(logits, 2))
+    shifted = logits - shift_of(new_max)[:, :, None]
+    return new_max, rebased(sum_exp, running_max, new_max) + tl.sum(exp(shifted), 2), shifted
 
 
 @triton.jit
-def merge_lanes(largest: tl.tensor, total: tl.tensor) -> tl.tuple:
-    row_largest = tl.max(largest, 1)
-    return row_largest, tl.sum(rebased(total, largest, row_largest[:, None]), 1)
+def merge_lanes(running_max: tl.tensor, sum_exp: tl.tensor) -> tl.tuple:
+    row_max = tl.max(running_max, 1)
+    return row_max, tl.sum(rebased(sum_exp, running_max, row_max[:, None]), 1)
 
 
 @triton.jit
@@ -229,22 +229,22 @@ def is_confident(excess: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sum_below_max(logits: tl.tensor, largest: tl.tensor) -> tl.tensor:
+def sum_below_max(logits: tl.tensor, running_max: tl.tensor) -> tl.tensor:
     """Returns each lane's share of a confident row's excess."""
-    return tl.sum(tl.where(logits < spread(largest), exp(logits - spread(largest)), 0.0), 2)
+    return tl.sum(tl.where(logits < spread(running_max), exp(logits - spread(running_max)), 0.0), 2)
 
 
 @triton.jit
 def log1p(excess: tl.tensor) -> tl.tensor:
     """The quotient undoes the rounding of the sum. The interpreter has no libdevice."""
-    total = 1 + excess
-    return tl.where(total == 1, excess, tl.log(total) * tl.where(total < 2, excess / (total - 1), 1.0))
+    sum_exp = 1 + excess
+    return tl.where(sum_exp == 1, excess, tl.log(sum_exp) * tl.where(sum_exp < 2, excess / (sum_exp - 1), 1.0))
 
 
 @triton.jit
-def normalizer(largest: tl.tensor, total: tl.tensor) -> tl.tensor:
+def normalizer(running_max: tl.tensor, sum_exp: tl.tensor) -> tl.tensor:
     """Returns the sum that a softmax divides by. As in eager, a row with an infinite max is NaN throughout."""
-    return tl.where(tl.abs(largest) == INF, float("nan"), total)
+    return tl.where(tl.abs(running_max) == INF, float("nan"), sum_exp)
 
 
 @triton.jit
@@ -253,13 +253,13 @@ def spread(per_row: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def softmax_times(factor: tl.tensor, logits: tl.tensor, largest: tl.tensor, total: tl.tensor) -> tl.tensor:
-    return exp(logits - spread(largest)) * spread(factor / total)
+def softmax_times(factor: tl.tensor, logits: tl.tensor, running_max: tl.tensor, sum_exp: tl.tensor) -> tl.tensor:
+    return exp(logits - spread(running_max)) * spread(factor / sum_exp)
 
 
 @triton.jit
-def log_softmax(logits: tl.tensor, largest: tl.tensor, total: tl.tensor) -> tl.tensor:
-    return (logits - spread(largest)) - spread(tl.log(total))
+def log_softmax(logits: tl.tensor, running_max: tl.tensor, sum_exp: tl.tensor) -> tl.tensor:
+    return (logits - spread(running_max)) - spread(tl.log(sum_exp))
 
 
 @triton.jit
@@ -291,7 +291,7 @@ def divided(job: tl.tuple, values: tl.tensor) -> tl.tensor:
 def reduced(task: CrossEntropy | Divergence, losses: torch.Tensor) -> torch.Tensor:
     if not task.sums:
         return losses
-    total = losses.sum()
+    sum_exp = losses.sum()
     if task.divisor is not None and not losses.numel():
-        total = total / task.divisor
-    return total if total.dtype is task.dtype else total.to(task.dtype)
+        sum_exp = sum_exp / task.divisor
+    return sum_exp if sum_exp.dtype is task.dtype else sum_exp.to(task.dtype)

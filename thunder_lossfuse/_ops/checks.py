@@ -19,23 +19,23 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 REDUCTIONS = ("none", "sum", "mean")
 
 
-def constants(*options: Any) -> list[Any]:
+def constants(*options: object) -> list[Any]:
     """Gives each number as one of Python's own, also if it is NumPy's.
 
     Under torch.compile any may be symbolic. This gives its value, and another one compiles again.
     """
-    return [each if type(each) in _PLAIN else _as_plain(each) for each in options]
+    return [option if type(option) in _PLAIN else _as_plain(option) for option in options]
 
 
-def _as_plain(option: Any) -> Any:
+def _as_plain(option: object) -> Any:
     if isinstance(option, _SYMBOLIC):
         return guard_scalar(option)
     return int(option) if isinstance(option, Integral) else float(option) if isinstance(option, Real) else option
 
 
-def check_tensors(name: str, *tensors: Any) -> None:
-    if not all(isinstance(each, functions().tensor_type) for each in tensors):
-        raise TypeError(f"{name} takes tensors, not {[type(each).__name__ for each in tensors]}")
+def check_tensors(name: str, *tensors: object) -> None:
+    if not all(isinstance(tensor, functions().tensor_type) for tensor in tensors):
+        raise TypeError(f"{name} takes tensors, not {[type(tensor).__name__ for tensor in tensors]}")
 
 
 def checked_budget(given: object) -> int | None:
@@ -53,7 +53,7 @@ def check_settings(scale: object, softcap: object, memory_budget: object) -> Non
         raise ValueError(f"softcap must be a positive number or None, not {softcap!r}")
 
 
-def ignored_label(ignore_index: Any) -> Any:
+def ignored_label(ignore_index: object) -> Any:
     """None is the default of torch's own `linear_cross_entropy`."""
     return -100 if ignore_index is None else constants(ignore_index)[0]
 
@@ -64,7 +64,7 @@ def check_temperature(temperature: object) -> None:
 
 
 def given(*tensors: Tensor | None) -> list[Tensor]:
-    return [each for each in tensors if each is not None]
+    return [tensor for tensor in tensors if tensor is not None]
 
 
 def is_tensor(value: object) -> bool:
@@ -127,7 +127,10 @@ def operand_dtype(operands: list[Tensor]) -> torch.dtype:
     """Returns the dtype in which `F.linear` would multiply the operands."""
     given = [*map(torch_dtype, {operand.dtype: operand for operand in operands}.values())]
     autocast = functions().autocast_dtype(operands[0].device.type)
-    used = {autocast if autocast and each.is_floating_point and each is not torch.float64 else each for each in given}
+    used = {
+        autocast if autocast and tensor.is_floating_point and tensor is not torch.float64 else tensor
+        for tensor in given
+    }
     if len(used) > 1 or not given[0].is_floating_point:
         raise RuntimeError(f"input, linear_weight and linear_bias must have one floating-point dtype, not {given}")
     return used.pop()

@@ -19,7 +19,7 @@ def _autocast_dtype(device_type: str) -> torch.dtype | None:
 
 
 def linear_in(dtype: torch.dtype, *operands: Tensor) -> Tensor:
-    return functions().linear(*(cast(each, dtype) for each in operands))
+    return functions().linear(*(cast(operand, dtype) for operand in operands))
 
 
 def _wide_linear(dtype: torch.dtype, input: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:

@@ -42,9 +42,9 @@ class _OnKernels(Loss):
 
     def backward(self, task: Task, wanted: Sequence[bool], grad_output: Tensor, *from_forward: Any) -> Tensors:
         _, stats, *prepared = from_forward
-        given = {"stats": stats if stats.numel() else None, "upstream": grad_output}
+        given = {"stats": stats if stats.numel() else None, "grad_output": grad_output}
         if isinstance(task, Divergence):
-            return [calls.backward(task, for_input=not at, **given) if wanted[at] else None for at in range(2)]
+            return [calls.backward(task, wrt_input=not at, **given) if wanted[at] else None for at in range(2)]
         return [calls.backward(task, **given, **({"prepared": prepared[0]} if prepared else {}))]
 
     def empty_outputs(self, task: Task, wanted: Sequence[bool]) -> Tensors:
@@ -60,7 +60,7 @@ def _as_tensors(outputs: Outputs) -> Tensors:
     return result, result.new_empty(0) if stats is None else stats, *(() if prepared is None else (prepared,))
 
 
-class _Softmax(_OnKernels):
+class _SoftmaxLoss(_OnKernels):
     """As in eager, the backward pass reads the result, unless the input is narrower or it is a log-softmax."""
 
     def to_save(self, args: Arguments, result: Tensor) -> tuple[Arguments, None]:
@@ -77,7 +77,7 @@ def _softmax_task(input: Tensor, dim: int, log: bool, dtype: torch.dtype) -> Sof
     return Softmax(input, (dim,), dtype, "log_softmax" if log else "softmax")
 
 
-softmax = _Softmax(
+softmax = _SoftmaxLoss(
     "softmax",
     "Tensor input, int dim, bool log, ScalarType dtype",
     _softmax_task,
@@ -91,7 +91,7 @@ def _cross_entropy_task(input: Tensor, target: Tensor, weight: Tensor | None, *s
     return (soft_task if target.is_floating_point() else label_task)(input, target, weight, options)
 
 
-def cross_entropy_in_torch(input: Tensor, target: Tensor, weight: Tensor | None, *settings: Any) -> Tensor:
+def cross_entropy_in_torch(input: Tensor, target: Tensor, weight: Tensor | None, *settings: object) -> Tensor:
     ignore_index, reduction, smoothing, dtype, scale = settings
     logits = cast(input, dtype) if scale == 1 else cast(input, dtype) * scale
     target, weight = like_logits(target, logits), like_logits(weight, logits)

@@ -30,7 +30,7 @@ def gathered(tensor: Tensor, group: Any) -> Tensor:
     return parts
 
 
-def across_shards(readout: Readout, group: Any, sizes: Sequence[int]) -> tuple[Tensor, ...]:
+def across_shards(readout: Readout, group: object, sizes: Sequence[int]) -> tuple[Tensor, ...]:
     """The shards have `sizes` classes. The readout's labels count from the start of this rank's."""
     operands = readout.logits if isinstance(readout.logits, Head) else [readout.logits]
     return _AcrossShards.apply((readout, group, sizes), *operands)
@@ -55,7 +55,7 @@ def _row_stats(readout: Readout) -> Tensor:
 
 def _grad_logits(readout: Readout, row_stats: Tensor) -> Tensor:
     if readout.logits.numel() and checks.have_kernels(readout.logits.device):
-        return calls.backward(readout, stats=row_stats, upstream=None)
+        return calls.backward(readout, stats=row_stats, grad_output=None)
     grad = readout.logits.new_zeros(readout.logits.shape)
     if grad.numel():
         flat = _flat(readout)

@@ -45,7 +45,7 @@ def has_dtensor(values: Iterable[object]) -> bool:
     return any(map(isinstance, values, repeat(_DTENSOR)))
 
 
-def _mesh_dim(tensor: Any, dim: int) -> int | None:
+def _mesh_dim(tensor: object, dim: int) -> int | None:
     """Returns the mesh dimension along which a DTensor is split, if it is split along `dim` alone."""
     if not isinstance(tensor, _DTENSOR):
         return None
@@ -53,7 +53,7 @@ def _mesh_dim(tensor: Any, dim: int) -> int | None:
     return split[0] if len(split) == 1 and tensor.placements[split[0]] == dtensor.Shard(dim) else None
 
 
-def splits_classes(logits: Any, target: Any, weight: Any) -> bool:
+def splits_classes(logits: object, target: Any, weight: Any) -> bool:
     is_split = isinstance(logits, _DTENSOR) and _mesh_dim(logits, min(1, logits.ndim - 1)) is not None
     return is_split and target.dtype is torch.int64 and not (weight is not None and weight.requires_grad)
 
@@ -62,7 +62,7 @@ def splits_head(weight: Tensor) -> bool:
     return _mesh_dim(weight, 0) is not None
 
 
-def _whole(tensor: Any) -> Any:
+def _whole(tensor: object) -> Any:
     return tensor.full_tensor() if isinstance(tensor, _DTENSOR) else tensor
 
 
@@ -94,7 +94,7 @@ def cross_entropy(
     ignore_index: int,
     reduction: str,
     smoothing: float,
-    group: Any,
+    group: object,
 ) -> Tensor:
     dim = min(1, input.ndim - 1)
     logits, group = _local(input, dim, group)
@@ -104,7 +104,7 @@ def cross_entropy(
     return _like(input, _loss(query, logits.movedim(dim, -1), _whole(target), _whole(weight), group))
 
 
-def linear_cross_entropy(inputs: Inputs, settings: Settings, group: Any) -> Tensor:
+def linear_cross_entropy(inputs: Inputs, settings: Settings, group: object) -> Tensor:
     if inputs.adapter_weight is not None:
         raise NotImplementedError("A head that is sharded over the classes takes no adapter")
     weight, group = _local(inputs.weight, 0, group)
@@ -141,7 +141,7 @@ def _loss(query: Query, logits: Tensor | Head, target: Tensor, weight: Tensor | 
     return from_log_probabilities(task, *across_shards(readout, group, sizes))
 
 
-def _agreed_sizes(classes: int, target: Tensor, hidden: Tensor | None, group: Any) -> list[int]:
+def _agreed_sizes(classes: int, target: Tensor, hidden: Tensor | None, group: object) -> list[int]:
     """Gathers all shards' sizes. Ranks with different rows would get a plausible, wrong loss, so all raise."""
     labels = target.reshape(-1)
     digest = (labels * torch.arange(1, len(labels) + 1, device=labels.device)).sum() % 2**52

@@ -44,10 +44,14 @@ def legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
 def chunked_loss_arguments(operator: Any, args: Sequence[Any]) -> dict[str, Any] | None:
     """Names the arguments, if it is one of the operators behind `F.linear_cross_entropy`."""
     is_chunked = isinstance(operator, torch._ops.OpOverload) and operator.name() in _CHUNKED_LOSSES
-    return dict(zip([each.name for each in operator._schema.arguments], args, strict=False)) if is_chunked else None
+    return (
+        dict(zip([argument.name for argument in operator._schema.arguments], args, strict=False))
+        if is_chunked
+        else None
+    )
 
 
-def is_traced(tensor: Any) -> bool:
+def is_traced(tensor: object) -> bool:
     """Whether it is what torch.compile puts in the place of a plain tensor."""
     return type(tensor) in _TRACED
 
@@ -82,7 +86,7 @@ def is_real(value: object) -> bool:
     return not has_proxy_mode and torch._C._get_tracing_state() is None
 
 
-def stands_for_plain_tensor(example_value: Any) -> bool:
+def stands_for_plain_tensor(example_value: object) -> bool:
     """Whether Dynamo's example for a node is a dense tensor of no subclass."""
     return type(example_value) is torch._subclasses.FakeTensor and example_value.layout is torch.strided
 
@@ -119,7 +123,7 @@ def let_compiled_autograd_add_none() -> None:
         return
     stock = compiled_autograd.AutogradCompilerInstance.accumulate
 
-    def accumulate(tracer: Any, first: Any, second: Any) -> Any:
+    def accumulate(tracer: Any, first: object, second: object) -> Any:
         result = stock(tracer, first, second)
         tracer.to_proxy(result).node.target = _add_gradients
         return result
@@ -136,8 +140,8 @@ def remove_function_mode(mode: TorchFunctionMode) -> None:
     later = []
     while (top := torch.overrides._pop_mode()) is not mode:
         later.append(top)
-    for each in reversed(later):
-        torch.overrides._push_mode(each)
+    for other in reversed(later):
+        torch.overrides._push_mode(other)
 
 
 def unseen_by_checkpoints() -> AbstractContextManager[Any]:
@@ -198,7 +202,7 @@ def is_ddp_output(node: object) -> bool:
     return type(node) is torch.nn.parallel.distributed._DDPSink._backward_cls
 
 
-def is_fsdp_hook(hook: Any) -> bool:
+def is_fsdp_hook(hook: object) -> bool:
     """Whether FSDP has put this hook on a tensor, to gather weights. It does not read the gradient."""
     function = getattr(hook, "func", hook)
     return str(getattr(function, "__module__", "")).startswith("torch.distributed.fsdp.")

@@ -66,7 +66,7 @@ def _einsum(result: Known, equation: Any, *operands: Any) -> Linear | None:
 
 
 @rule("add")
-def _bias(result: Known, input: Any, other: Any, *, alpha: Any = None) -> Linear | Refusal | None:
+def _bias(result: Known, input: object, other: object, *, alpha: object = None) -> Linear | Refusal | None:
     if not isinstance(input, Known) or not isinstance(other, Known):
         return None
     for product, bias in ((input, other), (other, input)) if is_one(alpha) else ():
@@ -92,7 +92,7 @@ def _adapted(base: Known, added: Known) -> Linear | None:
     first, second = _layer_behind(base), _layer_behind(added, Kind.SCALE, Kind.UPCAST, Kind.DOWNCAST)
     if first is None or second is None or not (linear := first.root.linear) or not (adapter := second.root.linear):
         return None
-    narrowest = min(each.dtype.itemsize for each in (second.root, *second.skipped))
+    narrowest = min(known.dtype.itemsize for known in (second.root, *second.skipped))
     if (
         adapter.bias
         or adapter.adapters
@@ -105,7 +105,7 @@ def _adapted(base: Known, added: Known) -> Linear | None:
 
 
 @rule(*CASTS)
-def _cast_back(result: Known, source: Known, *_: Any, **__: Any) -> Linear | None:
+def _cast_back(result: Known, source: Known, *_: object, **__: object) -> Linear | None:
     """PEFT adds an adapter's result in fp32, and rounds the sum to the layer's dtype."""
     linear = source.linear
     if linear is None or not linear.adapters or result.tensor.device != source.tensor.device:
@@ -126,11 +126,11 @@ def why_not_in_chunks(linear: Linear, logits: Known, knows_gradients: bool = Fal
         return "its weight is empty, or not of fp16, bf16, fp32 or fp64"
     if bias and not _is_one_value_a_class(bias, product):
         return _ADDED
-    if any(each.dtype is not product.dtype for each in (logits, bias) if each):
+    if any(known.dtype is not product.dtype for known in (logits, bias) if known):
         return _UNCAST
     if any(is_empty(adapter.weight.shape) for adapter, _ in linear.adapters):
         return "an adapter's weight is empty"
-    if not (knows_gradients or logits.is_detached) and any(each.is_detached for each in (product, *linear.skipped)):
+    if not (knows_gradients or logits.is_detached) and any(known.is_detached for known in (product, *linear.skipped)):
         return DETACHED
     return None
 
@@ -151,7 +151,7 @@ def why_no_class_loss(logits: Logits) -> str | None:
 def layer_names(*layers: Linear | None) -> list[str]:
     """For `explain`. It takes the student's layer and then the teacher's, or None for one that is not fused."""
     named = zip(layers, ("linear", "teacher's linear"), strict=False)
-    return [each for layer, name in named if layer for each in ([name, "adapter"] if layer.adapters else [name])]
+    return [part for layer, name in named if layer for part in ([name, "adapter"] if layer.adapters else [name])]
 
 
 def operands_of(linear: Linear, classes: tuple[int, int] | None = None) -> Head:

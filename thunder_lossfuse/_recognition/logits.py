@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -131,16 +131,16 @@ class Logits:
         """Whether the operand's gradient would reach the factor."""
         if self.row_scale is None or self.row_scale.factor.is_detached:
             return False
-        return not any(each.is_detached for each in self.skipped[self.skipped.index(self.row_scale.result) :])
+        return not any(known.is_detached for known in self.skipped[self.skipped.index(self.row_scale.result) :])
 
     @cached_property
     def roundings(self) -> list[torch.dtype | None]:
         """The dtype of each cast that loses bits of the root, with None for a scale before one."""
         found: list[torch.dtype | None] = []
-        for each in reversed(self.skipped):
-            if each.before(Kind.DOWNCAST) and torch.promote_types(each.dtype, self.root.dtype) is not each.dtype:
-                found.append(each.dtype)
-            elif found and each.before(Kind.SCALE, Kind.TANH):
+        for known in reversed(self.skipped):
+            if known.before(Kind.DOWNCAST) and torch.promote_types(known.dtype, self.root.dtype) is not known.dtype:
+                found.append(known.dtype)
+            elif found and known.before(Kind.SCALE, Kind.TANH):
                 found.append(None)
         return found
 
@@ -192,7 +192,7 @@ class Logits:
             maps += [] if [*origins] == sorted(origins) else [Permuting(inverse(inverse(origins)))]
         elif step.bounds:
             dims, fits = (step.dims[self.dims[0]],), len(before) > 1 and not is_empty(after)
-            starts, ends = (row_shape(each, dims) for each in step.bounds)
+            starts, ends = (row_shape(bound, dims) for bound in step.bounds)
             kept = row_shape(
                 [after[step.dims.index(dim)] if dim in step.dims else 1 for dim in range(len(before))], dims
             )
@@ -213,7 +213,7 @@ def read_by(loss: str, operands: Sequence[Known], options: Any) -> list[Logits]:
     if isinstance(options, DivergenceOptions):
         kinds = Kind.LOG_SOFTMAX, Kind.LOG_SOFTMAX if options.log_target else Kind.SOFTMAX
         sides = zip(operands, (options.input_scaling, options.target_scaling), kinds, strict=True)
-        return [Logits(each, options.dims, by or UNSCALED, None if by else kind) for each, by, kind in sides]
+        return [Logits(operand, options.dims, by or UNSCALED, None if by else kind) for operand, by, kind in sides]
     first = Logits(operands[0], options.dims, options.scaling, Kind.LOG_SOFTMAX if loss == "nll_loss" else None)
     if loss == "soft_cross_entropy":
         return [first, Logits(operands[1], options.dims, normalized=Kind.SOFTMAX)]
@@ -232,14 +232,14 @@ def names_of(skipped: Sequence[Known], before_softmax: Callable[[Known], Sequenc
     return [name for name in names if not is_capped or name != Kind.SCALE.value]
 
 
-def is_matrix(known: Any) -> bool:
+def is_matrix(known: object) -> TypeGuard[Known]:
     """Whether a readout could take it as logits."""
     if not isinstance(known, Known) or not known.dtype.is_floating_point or known.dtype.itemsize < 2:
         return False
     return known.ndim > 1 and not is_empty(known.shape)
 
 
-def is_one_a_row(constant: Any, matrix: Known) -> bool:
+def is_one_a_row(constant: object, matrix: Known) -> bool:
     """Whether it is a tensor that is the same for all classes, and does not broadcast the matrix."""
     if not isinstance(constant, Known) or constant.ndim > matrix.ndim or constant.dtype.is_complex:
         return False
@@ -247,7 +247,7 @@ def is_one_a_row(constant: Any, matrix: Known) -> bool:
     return all(size in (1, wanted) for size, wanted in zip(own[::-1], rows[::-1], strict=False))
 
 
-def for_readout(operand: Logits) -> Logits | None:
+def as_readout_logits(operand: Logits) -> Logits | None:
     """Restates the operand on the earliest logits with the classes last, if any. It crosses no downcast."""
 
     def suits(logits: Logits) -> bool:
@@ -263,7 +263,7 @@ def for_readout(operand: Logits) -> Logits | None:
 def logits_of(known: Any, normalized: Kind | None = None) -> Logits | None:
     """Finds the logits behind a tensor that holds them, or that holds this kind of softmax of them."""
     may_fit = isinstance(known, Known) and (normalized is None or _has_softmax(known)) and is_matrix(known)
-    return for_readout(Logits(known, (), normalized=normalized)) if may_fit else None
+    return as_readout_logits(Logits(known, (), normalized=normalized)) if may_fit else None
 
 
 def _has_softmax(known: Known) -> bool:

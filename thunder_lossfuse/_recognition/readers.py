@@ -31,7 +31,7 @@ from thunder_lossfuse._core.tensors import (
     sum_over,
     where,
 )
-from thunder_lossfuse._recognition.logits import Logits, for_readout, is_matrix, logits_of, read_by
+from thunder_lossfuse._recognition.logits import Logits, as_readout_logits, is_matrix, logits_of, read_by
 from thunder_lossfuse._recognition.records import Kind, Known, RowNumbers, rule
 from thunder_lossfuse._recognition.terms import comparing, divergence, terms_of
 from thunder_lossfuse._recognition.values import BoundReader, Reader, RowValue, Terms
@@ -43,7 +43,7 @@ TRAINED_MIXTURE = "the weights of a mixture need a gradient. Detach them"
 TOP_K, OF_LOGITS = "topk", "mean logit"
 
 
-def _is_last(dim: Any, operand: Any) -> bool:
+def _is_last(dim: object, operand: object) -> bool:
     return is_matrix(operand) and are_static(dim) and dim in (-1, operand.ndim - 1)
 
 
@@ -61,11 +61,11 @@ def _of_one_value(name: StatisticName, result: Known, logits: Logits | None) -> 
 
 @rule("lossfuse_logsumexp")
 def _logsumexp(result: Known, input: Known, options: SoftmaxOptions) -> Reader | None:
-    return _of_one_value("logsumexp", result, for_readout(*read_by("logsumexp", [input], options)))
+    return _of_one_value("logsumexp", result, as_readout_logits(*read_by("logsumexp", [input], options)))
 
 
 @rule("argmax", "max")
-def _argmax(result: Known, input: Known, dim: Any, keepdim: bool = False) -> Reader | None:
+def _argmax(result: Known, input: Known, dim: object, keepdim: bool = False) -> Reader | None:
     """For `max`, a front end gives the indices as the result."""
     fits = result.dtype is torch.int64 and _is_last(dim, input) and _has_few_classes(input)
     return _of_one_value("argmax", result, logits_of(input)) if fits else None
@@ -73,7 +73,7 @@ def _argmax(result: Known, input: Known, dim: Any, keepdim: bool = False) -> Rea
 
 @rule("topk")
 def _top(
-    result: Known, input: Known, k: Any, dim: Any = None, largest: Any = True, sorted: Any = True
+    result: Known, input: Known, k: Any, dim: object = None, largest: object = True, sorted: object = True
 ) -> Reader | None:
     if not (_is_last(-1 if dim is None else dim, input) and are_static(k) and k and largest is True):
         return None
@@ -90,28 +90,28 @@ def _at_top(name: str, result: Known, found: "_AtClasses", count: int) -> Reader
 
 
 @rule("gather")
-def _gather(result: Known, input: Known, dim: Any, index: Known, wraps: bool = False) -> Reader | None:
+def _gather(result: Known, input: Known, dim: object, index: Known, wraps: bool = False) -> Reader | None:
     fits = _is_last(dim, input) and same_sizes(index.shape[:-1], input.shape[:-1]) and sizes(index.shape)[-1] > 0
     return _at_labels(result, input, index, wraps) if fits else None
 
 
 @rule("take_along_dim")
-def _take_along_dim(result: Known, input: Known, indices: Known, dim: Any) -> Reader | None:
+def _take_along_dim(result: Known, input: Known, indices: Known, dim: object) -> Reader | None:
     return _gather(result, input, dim, indices, wraps=True)
 
 
 @rule("arange")
-def _arange(result: Known, start: Any = 0, end: Any = None, step: Any = 1, **_: Any) -> RowNumbers | None:
+def _arange(result: Known, start: object = 0, end: object = None, step: object = 1, **_: object) -> RowNumbers | None:
     first = 0 if end is None else start
     return RowNumbers() if are_static(first, step) and (first, step) == (0, 1) else None
 
 
 @rule("__getitem__")
-def _index(result: Known, input: Known, key: Any) -> Reader | None:
+def _index(result: Known, input: Known, key: object) -> Reader | None:
     """`x[torch.arange(len(x)), labels]`."""
     if not is_matrix(input) or input.ndim != 2 or type(key) is not tuple or len(key) != 2:
         return None
-    fits = all(isinstance(each, Known) and same_sizes(each.shape, input.shape[:1]) for each in key) and key[0].fact(
+    fits = all(isinstance(known, Known) and same_sizes(known.shape, input.shape[:1]) for known in key) and key[0].fact(
         RowNumbers
     )
     return _at_labels(result, input, key[1], wraps=True) if fits else None
@@ -159,7 +159,7 @@ def _at_labels(result: Known, input: Known, index: Known, wraps: bool) -> Reader
 def _label_loss(
     name: str, result: Known, input: Known, target: Known, weight: Known | None, options: ClassOptions
 ) -> Reader | None:
-    if not (logits := for_readout(*read_by(name, [input], options))):
+    if not (logits := as_readout_logits(*read_by(name, [input], options))):
         return None
 
     def bind() -> BoundReader:
@@ -183,7 +183,7 @@ def _summed(
         return None
 
     def finish(*values: Tensor) -> Tensor:
-        columns = [reshape(each, (*each.shape, 1)) for each in values]
+        columns = [reshape(value, (*value.shape, 1)) for value in values]
         total = terms.formula(*columns)
         total = sum_over(reshape(total, total.shape[:-1]), tuple(dims))
         return total if (count := divisor()) is None else total / count
@@ -192,10 +192,10 @@ def _summed(
 
 
 @rule("lossfuse_soft_cross_entropy")
-def _soft_labels(result: Known, input: Known, target: Known, weight: Any, options: ClassOptions) -> Reader | None:
+def _soft_labels(result: Known, input: Known, target: Known, weight: object, options: ClassOptions) -> Reader | None:
     if weight or options.smoothing or not is_matrix(input):
         return None
-    q, p = map(for_readout, read_by("soft_cross_entropy", (input, target), options))
+    q, p = map(as_readout_logits, read_by("soft_cross_entropy", (input, target), options))
     task = partial(soft_task, input.tensor, target.tensor, None, options)
     dims = () if options.reduction == "none" else range(input.ndim - 1)
     return _summed("cross_entropy", result, comparing("cross_entropy", p, q), dims, lambda: task().divisor)
@@ -218,19 +218,19 @@ def _as_terms(input: Any) -> Terms | None:
 
 
 def _total(
-    averages: bool, result: Known, input: Known, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+    averages: bool, result: Known, input: Known, dim: object = None, keepdim: bool = False, *, dtype: object = None
 ) -> Reader | None:
     given = dim if isinstance(dim, (tuple, list)) else () if dim is None else (dim,)
     if not (terms := terms_of(input) or _as_terms(input)) or not are_static(*given):
         return None
-    *dims, last = sorted(each % input.ndim for each in given or range(input.ndim))
+    *dims, last = sorted(axis % input.ndim for axis in given or range(input.ndim))
     if last != input.ndim - 1 or not result.dtype.is_floating_point or result.dtype.itemsize < input.dtype.itemsize:
         return None
     p, q = terms.values[-1].p, terms.values[-1].q
     name = "sum" if q is None else "entropy" if p.root is q.root else "divergence"
     name = OF_LOGITS if terms.values[-1].name == "logsumexp" else name
     return _summed(
-        name, result, terms, dims, lambda: math.prod(input.shape[each] for each in (*dims, last)) if averages else None
+        name, result, terms, dims, lambda: math.prod(input.shape[axis] for axis in (*dims, last)) if averages else None
     )
 
 

@@ -156,6 +156,6 @@ def stands_between(name: str) -> Refusal:
     return Refusal(f"{name} stands between it and the loss. Move that to the hidden states, the weight or the labels")
 
 
-def is_one(alpha: Any) -> bool:
+def is_one(alpha: object) -> bool:
     """Whether the `alpha` of an addition or a subtraction has no effect."""
     return alpha is None or (isinstance(alpha, (int, float)) and alpha == 1)

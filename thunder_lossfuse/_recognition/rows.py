@@ -73,7 +73,7 @@ class Selecting:
     indices: tuple[Tensor, ...]
 
     def forwards(self, values: Tensor) -> Tensor:
-        return values[tuple(each.to(values.device) for each in self.indices)]
+        return values[tuple(index.to(values.device) for index in self.indices)]
 
     def backwards(self, values: Tensor, filler: int) -> Tensor:
         more = values.shape[1 + len(self.before) - len(self.indices) :]
@@ -82,7 +82,7 @@ class Selecting:
 
 @dataclass(frozen=True, eq=False)
 class Filling:
-    """The rows that are left out may hold NaN, and so may their upstream gradients. Neither gets through."""
+    """The rows that are left out may hold NaN, and so may their grad_outputs. Neither gets through."""
 
     is_left_out: Tensor  # along the first dimension
 

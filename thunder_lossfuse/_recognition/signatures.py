@@ -123,7 +123,7 @@ class Function:
     eager: Callable[..., torch.Tensor]
     signature: Callable[..., Call]
 
-    def parse(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+    def parse(self, args: Sequence[object], kwargs: dict[str, Any]) -> Call:
         named = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items() if name != "out"}
         return self.signature(*args, **named)
 

@@ -20,7 +20,7 @@ _BY_CLASS = "each class has a factor of its own, as under DoRA. Merge it into th
 
 
 @rule(*CASTS)
-def _cast(result: Known, source: Known, *_: Any, **__: Any) -> Step | None:
+def _cast(result: Known, source: Known, *_: object, **__: object) -> Step | None:
     if result.tensor.device != source.tensor.device:
         return None
     if result.dtype is source.dtype:
@@ -31,12 +31,12 @@ def _cast(result: Known, source: Known, *_: Any, **__: Any) -> Step | None:
 
 
 @rule(*RESHAPES)
-def _reshape(result: Known, source: Known, *_: Any, **__: Any) -> Step | None:
+def _reshape(result: Known, source: Known, *_: object, **__: object) -> Step | None:
     return Step(Kind.RESHAPE, source) if result.dtype is source.dtype else None
 
 
-def _permutation(name: str, result: Known, source: Known, *args: Any, **kwargs: Any) -> Step | None:
-    given = [dim for each in (*args, *kwargs.values()) for dim in (each if isinstance(each, (tuple, list)) else [each])]
+def _permutation(name: str, result: Known, source: Known, *args: object, **kwargs: object) -> Step | None:
+    given = [dim for arg in (*args, *kwargs.values()) for dim in (arg if isinstance(arg, (tuple, list)) else [arg])]
     if not are_static(*given):
         return None
     numbered = torch.empty(tuple(range(source.ndim)), device="meta")  # each size is its dimension's number
@@ -59,15 +59,15 @@ def _slice(result: Known, source: Known, key: Any) -> Step | None:
     dims = tuple(dim for dim, part in enumerate(parts) if type(part) is slice)
     kind = Kind.SLICE if len(dims) == source.ndim else Kind.INDEX
     parts = [part if type(part) is slice else slice(part, part + 1 or None) for part in parts]
-    numbers = [each for part in parts for each in (part.start, part.stop, part.step) if each is not None]
+    numbers = [bound for part in parts for bound in (part.start, part.stop, part.step) if bound is not None]
     if not are_static(*source.shape, *numbers) or any(part.step not in (None, 1) for part in parts):
         return Step(kind, source, dims)
     bounds = [part.indices(size) for part, size in zip(parts, source.shape, strict=True)]
-    return Step(kind, source, dims, ([each[0] for each in bounds], [each[1] for each in bounds]))
+    return Step(kind, source, dims, ([bound[0] for bound in bounds], [bound[1] for bound in bounds]))
 
 
 @rule("lossfuse_fill")
-def _filled(result: Known, source: Known, is_left_out: Known, filler: Any) -> Step:
+def _filled(result: Known, source: Known, is_left_out: Known, filler: object) -> Step:
     return Step(Kind.FILL, source, other=is_left_out)
 
 
@@ -76,7 +76,7 @@ def _along(result: Known, source: Known, dim: Any, part: Any) -> Step | None:
 
 
 @rule("select")
-def _select(result: Known, source: Known, dim: Any, index: Any) -> Step | None:
+def _select(result: Known, source: Known, dim: object, index: object) -> Step | None:
     return _along(result, source, dim, index)
 
 
@@ -88,11 +88,11 @@ def _narrow(result: Known, source: Known, dim: Any, start: Any, length: Any) -> 
 
 
 @rule("unbind")
-def _unbind(result: Known, source: Known, dim: Any = 0) -> Step | None:
+def _unbind(result: Known, source: Known, dim: object = 0) -> Step | None:
     return _along(result, source, dim, result.place) if are_static(*source.shape) else None
 
 
-def _split(name: str, result: Known, source: Known, *args: Any, dim: Any = 0, **named: Any) -> Step | None:
+def _split(name: str, result: Known, source: Known, *args: object, dim: Any = 0, **named: object) -> Step | None:
     """Each of these functions has another name for its sizes."""
     given, dim = (*args, *named.values(), dim)[:2] if args or named else (None, dim)
     given = tuple(given) if isinstance(given, (tuple, list)) else given
@@ -102,9 +102,9 @@ def _split(name: str, result: Known, source: Known, *args: Any, dim: Any = 0, **
 
 
 @lru_cache(16)
-def _parts(name: str, size: int, given: Any) -> list[slice]:
+def _parts(name: str, size: int, given: object) -> list[slice]:
     parts = getattr(torch.empty(size, device="meta"), name)(given)
-    return [slice(each.storage_offset(), each.storage_offset() + len(each)) for each in parts]
+    return [slice(part.storage_offset(), part.storage_offset() + len(part)) for part in parts]
 
 
 for _name in ("split", "split_with_sizes", "chunk", "tensor_split"):
@@ -135,19 +135,19 @@ def _scale(result: Known, source: Any, number: Any, divides: bool) -> Step | Non
 
 
 @rule("mul")
-def _multiplied(result: Known, input: Any, other: Any) -> Step | None:
+def _multiplied(result: Known, input: object, other: object) -> Step | None:
     return _scale(result, input, other, divides=False) or _scale(result, other, input, divides=False)
 
 
 @rule("mul")
-def _by_class(result: Known, input: Any, other: Any) -> Refusal | None:
-    factors = (each for each in (input, other) if isinstance(each, Known) and each.ndim and is_matrix(result))
+def _by_class(result: Known, input: object, other: object) -> Refusal | None:
+    factors = (tensor for tensor in (input, other) if isinstance(tensor, Known) and tensor.ndim and is_matrix(result))
     one_row = (*[1] * result.ndim, *result.shape[-1:])
-    return Refusal(_BY_CLASS) if any(same_sizes(each.shape, one_row[-each.ndim :]) for each in factors) else None
+    return Refusal(_BY_CLASS) if any(same_sizes(factor.shape, one_row[-factor.ndim :]) for factor in factors) else None
 
 
 @rule("div", "true_divide")
-def _divided(result: Known, input: Any, other: Any, *, rounding_mode: str | None = None) -> Step | None:
+def _divided(result: Known, input: object, other: object, *, rounding_mode: str | None = None) -> Step | None:
     return None if rounding_mode else _scale(result, input, other, divides=True)
 
 
@@ -160,12 +160,12 @@ for _kind in SOFTMAXES:
 
 
 @rule("unsqueeze")
-def _unsqueeze(result: Known, source: Known, dim: Any) -> Step:
+def _unsqueeze(result: Known, source: Known, dim: object) -> Step:
     return Step(Kind.UNSQUEEZE, source)
 
 
 @rule("sub")
-def _difference(result: Known, input: Any, other: Any, *, alpha: Any = None) -> Step | None:
+def _difference(result: Known, input: Any, other: Any, *, alpha: object = None) -> Step | None:
     if not isinstance(other, Known) or not is_one(alpha) or not (logits := logits_of(input)):
         return None
     if same_sizes(input.shape, other.shape) and mixture_of(input, True) and mixture_of(other, True):

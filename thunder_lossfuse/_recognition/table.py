@@ -11,7 +11,7 @@ from thunder_lossfuse._recognition.records import RULES, Known, Linear, Refusal,
 
 
 def recognize(
-    name: str, result: Tensor, args: Sequence[Any], kwargs: dict[str, Any], place: int = 0
+    name: str, result: Tensor, args: Sequence[object], kwargs: dict[str, Any], place: int = 0
 ) -> Known | Refusal:
     """Applies each rule of the operation. One that has no parameter for some argument says nothing.
 

@@ -13,12 +13,12 @@ from typing import Any
 from thunder_lossfuse._core.query import UNSCALED, StatisticName
 from thunder_lossfuse._core.tasks import DivergenceOptions, SoftmaxOptions
 from thunder_lossfuse._core.tensors import Tensor, are_static, same_sizes, sizes, where
-from thunder_lossfuse._recognition.logits import Logits, for_readout, is_matrix, is_one_a_row, logits_of, read_by
+from thunder_lossfuse._recognition.logits import Logits, as_readout_logits, is_matrix, is_one_a_row, logits_of, read_by
 from thunder_lossfuse._recognition.records import SOME_ROWS, Kind, Known, is_one, rule
 from thunder_lossfuse._recognition.values import Mixture, Part, RowValue, Terms
 
 
-def terms_of(known: Any) -> Terms | None:
+def terms_of(known: object) -> Terms | None:
     if not is_matrix(known):
         return None
     if log_p := logits_of(known, Kind.LOG_SOFTMAX):
@@ -43,19 +43,21 @@ def comparing(name: StatisticName, p: Logits | None, q: Logits | None) -> Terms 
 
 
 def _are_alike(*operands: Any) -> bool:
-    return all(map(is_matrix, operands)) and len({sizes(each.shape) for each in operands}) == 1
+    return all(map(is_matrix, operands)) and len({sizes(operand.shape) for operand in operands}) == 1
 
 
 @rule("lossfuse_kl_div")
 def divergence(result: Known, input: Known, target: Known, options: DivergenceOptions) -> Terms | None:
     if not _are_alike(input, target):
         return None
-    q, p = map(for_readout, read_by("kl_div", (input, target), options))
+    q, p = map(as_readout_logits, read_by("kl_div", (input, target), options))
     terms = comparing("divergence" if options.log_target else "kl_div", p, q)
     return terms or (None if options.input_scaling else compared_with(p, input))
 
 
-def _combined(combine: Callable[..., Tensor], result: Known, input: Any, other: Any, alpha: Any = None) -> Terms | None:
+def _combined(
+    combine: Callable[..., Tensor], result: Known, input: object, other: object, alpha: object = None
+) -> Terms | None:
     if not (is_one(alpha) and _are_alike(input, other) and (first := terms_of(input)) and (second := terms_of(other))):
         return None
     count = len(first.values)
@@ -72,7 +74,7 @@ rule("add")(partial(_combined, operator.add))
 rule("sub")(partial(_combined, operator.sub))
 
 
-def _row_wise(result: Known, operand: Any, function: Callable[[Tensor, Any], Tensor], other: Any) -> Terms | None:
+def _row_wise(result: Known, operand: object, function: Callable[[Tensor, Any], Tensor], other: Any) -> Terms | None:
     """The function must commute with the sum over the classes, if `other` is the same for all of them."""
     terms = terms_of(operand) if _are_alike(result, operand) else None
     if terms and not isinstance(other, Known):
@@ -83,28 +85,28 @@ def _row_wise(result: Known, operand: Any, function: Callable[[Tensor, Any], Ten
 
 
 @rule("neg")
-def _negated(result: Known, input: Any) -> Terms | None:
+def _negated(result: Known, input: object) -> Terms | None:
     terms = terms_of(input)
     return terms and terms.then(operator.neg)
 
 
 @rule("div", "true_divide")
-def _divided(result: Known, input: Any, other: Any, *, rounding_mode: str | None = None) -> Terms | None:
+def _divided(result: Known, input: object, other: object, *, rounding_mode: str | None = None) -> Terms | None:
     return None if rounding_mode else _row_wise(result, input, operator.truediv, other)
 
 
-def _is_mask_with_zeros(mask: Any, value: Any) -> bool:
+def _is_mask_with_zeros(mask: object, value: object) -> bool:
     return isinstance(mask, Known) and isinstance(value, (int, float)) and value == 0
 
 
 @rule("masked_fill")
-def _masked(result: Known, input: Known, mask: Any, value: Any) -> Terms | None:
+def _masked(result: Known, input: Known, mask: object, value: object) -> Terms | None:
     terms = _row_wise(result, input, lambda total, is_masked: where(is_masked, 0.0, total), mask)
     return terms if _is_mask_with_zeros(mask, value) else None
 
 
 @rule("where")
-def _selected(result: Known, condition: Any, input: Any, other: Any) -> Terms | None:
+def _selected(result: Known, condition: object, input: object, other: object) -> Terms | None:
     terms = _row_wise(result, input, lambda total, is_kept: where(is_kept, total, 0.0), condition)
     return terms if _is_mask_with_zeros(condition, other) else None
 
@@ -143,7 +145,7 @@ def _expectation(weights: Known, logs: Known) -> Terms | None:
     return Terms((RowValue("logsumexp", logits), RowValue("cross_entropy", p, logits)), operator.sub)
 
 
-def mixture_of(known: Any, is_logarithm: bool, stacked_in: int | None = None) -> Mixture | None:
+def mixture_of(known: object, is_logarithm: bool, stacked_in: int | None = None) -> Mixture | None:
     """Its parts count the tensor among those that they skip."""
     if not is_matrix(known):
         return None
@@ -152,11 +154,11 @@ def mixture_of(known: Any, is_logarithm: bool, stacked_in: int | None = None) ->
     found = known.fact(Mixture) or mixture_of(known.before(Kind.SAME, Kind.UPCAST, Kind.FILL), is_logarithm, stacked_in)
     if found is None or (found.is_logarithm, found.stacked_in) != (is_logarithm, stacked_in):
         return None
-    parts = (replace(each, logits=replace(each.logits, skipped=(*each.logits.skipped, known))) for each in found.parts)
+    parts = (replace(part, logits=replace(part.logits, skipped=(*part.logits.skipped, known))) for part in found.parts)
     return replace(found, parts=tuple(parts))
 
 
-def compared_with(p: Logits | None, log_mixture: Any) -> Terms | None:
+def compared_with(p: Logits | None, log_mixture: object) -> Terms | None:
     """Recognises p·(log p - log m), where p is one of the two parts of m."""
     mixture = mixture_of(log_mixture, is_logarithm=True)
     if p is None or mixture is None or len(mixture.parts) != 2:
@@ -168,7 +170,7 @@ def compared_with(p: Logits | None, log_mixture: Any) -> Terms | None:
     return None
 
 
-def _weighted(operand: Any, weight: Any, sign: int, is_logarithm: bool) -> Mixture | None:
+def _weighted(operand: object, weight: Any, sign: int, is_logarithm: bool) -> Mixture | None:
     if isinstance(weight, Known) and not (is_matrix(operand) and is_one_a_row(weight, operand)):
         return None
     is_number = isinstance(weight, (int, float)) and math.isfinite(weight) and (is_logarithm or weight > 0)
@@ -176,19 +178,19 @@ def _weighted(operand: Any, weight: Any, sign: int, is_logarithm: bool) -> Mixtu
         return None
     if is_number:
         number = sign * (weight if is_logarithm else math.log(weight))
-        parts = [replace(each, number=each.number + number) for each in mixture.parts]
+        parts = [replace(part, number=part.number + number) for part in mixture.parts]
     else:
-        parts = [replace(each, terms=(*each.terms, (weight, sign, is_logarithm))) for each in mixture.parts]
+        parts = [replace(part, terms=(*part.terms, (weight, sign, is_logarithm))) for part in mixture.parts]
     return replace(mixture, parts=tuple(parts))
 
 
-def _joined(is_logarithm: bool, result: Known, input: Any, other: Any) -> Mixture | None:
+def _joined(is_logarithm: bool, result: Known, input: object, other: object) -> Mixture | None:
     if not (is_matrix(input) and is_matrix(other) and same_sizes(input.shape, other.shape)):
         return None
     if not ((first := mixture_of(input, is_logarithm)) and (second := mixture_of(other, is_logarithm))):
         return None
     parts = first.parts + second.parts
-    is_on_one_device = len({each.logits.root.tensor.device for each in parts}) == 1
+    is_on_one_device = len({part.logits.root.tensor.device for part in parts}) == 1
     return Mixture(parts, is_logarithm) if len(parts) == 2 and is_on_one_device else None
 
 
@@ -196,29 +198,29 @@ rule("logaddexp")(partial(_joined, True))
 
 
 @rule("add")
-def _added(result: Known, input: Any, other: Any, *, alpha: Any = None) -> Mixture | None:
+def _added(result: Known, input: object, other: object, *, alpha: object = None) -> Mixture | None:
     if not is_one(alpha):
         return None
     return _weighted(input, other, 1, True) or _weighted(other, input, 1, True) or _joined(False, result, input, other)
 
 
 @rule("sub")
-def _subtracted(result: Known, input: Any, other: Any, *, alpha: Any = None) -> Mixture | None:
+def _subtracted(result: Known, input: object, other: object, *, alpha: object = None) -> Mixture | None:
     return _weighted(input, other, -1, True) if is_one(alpha) else None
 
 
 @rule("mul")
-def _times_weight(result: Known, input: Any, other: Any) -> Mixture | None:
+def _times_weight(result: Known, input: object, other: object) -> Mixture | None:
     return _weighted(input, other, 1, False) or _weighted(other, input, 1, False)
 
 
 @rule("div", "true_divide")
-def _over_weight(result: Known, input: Any, other: Any, *, rounding_mode: str | None = None) -> Mixture | None:
+def _over_weight(result: Known, input: object, other: object, *, rounding_mode: str | None = None) -> Mixture | None:
     return None if rounding_mode else _weighted(input, other, -1, False)
 
 
 @rule("log")
-def _logarithm(result: Known, input: Any) -> Mixture | None:
+def _logarithm(result: Known, input: object) -> Mixture | None:
     mixture = mixture_of(input, is_logarithm=False)
     return replace(mixture, is_logarithm=True) if mixture and len(mixture.parts) == 2 else None
 

@@ -115,22 +115,22 @@ class Reader:
     @property
     def constants(self) -> list[Known]:
         """Its operands beside the logits."""
-        factors = (each.row_scale.factor for each in self.logits if each.row_scale)
+        factors = (logits.row_scale.factor for logits in self.logits if logits.row_scale)
         return [*self.own_constants, *factors, *self.mixture_weights]
 
     @property
     def dtype(self) -> torch.dtype:
         """Of its statistics."""
-        tensors = *self.skipped, self.result, *(each.root for each in self.logits)
-        return torch.float64 if any(each.dtype is torch.float64 for each in tensors) else torch.float32
+        tensors = *self.skipped, self.result, *(logits.root for logits in self.logits)
+        return torch.float64 if any(tensor.dtype is torch.float64 for tensor in tensors) else torch.float32
 
     @property
     def mixture_weights(self) -> list[Known]:
-        return [each for value in self.values for part in value.parts for each in part.tensors]
+        return [known for value in self.values for part in value.parts for known in part.tensors]
 
     @property
     def logits(self) -> list[Logits]:
-        return [each for value in self.values for each in value.logits]
+        return [logits for value in self.values for logits in value.logits]
 
     @property
     def skipped(self) -> list[Known]:

@@ -78,7 +78,7 @@ def _naming_the_line() -> Iterator[None]:
 def _join_compilations() -> None:
     patches.after_tracing(_after_tracing)
     patches.after_tracing_custom_functions(_after_tracing_a_custom_function)
-    patches.spare_random_links()
+    patches.spare_random_placeholders()
     if nvfuser := get_executor(NVFUSER):
         regions.keep_from(nvfuser)
     patches.catch_index(

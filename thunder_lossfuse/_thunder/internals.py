@@ -47,12 +47,12 @@ def add_global_lookaside(function: Callable[..., Any], lookaside: Callable[..., 
     jit_ext.register_general_jit_lookaside(function)(interpreter_needs_wrap(lookaside))
 
 
-def add_guard(check: Callable[..., Any], value: Any, expected: Any) -> None:
+def add_guard(check: Callable[..., Any], value: object, expected: object) -> None:
     """Lets the trace in progress serve only calls that pass this check of an input."""
     jit_ext.get_jit_ctx().add_constraint((check, value, expected))
 
 
-def set_arguments(trace: TraceCtx, name: str, args: Sequence[Any]) -> None:
+def set_arguments(trace: TraceCtx, name: str, args: Sequence[object]) -> None:
     trace.args, trace._siginfo = tuple(args), SigInfo.from_name_and_args(name, args)
 
 
@@ -63,7 +63,7 @@ def take_untrained_results(count: int) -> list[bool]:
     """
     options = get_compile_data().compile_options
     trained = options.setdefault("lossfuse_trained_results", options.pop("is_differentiable_outputs", None))
-    return [not each for each in trained] if trained and len(trained) == count else [False] * count
+    return [not is_trained for is_trained in trained] if trained and len(trained) == count else [False] * count
 
 
 def torch_function_of(symbol: Symbol) -> Any:
@@ -82,7 +82,7 @@ def with_wrapped_call(region: BoundSymbol, wrap: Callable[[Any], Any]) -> BoundS
     return region.from_bsym(sym=region.sym.executor.register_temporary_operation(name, wrap(function), **parts).sym)
 
 
-def thunderfx_backend(compiled: Any) -> Any:
+def thunderfx_backend(compiled: object) -> Any:
     """The `ThunderCompiler` behind what `thunderfx` returned, or None for anything else."""
     return compiled._backend if isinstance(compiled, thunder.dynamo.compiler.ThunderFXCompiledObject) else None
 
@@ -109,7 +109,7 @@ def traced_frames() -> Iterator[tuple[str, str, int]]:
             yield unwrap(frame.globals).get("__name__", ""), frame.code.co_filename, frame.positions.lineno
 
 
-def pinned(value: Any) -> Any:
+def pinned(value: object) -> Any:
     """Returns an option's plain value, and guards it. Under `cache="symbolic values"` Thunder checks only its type."""
     if isinstance(value, (tuple, list)):
         return tuple(map(pinned, value))
@@ -126,7 +126,7 @@ def pinned(value: Any) -> Any:
     return pyval(value)
 
 
-def guarded(argument: Any) -> Any:
+def guarded(argument: object) -> Any:
     """Guards the items and the length of a lookaside's argument, as Thunder does for its own symbols only."""
     if not isinstance(argument, (tuple, list)):
         return argument
@@ -162,7 +162,7 @@ def original_parts(subgraph_info: Any) -> dict[torch.nn.Module, Any]:
     return {compiled.compiled_fn: part for part, compiled in subgraph_info.submodule_to_compiled_functions.items()}
 
 
-def is_dtensor_proxy(value: Any) -> bool:
+def is_dtensor_proxy(value: object) -> bool:
     return isinstance(value, DTensorProxy)
 
 

@@ -14,7 +14,9 @@ _BUILD = re.compile(r"nvfuser[-_]cu(?P<cuda>\d+)(?P<cuda_minor>\d)[-_]torch(?P<t
 
 
 def _installed_build() -> str | None:
-    return next((each.name for each in metadata.distributions() if (each.name or "").startswith(NVFUSER)), None)
+    return next(
+        (package.name for package in metadata.distributions() if (package.name or "").startswith(NVFUSER)), None
+    )
 
 
 @cache

@@ -42,7 +42,7 @@ def operator(rule: Rule, name: str = "") -> Symbol:
     """
     in_prims = langctx(Languages.CLANG)  # makes `a * b` emit a prim
 
-    def meta(*args: Any) -> Any:
+    def meta(*args: object) -> Any:
         trace = get_tracectx()
         trace.push_scope([])  # inside a prim, Thunder lets only prims be called
         try:
@@ -50,7 +50,7 @@ def operator(rule: Rule, name: str = "") -> Symbol:
         finally:
             trace.pop_scope()
 
-    def execute(*args: Any) -> Any:
+    def execute(*args: object) -> Any:
         return tree_map(_with_eager_layout, in_prims(rule)(*args)[0])
 
     def differentiate(*args: Any) -> Any:
@@ -77,11 +77,11 @@ def _with_eager_layout(result: TensorProxy) -> TensorProxy:
 
 
 def traced_label_task(
-    logits: Tensor, target: TensorProxy, weight: TensorProxy | None, options: ClassOptions, for_kernels: bool = False
+    logits: Tensor, target: TensorProxy, weight: TensorProxy | None, options: ClassOptions, uses_kernels: bool = False
 ) -> CrossEntropy:
     labels = checked(cast(target, torch.int64), logits.shape[options.dim], options.ignore_index)
     # Where nvFuser has other work on the labels, that region does the rest too.
-    if not for_kernels or weight is not None or (nvfuser_runs_on(logits.device) and not options.labels_stand_alone):
+    if not uses_kernels or weight is not None or (nvfuser_runs_on(logits.device) and not options.labels_stand_alone):
         return label_task(logits, not_recomputed(labels), weight, options)
     valid = _is_valid(labels, options.ignore_index, compute_dtype(options.dtype))
     count = _total(valid) if options.reduction == "mean" else None
@@ -97,7 +97,7 @@ _is_valid = opaque(
 _total = opaque("lossfuse_total", lambda values: TensorProxy(like=values, shape=()), torch.sum)
 
 
-def _refuse_weight_gradient(weight: TensorProxy, upstream: TensorProxy) -> NoReturn:
+def _refuse_weight_gradient(weight: TensorProxy, grad_output: TensorProxy) -> NoReturn:
     raise RuntimeError(
         "A loss over class labels is not differentiable with respect to argument 'weight'. "
         "This input cannot have requires_grad True."
@@ -107,13 +107,13 @@ def _refuse_weight_gradient(weight: TensorProxy, upstream: TensorProxy) -> NoRet
 # Thunder does not know whether an intermediate needs a gradient until it has removed the unused ones. This
 # placeholder is removed with them, and raises eager's error if it is left.
 _weight_gradient = registry.register_operator(
-    "lossfuse_weight_gradient", meta=lambda weight, upstream: TensorProxy(like=weight)
+    "lossfuse_weight_gradient", meta=lambda weight, grad_output: TensorProxy(like=weight)
 )
 registry.register_implementation(_weight_gradient, execution_transform=_refuse_weight_gradient)
 
 
-def weight_gradient(weight: TensorProxy | None, upstream: TensorProxy) -> TensorProxy | None:
-    return None if weight is None else _weight_gradient(weight, upstream)
+def weight_gradient(weight: TensorProxy | None, grad_output: TensorProxy) -> TensorProxy | None:
+    return None if weight is None else _weight_gradient(weight, grad_output)
 
 
 @operator
@@ -124,7 +124,7 @@ def cross_entropy(
         logits, target, weight, options, choice.takes_kernels(class_task(logits, options, None), options.stands_alone)
     )
     result, backward = choice.trace(task, options.stands_alone)
-    return result, lambda upstream: (*backward(upstream), None, weight_gradient(weight, upstream))
+    return result, lambda grad_output: (*backward(grad_output), None, weight_gradient(weight, grad_output))
 
 
 @operator
@@ -139,7 +139,7 @@ def nll_loss(
     logits: TensorProxy, target: TensorProxy, weight: TensorProxy | None, options: ClassOptions
 ) -> tuple[TensorProxy, Backward]:
     result, backward = over_log_probabilities(traced_label_task(logits, target, weight, options))
-    return result, lambda upstream: (*backward(upstream), None, weight_gradient(weight, upstream))
+    return result, lambda grad_output: (*backward(grad_output), None, weight_gradient(weight, grad_output))
 
 
 @operator
@@ -150,7 +150,7 @@ def linear_cross_entropy(
     assert query.loss
     labels = checked(cast(target, torch.int64), readout.logits.shape[-1], query.loss.ignore_index)
     result, backward = chunks.trace(readout._replace(labels=(not_recomputed(labels),)))
-    return result, lambda upstream: (*backward((), upstream), None, weight_gradient(weight, upstream))
+    return result, lambda grad_output: (*backward((), grad_output), None, weight_gradient(weight, grad_output))
 
 
 @operator
@@ -193,11 +193,11 @@ def _traced(*args: Any) -> tuple[tuple[TensorProxy, ...], Backward]:
     task = kernels.readout_of(query := args[-1], *args[:-1])
     values, backward = chunks.trace(task) if query.operand_dtype else choice.trace(task, stands_alone=True)
 
-    def differentiate(*upstreams: TensorProxy) -> tuple[TensorProxy | None, ...]:
+    def differentiate(*grad_outputs: TensorProxy) -> tuple[TensorProxy | None, ...]:
         if query.is_summed:
-            return backward(task.weights, upstreams[-1])
+            return backward(task.weights, grad_outputs[-1])
         trained = tuple(
-            grad for grad, statistic in zip(upstreams, query.statistics, strict=False) if statistic.has_grad
+            grad for grad, statistic in zip(grad_outputs, query.statistics, strict=False) if statistic.has_grad
         )
         return backward(trained, None) if trained else ()
 
@@ -213,9 +213,9 @@ def _copy(total: TensorProxy, handle: TensorProxy) -> TensorProxy:
 
 def _differentiate_tie(total: TensorProxy, handle: TensorProxy) -> TensorProxy:
     result = _copy(total, handle)
-    upstream = prims.get_grad(result)
-    prims.put_grad(total, upstream)
-    prims.put_grad(handle, cast(upstream, handle.dtype))
+    grad_output = prims.get_grad(result)
+    prims.put_grad(total, grad_output)
+    prims.put_grad(handle, cast(grad_output, handle.dtype))
     return result
 
 

@@ -36,7 +36,7 @@ def after_tracing(change: Callable[[Any, Callable[[], Sequence[Any]]], Any]) -> 
     """
     stock = thunder.thunder_general_jit
 
-    def trace(fn: Any, args: Any, kwargs: Any, /, **options: Any) -> Any:
+    def trace(fn: object, args: Any, kwargs: Any, /, **options: object) -> Any:
         made = stock(fn, args, kwargs, **options)
         traces = made.prologue_trace, made.computation_trace, made.epilogue_trace
         changed = change(traces, lambda: _unchecked(traces[0])(*args, **kwargs)[0])
@@ -83,7 +83,7 @@ def add_tensor_method(name: str, symbol: Symbol, applies: Callable[[], bool]) ->
     """Gives traced tensors an operator that they lack, as Python asks their class. Unless it `applies`, it declines."""
     stock = getattr(TensorProxy, name, lambda *_: NotImplemented)
 
-    def method(tensor: TensorProxy, operand: Any) -> Any:
+    def method(tensor: TensorProxy, operand: object) -> Any:
         return symbol(tensor, operand) if applies() else stock(tensor, operand)
 
     internals.add_global_lookaside(applies, applies)  # or the interpreter would trace it
@@ -94,11 +94,11 @@ def catch_index(applies: Callable[[Any], bool], index: Callable[[TensorProxy, An
     """Has `index(tensor, key)` trace an index whose key it `applies` to. A lookaside would get all, and unguarded."""
     stock = TensorProxy.__getitem__
 
-    def method(tensor: TensorProxy, key: Any) -> Any:
+    def method(tensor: TensorProxy, key: object) -> Any:
         return index(tensor, key) if isinstance(key, torch.Tensor) and applies(key) else stock(tensor, key)
 
-    for each in (applies, index):  # or the interpreter would trace them
-        internals.add_global_lookaside(each, each)
+    for function in (applies, index):  # or the interpreter would trace them
+        internals.add_global_lookaside(function, function)
     TensorProxy.__getitem__ = method
 
 
@@ -108,7 +108,7 @@ def add_refusal(
     """Tightens another executor's checker. To claim a prim is not enough: that executor takes whatever contains it."""
     stock = executor.implmap[symbol.id].checker
 
-    def checker(*args: Any, **kwargs: Any) -> bool:
+    def checker(*args: object, **kwargs: object) -> bool:
         return not (applies() and refuses(*args, **kwargs)) and stock(*args, **kwargs)
 
     executor.register_supported(symbol, checker)
@@ -134,7 +134,7 @@ def splitter_check(check: Callable[..., Any]) -> Iterator[None]:
         thunder.dynamo.splitter.is_node_supported_by_thunder = thunder.dynamo.utils.is_node_supported_by_thunder = stock
 
 
-def spare_random_links() -> None:
+def spare_random_placeholders() -> None:
     """Thunder links its two autograd nodes by a meta tensor from `torch.randn`, twice a step.
 
     torch runs that in Python, for a quarter of a short step's host time. `torch.empty` gives the same tensor.
@@ -155,12 +155,12 @@ def trainer_wants_predictions() -> bool:
     return step is not None and not step.f_locals.get("prediction_loss_only")
 
 
-def closure_with(decorator: FunctionType, old: Any, new: Any) -> tuple[CellType, ...]:
+def closure_with(decorator: FunctionType, old: object, new: object) -> tuple[CellType, ...]:
     """For a copy of a decorated function. transformers keeps no other record of a decorator or of its arguments."""
     return tuple(CellType(new) if _holds(cell, old) else cell for cell in decorator.__closure__ or ())
 
 
-def _holds(cell: CellType, function: Any) -> bool:
+def _holds(cell: CellType, function: object) -> bool:
     try:
         return cell.cell_contents is function
     except ValueError:  # an empty cell

@@ -59,7 +59,7 @@ def _rows_of_graphs(backend: ThunderCompiler) -> Iterator[Row]:
             for module in graph_module.modules():
                 for node in module.graph.nodes if hasattr(module, "graph") else ():
                     if function := caught_function(node):
-                        is_spread = has_dtensor([example_of(each) for each in node.all_input_nodes])
+                        is_spread = has_dtensor([example_of(source) for source in node.all_input_nodes])
                         reason = f"{_ON_DTENSORS}; {note}" if is_spread else note
                         yield _row(Site(function.loss, source.of_node(node), fallback=reason), runs_on)
 
@@ -73,7 +73,7 @@ def _rows_of_jit(fn: Callable[..., Any]) -> Iterator[Row]:
             yield _row(site, _backend(site, traces[-1]))
 
 
-def _sites(bsym: BoundSymbol, compile_data: Any) -> Iterator[Site]:
+def _sites(bsym: BoundSymbol, compile_data: object) -> Iterator[Site]:
     if site := own_site(bsym) or _missed(bsym, compile_data):
         yield site
     elif bsym.sym is not ltorch.scaled_dot_product_attention:  # its softmax never runs by itself

@@ -19,7 +19,7 @@ def _head(seed: int, prefix: str = "") -> dict[str, Tensor]:
     generator = torch.Generator("cpu").manual_seed(seed)
     shapes = {"hidden": (_TOKENS, _WIDTH), "weight": (_CLASSES, _WIDTH), "bias": (_CLASSES,)}
     drawn = {name: torch.randint(-8, 9, shape, generator=generator, device="cpu") for name, shape in shapes.items()}
-    return {prefix + name: each.float() / 8 for name, each in drawn.items()}
+    return {prefix + name: value.float() / 8 for name, value in drawn.items()}
 
 
 def log_prob_calls() -> list[dict[str, Any]]:
@@ -45,13 +45,15 @@ def results_and_gradients(
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast(device.type, enabled=False),
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda each: each),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
         torch_internals.unseen_by_checkpoints(),
     ):
-        given = {name: each.to(device, copy=True) if isinstance(each, Tensor) else each for name, each in call.items()}
-        student = [each.requires_grad_() for each in list(given.values())[:3]]
-        results = function(**{name: each for name, each in given.items() if name in known})
-        total = sum(each.sin().sum() for each in results if each is not None and each.requires_grad)
+        given = {
+            name: value.to(device, copy=True) if isinstance(value, Tensor) else value for name, value in call.items()
+        }
+        student = [tensor.requires_grad_() for tensor in list(given.values())[:3]]
+        results = function(**{name: value for name, value in given.items() if name in known})
+        total = sum(result.sin().sum() for result in results if result is not None and result.requires_grad)
         return results, torch.autograd.grad(total, student)  # type: ignore[arg-type]
 
 
@@ -64,5 +66,5 @@ def _is_close(ours: Tensor | None, theirs: Tensor | None) -> bool:
         return ours is theirs
     if (ours.shape, ours.dtype, ours.requires_grad) != (theirs.shape, theirs.dtype, theirs.requires_grad):
         return False
-    ours, theirs = (each.detach().cpu().double() for each in (ours, theirs))
+    ours, theirs = (tensor.detach().cpu().double() for tensor in (ours, theirs))
     return bool((ours - theirs).abs().max() <= _TOLERANCE * theirs.abs().max())

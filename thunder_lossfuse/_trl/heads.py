@@ -49,7 +49,7 @@ def _scaling(scale: float, cap: float | None, temperature: float) -> Scaling:
 
 def _check(*operands: Tensor | None) -> None:
     given = checks.given(*operands)
-    if any(hasattr(each, "ds_id") for each in given):
+    if any(hasattr(tensor, "ds_id") for tensor in given):
         raise Unsuited("DeepSpeed's ZeRO-3 frees the head's weight before the backward pass")
     if not checks.runs_in_chunks(*given) or len(given[1]) > MOST_CLASSES_FOR_ARGMAX:
         raise Unsuited("the head's operands are of a subclass, or on a device without our kernels")
@@ -59,7 +59,7 @@ def _first_classes(count: int, *operands: Any) -> list[Any]:
     """Cuts a weight and a bias, which are padded beyond the vocabulary."""
     if not 0 < count <= len(operands[0]):
         raise Unsuited(f"a head has not the {count} classes that are asked for")
-    return [each if each is None or len(each) == count else each[:count] for each in operands]
+    return [operand if operand is None or len(operand) == count else operand[:count] for operand in operands]
 
 
 class Heads:
@@ -87,14 +87,16 @@ class Heads:
             raise Unsuited(f"patch_trl does not know the output {min(unknown)}")
         weight, bias = _first_classes(len(weight) if vocab_size is None else vocab_size, weight, bias)
         scaling = _scaling(logit_scale, final_logit_softcapping, temperature)
-        logged = [each for name, statistics in _LOGGED.items() if name in outputs for each in statistics]
+        logged = [statistic for name, statistics in _LOGGED.items() if name in outputs for statistic in statistics]
         ids = checks.given(support_ids, score_ids)
-        labels = torch.column_stack((targets, *(each.clamp(0, len(weight) - 1) for each in ids))) if ids else targets
+        labels = (
+            torch.column_stack((targets, *(own_ids.clamp(0, len(weight) - 1) for own_ids in ids))) if ids else targets
+        )
         first = Statistic("log_prob", label=0, **{"width": labels.shape[1]} if ids else {"weight": 0})  # type: ignore[arg-type]
         head = Head(hidden, weight, bias)
         readout = Readout(self._query(head, (first, *logged), (scaling,), tile_bytes=2), head, labels=(labels,))
         log_probs, *values = read(readout, () if ids else (1.0,), self._predictors[frozenset(outputs), weight.shape])
-        found, scores = dict(zip([each.name for each in logged], values, strict=True)), None
+        found, scores = dict(zip([statistic.name for statistic in logged], values, strict=True)), None
         if ids:
             log_probs, scores = _among_ids(log_probs, targets, support_ids, score_ids, len(weight))
         with torch.no_grad():
@@ -131,7 +133,9 @@ class Heads:
         _check(student_hidden, student_weight, student_bias, teacher_hidden, teacher_weight, teacher_bias)
         classes = len(student_weight) if vocab_size is None else vocab_size
         student = Head(student_hidden, *_first_classes(classes, student_weight, student_bias))
-        frozen = [None if each is None else each.detach() for each in (teacher_hidden, teacher_weight, teacher_bias)]
+        frozen = [
+            None if tensor is None else tensor.detach() for tensor in (teacher_hidden, teacher_weight, teacher_bias)
+        ]
         teacher = Head(frozen[0], *_first_classes(classes, *frozen[1:]))
         scaling = _scaling(student_logit_scale, student_final_logit_softcapping, temperature)
         teacher_scaling = _scaling(teacher_logit_scale, teacher_final_logit_softcapping, temperature)
@@ -160,7 +164,7 @@ def _among_ids(
     values: Tensor, targets: Tensor, support: Tensor | None, scored: Tensor | None, classes: int
 ) -> tuple[Tensor, Any]:
     """Takes the log-probabilities of the labels and of both ids, which -1 pads. A support renormalises them."""
-    counts = [0 if each is None else each.shape[1] for each in (support, scored)]
+    counts = [0 if own_ids is None else own_ids.shape[1] for own_ids in (support, scored)]
     at_label, in_support, scores = values.split([1, *counts], 1)
     if support is not None:
         ids, order = support.sort(1)

@@ -40,13 +40,13 @@ _SEAMS = (
 )
 _WITHOUT_CPU_PATH = "1.15"  # its functions are Triton kernels alone
 _CPU = torch.device("cpu")
-_replaced: dict[tuple[Any, str], "_Function"] = {}
+_replaced: dict[tuple[Any, str], "_Replacement"] = {}
 
 
-class _Function:
+class _Replacement:
     """Stands for an autograd function of TRL's, which calls only its `apply`. Raises `Unsuited` if it cannot."""
 
-    def __init__(self, theirs: Any, seam: _Seam, heads: Heads, has_cpu_path: bool) -> None:
+    def __init__(self, theirs: object, seam: _Seam, heads: Heads, has_cpu_path: bool) -> None:
         if not (isinstance(theirs, type) and issubclass(theirs, torch.autograd.Function)):
             raise Unsuited(f"{seam.name} is missing, as before TRL 1.15, or something else has replaced it")
         self.theirs: Any = theirs
@@ -86,15 +86,17 @@ class _Function:
     def _check_parameters(self) -> None:
         """Each side must have all that the other needs."""
         for own, others in ((self._known, self._signature.parameters), (self._signature.parameters, self._known)):
-            if missing := [name for name, each in own.items() if each.default is each.empty and name not in others]:
+            if missing := [
+                name for name, parameter in own.items() if parameter.default is parameter.empty and name not in others
+            ]:
                 raise Unsuited(f"{self._seam.name} has other parameters than patch_trl knows: {', '.join(missing)}")
 
-    def _bound(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def _bound(self, *args: object, **kwargs: object) -> dict[str, Any]:
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
         return bound.arguments
 
-    def _run(self, ours: Callable[..., Results], /, *args: Any, **kwargs: Any) -> Results:
+    def _run(self, ours: Callable[..., Results], /, *args: object, **kwargs: object) -> Results:
         named = self._bound(*args, **kwargs)
         for name in named.keys() - self._known.keys():
             given, default = named.pop(name), self._signature.parameters[name].default
@@ -123,7 +125,7 @@ class _Function:
                 return f"{self._seam.name} computes something else than patch_trl knows"
         return None
 
-    def _run_theirs(self, **named: Any) -> Results:
+    def _run_theirs(self, **named: object) -> Results:
         return self.theirs.apply(*self._bound(**named).values())
 
 
@@ -154,12 +156,12 @@ def patch_trl(enabled: bool = True, *, memory_budget: int | None = None) -> bool
         version = importlib.import_module("trl").__version__
     except ImportError as error:
         raise ImportError("patch_trl needs TRL. Install thunder-lossfuse with its extra, [trl]") from error
-    heads, found = Heads(memory_budget), dict[tuple[Any, str], _Function]()
+    heads, found = Heads(memory_budget), dict[tuple[Any, str], _Replacement]()
     try:
         for seam in _SEAMS:
             module = _home_of(seam)
             theirs = getattr(module, seam.name, None)
-            found[module, seam.name] = _Function(theirs, seam, heads, series(version) != _WITHOUT_CPU_PATH)
+            found[module, seam.name] = _Replacement(theirs, seam, heads, series(version) != _WITHOUT_CPU_PATH)
     except Unsuited as reason:
         warnings.warn(f"thunder_lossfuse: TRL {version} keeps its own head, as {reason}", stacklevel=2)
         return False
@@ -179,7 +181,7 @@ def _home_of(seam: _Seam) -> ModuleType | None:
 
 def explain_trainer(trainer: object) -> str | None:
     """Returns None unless it is one of TRL's trainers. The table counts the calls of all of them."""
-    if not any(each.__module__.startswith("trl.trainer.") for each in type(trainer).__mro__):
+    if not any(kind.__module__.startswith("trl.trainer.") for kind in type(trainer).__mro__):
         return None
     if_empty = "No trainer has run its head since patch_trl." if _replaced else "TRL runs its own head. See patch_trl."
-    return table(sum((each.calls for each in _replaced.values()), Counter[Row]()), if_empty)
+    return table(sum((function.calls for function in _replaced.values()), Counter[Row]()), if_empty)

@@ -32,20 +32,20 @@ def _weight(grid: Grid, job: Job, place: tl.constexpr, row: tl.tensor, rows: tl.
 
 @triton.jit
 def _upstream(
-    statistic: tl.constexpr, grid: Grid, job: Job, row: tl.tensor, rows: tl.tensor, largest: tl.tuple, value: tl.tensor
+    statistic: tl.constexpr, grid: Grid, job: Job, row: tl.tensor, rows: tl.tensor, row_max: tl.tuple, value: tl.tensor
 ) -> tl.tensor:
-    """Returns a statistic's upstream gradient, but for the common factor. It is NaN where eager's row would be."""
-    upstream = tl.zeros_like(value)
+    """Returns a statistic's grad_output, but for the common factor. It is NaN where eager's row would be."""
+    grad_output = tl.zeros_like(value)
     if statistic.weight is not None:
-        upstream = _weight(grid, job, statistic.weight, row, rows)
+        grad_output = _weight(grid, job, statistic.weight, row, rows)
     if statistic.slope is not None:
         slope = _weight(grid, job, statistic.slope, row, rows)
-        upstream += tl.where(slope == 0, 0.0, slope * value)
+        grad_output += tl.where(slope == 0, 0.0, slope * value)
     if statistic.q is not None:
-        is_undefined = (tl.abs(largest[statistic.p]) == INF) | (tl.abs(largest[statistic.q]) == INF)
+        is_undefined = (tl.abs(row_max[statistic.p]) == INF) | (tl.abs(row_max[statistic.q]) == INF)
     else:
         is_undefined = value != value
-    return tl.where(is_undefined & (upstream != 0), float("nan"), upstream)
+    return tl.where(is_undefined & (grad_output != 0), float("nan"), grad_output)
 
 
 @triton.jit
@@ -59,19 +59,19 @@ def label_of(statistic: tl.constexpr, grid: Grid, job: Job, row: tl.tensor, rows
 
 @triton.jit
 def softmax_share(
-    statistic: tl.constexpr, which: tl.constexpr, upstream: tl.tensor, mass: tl.tensor, overlap: tl.tensor
+    statistic: tl.constexpr, which: tl.constexpr, grad_output: tl.tensor, mass: tl.tensor, overlap: tl.tensor
 ) -> tl.tensor:
     """Returns the multiple of these logits' softmax that a statistic's gradient holds."""
-    share = tl.zeros_like(upstream)
+    share = tl.zeros_like(grad_output)
     if statistic.p == which:
         if statistic.name == "logsumexp":
-            share = upstream
+            share = grad_output
         elif statistic.name == "log_prob":
-            share = -upstream
+            share = -grad_output
         elif statistic.name == "log_prob_sum":
-            share = -upstream * mass
+            share = -grad_output * mass
     elif statistic.q == which and statistic.trains_q:
-        share = upstream if statistic.mixture is None else tl.where(upstream == 0, 0.0, upstream * overlap)
+        share = grad_output if statistic.mixture is None else tl.where(grad_output == 0, 0.0, grad_output * overlap)
     return share
 
 
@@ -82,8 +82,8 @@ def softmax_in_parts(
     large = softmax_of(which, factor, logits, stats)
     small = tl.zeros_like(large)
     if splits:
-        largest, excess = stats[0][which], stats[1][which]
-        is_top = logits[which] == spread(tl.where(is_confident(excess), largest, float("nan")))
+        row_max, excess = stats[0][which], stats[1][which]
+        is_top = logits[which] == spread(tl.where(is_confident(excess), row_max, float("nan")))
         large = tl.where(is_top, spread(factor), large)
         small = tl.where(is_top, spread(-factor * excess / (1 + excess)), small)
     return large, small
@@ -107,31 +107,31 @@ def with_term(
     splits: tl.constexpr,
 ) -> tl.tuple:
     """Adds the rest of a statistic's gradient for these logits."""
-    upstream, label, value, overlap = own
+    grad_output, label, value, overlap = own
     large, small = parts
-    is_idle = spread(upstream == 0)  # the teacher's logits may be NaN in a row that this statistic leaves out
+    is_idle = spread(grad_output == 0)  # the teacher's logits may be NaN in a row that this statistic leaves out
     if statistic.q is None:
         if statistic.p == which and statistic.label is not None:
-            large = tl.where(span.columns == spread(label), large + spread(upstream), large)
+            large = tl.where(span.columns == spread(label), large + spread(grad_output), large)
         if statistic.p == which and statistic.name == "log_prob_sum":
-            large, small = _with_small(large, small, class_weights_in(span, job) * spread(upstream), splits)
+            large, small = _with_small(large, small, class_weights_in(span, job) * spread(grad_output), splits)
     else:
-        p = softmax_of(statistic.p, upstream, logits, stats)
+        p = softmax_of(statistic.p, grad_output, logits, stats)
         log_p, log_q = log_softmax_of(statistic.p, logits, stats), log_softmax_of(statistic.q, logits, stats)
         if statistic.mixture is None:
-            for_p = log_ratio(statistic, log_p, log_q) - spread(value)
-            for_q = softmax_in_parts(statistic.p, upstream, logits, stats, splits)
+            p_slopes = log_ratio(statistic, log_p, log_q) - spread(value)
+            q_terms = softmax_in_parts(statistic.p, grad_output, logits, stats, splits)
         else:
             ratio, share = in_mixture(statistic, span, job, log_p, log_q)
-            for_p, for_q = ratio - spread(value), (p * share,)
+            p_slopes, q_terms = ratio - spread(value), (p * share,)
             if statistic.trains_mixture:
-                for_p += share - spread(overlap)
+                p_slopes += share - spread(overlap)
         if statistic.p == which and statistic.trains_p:
-            large, small = _with_small(large, small, tl.where(is_idle, 0.0, p * for_p), splits)
+            large, small = _with_small(large, small, tl.where(is_idle, 0.0, p * p_slopes), splits)
         elif statistic.p != which and statistic.q == which and statistic.trains_q:
-            large -= tl.where(is_idle, 0.0, for_q[0])
+            large -= tl.where(is_idle, 0.0, q_terms[0])
             if splits and statistic.mixture is None:
-                small -= tl.where(is_idle, 0.0, for_q[1])
+                small -= tl.where(is_idle, 0.0, q_terms[1])
     return large, small
 
 
@@ -196,19 +196,21 @@ def write_gradient(
     visit: tl.constexpr,
 ) -> None:
     """Both passes call this, so a prepared gradient has the bits of a fresh one."""
-    largest, excesses, mass, values, overlaps = stats
+    row_max, excesses, mass, values, overlaps = stats
     first, second = tl.zeros_like(mass), tl.zeros_like(mass)
     is_weighted = first != 0
     owns: tl.tuple = ()
     for place in tl.static_range(job.count):
-        upstream = _upstream(statistic_at(job.statistics, place), grid, job, row, rows & valid, largest, values[place])
-        is_weighted |= upstream != 0
-        upstream = tl.where(upstream == 0, 0.0, upstream * factor)
+        grad_output = _upstream(
+            statistic_at(job.statistics, place), grid, job, row, rows & valid, row_max, values[place]
+        )
+        is_weighted |= grad_output != 0
+        grad_output = tl.where(grad_output == 0, 0.0, grad_output * factor)
         if statistic_at(job.statistics, place).has_grad:
-            first += softmax_share(statistic_at(job.statistics, place), 0, upstream, mass, overlaps[place])
-            second += softmax_share(statistic_at(job.statistics, place), 1, upstream, mass, overlaps[place])
+            first += softmax_share(statistic_at(job.statistics, place), 0, grad_output, mass, overlaps[place])
+            second += softmax_share(statistic_at(job.statistics, place), 1, grad_output, mass, overlaps[place])
         label = label_of(statistic_at(job.statistics, place), grid, job, row, rows)
-        owns += ((upstream, label, values[place], overlaps[place]),)
+        owns += ((grad_output, label, values[place], overlaps[place]),)
     splits, arguments = is_confident(excesses[0]) | is_confident(excesses[1]), (stats, (first, second), owns)
     sweep(_write_plain, (), grid, job, job.gradient, rows & is_weighted & ~splits, visit, arguments)
     sweep(_write_split, (), grid, job, job.gradient, rows & is_weighted & splits, visit, arguments)

@@ -1,7 +1,7 @@
 """The readout kernels' arguments. The statistics are compiled in, so a kernel does only what they need."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -35,26 +35,26 @@ class Statistics:
 
 
 class Job(NamedTuple):
-    logits: Any
-    rescaled: Any  # the logits again, under the second scaling
-    teacher: Any
-    class_weights: Any
-    labels: Any  # `label_count` for each row
-    weights: Any  # `weight_count` for each row
-    constants: Any  # `constant_count` for each row
-    valid: Any
-    stats: Any  # `columns` for each row
-    label_count: Any
-    weight_count: Any
-    constant_count: Any
-    columns: Any
-    count: Any
-    statistics: Any
-    gradient: Any = None
-    expected_upstream: Any = None
-    upstream: Any = None  # multiplies the weights
-    addend: Any = None
-    sums: Any = None  # whether `upstream` is one value for all rows
+    logits: tl.tuple
+    rescaled: tl.tuple  # the logits again, under the second scaling
+    teacher: tl.tuple
+    class_weights: tl.tuple
+    labels: tl.tensor  # `label_count` for each row
+    weights: tl.tensor  # `weight_count` for each row
+    constants: tl.tensor  # `constant_count` for each row
+    valid: tl.tensor
+    stats: tl.tensor  # `columns` for each row
+    label_count: tl.constexpr
+    weight_count: tl.constexpr
+    constant_count: tl.constexpr
+    columns: tl.constexpr
+    count: tl.constexpr
+    statistics: tl.constexpr
+    gradient: tl.tuple = None
+    expected_grad: tl.tensor = None
+    grad_output: tl.tensor = None  # multiplies the weights
+    addend: tl.tuple = None
+    sums: tl.constexpr = None  # whether `grad_output` is one value for all rows
 
 
 @triton.constexpr_function

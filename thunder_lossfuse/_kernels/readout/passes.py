@@ -23,15 +23,15 @@ from thunder_lossfuse._kernels.tiles import FIRST, ONLY, SECOND, load_row_values
 def readout_forward(grid: Grid, job: Job) -> None:
     row, exists = own_rows(grid)
     valid = valid_rows(job, row, exists)
-    expected_upstream = 0.0 if job.expected_upstream is None else tl.load(job.expected_upstream + 1).to(grid.dtype)
+    expected_grad = 0.0 if job.expected_grad is None else tl.load(job.expected_grad + 1).to(grid.dtype)
     stats = read_rows(grid, job, row, valid, FIRST if job.gradient is not None or has_mixture(job.statistics) else ONLY)
     stats = completed(grid, job, row, valid, stats)
-    largest, excesses, mass, values, overlaps = stats
-    factor = tl.zeros_like(mass) + expected_upstream
+    row_max, excesses, mass, values, overlaps = stats
+    factor = tl.zeros_like(mass) + expected_grad
 
     kept = stats_of(job, row)
     for which in tl.static_range(3):
-        tl.store(kept + 2 * which, largest[which], exists)
+        tl.store(kept + 2 * which, row_max[which], exists)
         tl.store(kept + 2 * which + 1, excesses[which], exists)
     tl.store(kept + MASS, mass, exists)
     tl.store(kept + PREPARED, factor, exists)
@@ -40,11 +40,11 @@ def readout_forward(grid: Grid, job: Job) -> None:
         if has_mixture(job.statistics):
             tl.store(kept + FIRST_VALUE + job.count + place, overlaps[place], exists)
 
-    if job.expected_upstream is not None:
-        rows = exists & (factor == factor)  # none if no upstream gradient is expected
+    if job.expected_grad is not None:
+        rows = exists & (factor == factor)  # none if no grad_output is expected
         write_gradient(grid, job, row, rows, valid, factor, stats, SECOND)
-    if job.upstream is not None:
-        factor = load_row_values(grid, job.upstream, row * 0 if job.sums else row, exists)
+    if job.grad_output is not None:
+        factor = load_row_values(grid, job.grad_output, row * 0 if job.sums else row, exists)
         tl.debug_barrier()  # the gradient replaces logits that another warp may still read
         write_gradient(grid, job, row, exists, valid, factor, stats, SECOND)
 
@@ -53,7 +53,7 @@ def readout_forward(grid: Grid, job: Job) -> None:
 def _write_from_statistics(grid: Grid, job: Job) -> None:
     row, exists = own_rows(grid)
     kept = stats_of(job, row)
-    largest = [load_row_values(grid, kept, 2 * which, exists) for which in (0, 1, 2)]
+    row_max = [load_row_values(grid, kept, 2 * which, exists) for which in (0, 1, 2)]
     excesses = [load_row_values(grid, kept, 2 * which + 1, exists) for which in (0, 1, 2)]
     values: tl.tuple = ()
     for place in tl.static_range(job.count):
@@ -63,8 +63,10 @@ def _write_from_statistics(grid: Grid, job: Job) -> None:
         overlaps = ()
         for place in tl.static_range(job.count):
             overlaps += (load_row_values(grid, kept, FIRST_VALUE + job.count + place, exists),)
-    stats = (largest, excesses, load_row_values(grid, kept, MASS, exists), values, overlaps)
-    factor = 1.0 if job.upstream is None else load_row_values(grid, job.upstream, row * 0 if job.sums else row, exists)
+    stats = (row_max, excesses, load_row_values(grid, kept, MASS, exists), values, overlaps)
+    factor = (
+        1.0 if job.grad_output is None else load_row_values(grid, job.grad_output, row * 0 if job.sums else row, exists)
+    )
     write_gradient(grid, job, row, exists, valid_rows(job, row, exists), factor, stats, ONLY)
 
 
@@ -91,7 +93,7 @@ def _launch(kernel: triton.JITFunction, task: Readout, passes: Passes, **fields:
 
 
 @launcher
-def _forward(task: Readout, gradient: Tensor | None, **rest: Any) -> Launch:
+def _forward(task: Readout, gradient: Tensor | None, **rest: object) -> Launch:
     stats = new((*task.logits.shape[:-1], task.query.columns), task.query.dtype)
     # The tile decides the order of the sums, so it must not depend on whether this call prepares.
     passes = Passes.READ_THEN_WRITE if task.query.is_summed or gradient is not None else Passes.READ
@@ -99,9 +101,9 @@ def _forward(task: Readout, gradient: Tensor | None, **rest: Any) -> Launch:
 
 
 @launcher
-def _backward(task: Readout, gradient: Tensor | None, addend: Tensor | None, **rest: Any) -> Launch:
+def _backward(task: Readout, gradient: Tensor | None, addend: Tensor | None, **rest: object) -> Launch:
     output = written(new_like(task.logits) if gradient is None else gradient)
-    passes = Passes.WRITE if rest.get("expected_upstream") is None else Passes.SELDOM_WRITE
+    passes = Passes.WRITE if rest.get("expected_grad") is None else Passes.SELDOM_WRITE
     return _launch(readout_backward, task, passes, gradient=output, addend=read(addend), **rest)
 
 
@@ -118,24 +120,28 @@ def _vectors(task: Readout, writes: bool = True) -> dict[str, object]:
 def forward(task: Readout, prepare: bool = False) -> Outputs:
     gradient, expected = preparation.reserve(task.logits, -1) if prepare else (None, None)
     writes = expected is not None
-    made = _forward(task, gradient=gradient if writes else None, expected_upstream=expected, **_vectors(task, writes))
+    made = _forward(task, gradient=gradient if writes else None, expected_grad=expected, **_vectors(task, writes))
     return Outputs(task.query.results(made["stats"]), made["stats"], gradient)
 
 
 def backward(
-    task: Readout, stats: Tensor, upstream: Tensor | None, addend: Tensor | None = None, prepared: Tensor | None = None
+    task: Readout,
+    stats: Tensor,
+    grad_output: Tensor | None,
+    addend: Tensor | None = None,
+    prepared: Tensor | None = None,
 ) -> Tensor:
-    """Returns the logits' gradient for the task's weights times `upstream`. `prepared` excludes an `addend`."""
+    """Returns the logits' gradient for the task's weights times `grad_output`. `prepared` excludes an `addend`."""
     gradient, expected = preparation.claim(prepared, -1)
-    given = {"expected_upstream": expected, "stats": stats, "upstream": upstream}
+    given = {"expected_grad": expected, "stats": stats, "grad_output": grad_output}
     return _backward(task, gradient=gradient, addend=addend, **given, **_vectors(task))["gradient"]
 
 
-def forward_tile(task: Readout, upstream: Tensor | None, out: Tensor) -> tuple[Tensor, Tensor]:
-    writes = upstream is not None
-    made = _forward(task, gradient=out if writes else None, upstream=upstream, **_vectors(task, writes))
+def forward_tile(task: Readout, grad_output: Tensor | None, out: Tensor) -> tuple[Tensor, Tensor]:
+    writes = grad_output is not None
+    made = _forward(task, gradient=out if writes else None, grad_output=grad_output, **_vectors(task, writes))
     return made["stats"], made["stats"]
 
 
-def backward_tile(task: Readout, stats: Tensor, upstream: Tensor, out: Tensor) -> None:
-    _backward(task, gradient=out, addend=None, stats=stats, upstream=upstream, **_vectors(task))
+def backward_tile(task: Readout, stats: Tensor, grad_output: Tensor, out: Tensor) -> None:
+    _backward(task, gradient=out, addend=None, stats=stats, grad_output=grad_output, **_vectors(task))

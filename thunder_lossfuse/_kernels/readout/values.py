@@ -48,17 +48,17 @@ def _no_columns(grid: Grid) -> tl.tensor:
 
 
 @triton.jit
-def _moved(statistic: tl.constexpr, state: tl.tuple, summed: tl.tensor, new_largest: tl.tuple) -> tl.tensor:
+def _moved(statistic: tl.constexpr, state: tl.tuple, summed: tl.tensor, new_max: tl.tuple) -> tl.tensor:
     """Shifts a statistic's sum in each lane to new maxima."""
-    largest, totals, mass, _ = state
-    move = shift_of(new_largest[statistic.p]) - shift_of(largest[statistic.p])
+    row_max, sums_exp, mass, _ = state
+    move = shift_of(new_max[statistic.p]) - shift_of(row_max[statistic.p])
     if statistic.q is None:
         summed -= mass * move
     else:
-        q_move = shift_of(new_largest[statistic.q]) - shift_of(largest[statistic.q])
+        q_move = shift_of(new_max[statistic.q]) - shift_of(row_max[statistic.q])
         move = q_move if statistic.name == "cross_entropy" else q_move - move
-        weight = rebased(totals[statistic.p], largest[statistic.p], new_largest[statistic.p]) * (1 / HEADROOM)
-        summed = rebased(summed, largest[statistic.p], new_largest[statistic.p]) + weight * move
+        weight = rebased(sums_exp[statistic.p], row_max[statistic.p], new_max[statistic.p]) * (1 / HEADROOM)
+        summed = rebased(summed, row_max[statistic.p], new_max[statistic.p]) + weight * move
     return summed
 
 
@@ -67,52 +67,56 @@ def _advanced(
     statistic: tl.constexpr, span: Span, job: Job, state: tl.tuple, own: tl.tensor, logits: tl.tuple, seen: tl.tuple
 ) -> tl.tensor:
     """Updates what a statistic keeps for each lane with one tile."""
-    largest, shifted = seen
+    row_max, shifted = seen
     if statistic.name == "argmax":
         # Only where the lane's best group starts, which costs nothing for each element.
         best, before, start = tl.max(logits[statistic.p], 2), state[0][statistic.p], tl.min(span.columns, 2)
         own = tl.where((best > before) | ((best == before) & (start < own)), start, own).to(own.dtype)
     elif statistic.name == "log_prob_sum":
         terms = class_weights_in(span, job) * tl.where(span.mask, shifted[statistic.p], 0.0)
-        own = _moved(statistic, state, own, largest) + tl.sum(terms, 2)
+        own = _moved(statistic, state, own, row_max) + tl.sum(terms, 2)
     elif statistic.q is not None and statistic.mixture is None:
         p = exp(shifted[statistic.p]) * (1 / HEADROOM)
         terms = tl.where(span.mask, p * log_ratio(statistic, shifted[statistic.p], shifted[statistic.q]), 0.0)
-        own = _moved(statistic, state, own, largest) + tl.sum(terms, 2)
+        own = _moved(statistic, state, own, row_max) + tl.sum(terms, 2)
     return own
 
 
 @triton.jit
 def _read(state: tl.tuple, span: Span, job: Job) -> tl.tuple:
-    largest, totals, mass, owns = state
+    row_max, sums_exp, mass, owns = state
     logits = all_logits(span, job)
-    first = advance(largest[0], totals[0], logits[0])
-    second = (largest[1], totals[1], first[2]) if job.rescaled is None else advance(largest[1], totals[1], logits[1])
-    teacher = (largest[2], totals[2], first[2]) if job.teacher is None else advance(largest[2], totals[2], logits[2])
-    largest, shifted = (first[0], second[0], teacher[0]), (first[2], second[2], teacher[2])
+    first = advance(row_max[0], sums_exp[0], logits[0])
+    second = (
+        (row_max[1], sums_exp[1], first[2]) if job.rescaled is None else advance(row_max[1], sums_exp[1], logits[1])
+    )
+    teacher = (
+        (row_max[2], sums_exp[2], first[2]) if job.teacher is None else advance(row_max[2], sums_exp[2], logits[2])
+    )
+    row_max, shifted = (first[0], second[0], teacher[0]), (first[2], second[2], teacher[2])
     advanced: tl.tuple = ()
     for place in tl.static_range(job.count):
         advanced += (
-            _advanced(statistic_at(job.statistics, place), span, job, state, owns[place], logits, (largest, shifted)),
+            _advanced(statistic_at(job.statistics, place), span, job, state, owns[place], logits, (row_max, shifted)),
         )
-    return largest, (first[1], second[1], teacher[1]), mass + tl.sum(class_weights_in(span, job), 2), advanced
+    return row_max, (first[1], second[1], teacher[1]), mass + tl.sum(class_weights_in(span, job), 2), advanced
 
 
 @triton.jit
-def _read_below_max(below: tl.tuple, span: Span, job: Job, largest: tl.tuple) -> tl.tuple:
+def _read_below_max(below: tl.tuple, span: Span, job: Job, row_max: tl.tuple) -> tl.tuple:
     logits = all_logits(span, job)
-    return [below[which] + sum_below_max(logits[which], largest[which]) for which in (0, 1, 2)]
+    return [below[which] + sum_below_max(logits[which], row_max[which]) for which in (0, 1, 2)]
 
 
 @triton.jit
 def _excesses(
-    grid: Grid, job: Job, valid: tl.tensor, largest: tl.tuple, totals: tl.tuple, visit: tl.constexpr
+    grid: Grid, job: Job, valid: tl.tensor, row_max: tl.tuple, sums_exp: tl.tuple, visit: tl.constexpr
 ) -> tl.tuple:
     """Reads a confident row again, for the sum without its max."""
-    confident = [is_confident(totals[which] - 1) for which in (0, 1, 2)]
+    confident = [is_confident(sums_exp[which] - 1) for which in (0, 1, 2)]
     zeros, rows = per_lane(grid, 0), valid & (confident[0] | confident[1] | confident[2])
-    below = sweep(_read_below_max, (zeros, zeros, zeros), grid, job, job.logits, rows, visit, (largest,))
-    return [tl.where(confident[which], tl.sum(below[which], 1), totals[which] - 1) for which in (0, 1, 2)]
+    below = sweep(_read_below_max, (zeros, zeros, zeros), grid, job, job.logits, rows, visit, (row_max,))
+    return [tl.where(confident[which], tl.sum(below[which], 1), sums_exp[which] - 1) for which in (0, 1, 2)]
 
 
 @triton.jit
@@ -127,13 +131,13 @@ def _argmax(
     which: tl.constexpr, grid: Grid, job: Job, valid: tl.tensor, starts: tl.tensor, is_best: tl.tensor, stats: tl.tuple
 ) -> tl.tensor:
     """Finds the first of the largest logits. As in eager, NaN is the largest."""
-    largest, excess = stats
+    row_max, excess = stats
     columns = tl.min(tl.where(is_best, starts, grid.classes), 1)[:, None] + tl.arange(0, grid.group)[None, :]
-    is_largest = logits_at(job, which, grid, load_columns, (columns, valid)) == largest[:, None]
+    is_max = logits_at(job, which, grid, load_columns, (columns, valid)) == row_max[:, None]
     has_nan = valid & (excess != excess)
     found = sweep(_find_nan, _no_columns(grid), grid, job, job.logits, has_nan, ONLY, (tl.full((), which, tl.int32),))
     nans = tl.min(found, 1)
-    return tl.where(nans < grid.classes, nans, tl.min(tl.where(is_largest, columns, grid.classes), 1)).to(grid.dtype)
+    return tl.where(nans < grid.classes, nans, tl.min(tl.where(is_max, columns, grid.classes), 1)).to(grid.dtype)
 
 
 @triton.jit
@@ -152,25 +156,25 @@ def _value(
     statistic: tl.constexpr, grid: Grid, job: Job, valid: tl.tensor, lanes: tl.tuple, own: tl.tuple, stats: tl.tuple
 ) -> tl.tensor:
     kept, at_label = own
-    all_largest, excesses, mass = stats
-    largest = all_largest[statistic.p]
-    excess = normalizer(largest, excesses[statistic.p])
-    as_lanes = (all_largest[0][:, None], all_largest[1][:, None], all_largest[2][:, None])
+    maxima, excesses, mass = stats
+    row_max = maxima[statistic.p]
+    excess = normalizer(row_max, excesses[statistic.p])
+    as_lanes = (maxima[0][:, None], maxima[1][:, None], maxima[2][:, None])
     if statistic.name == "logsumexp":
-        value = shift_of(largest) + log1p(excesses[statistic.p])
+        value = shift_of(row_max) + log1p(excesses[statistic.p])
     elif statistic.name == "argmax":
         is_best = lanes[0][statistic.p] == as_lanes[statistic.p]
-        value = _argmax(statistic.p, grid, job, valid, kept, is_best, (largest, excesses[statistic.p]))
+        value = _argmax(statistic.p, grid, job, valid, kept, is_best, (row_max, excesses[statistic.p]))
     elif statistic.name == "logit":
         value = at_label
     elif statistic.name == "log_prob":
-        value = (at_label - largest) - log1p(excess)
+        value = (at_label - row_max) - log1p(excess)
     elif statistic.name == "log_prob_sum":
         value = tl.sum(_moved(statistic, lanes, kept, as_lanes), 1) - mass * log1p(excess)
     elif statistic.mixture is not None:  # a later sweep gives it
         value = tl.zeros_like(excess)
     else:
-        q_excess = normalizer(all_largest[statistic.q], excesses[statistic.q])
+        q_excess = normalizer(maxima[statistic.q], excesses[statistic.q])
         value = tl.sum(_moved(statistic, lanes, kept, as_lanes), 1) * HEADROOM / (1 + excess)
         value -= log_ratio(statistic, log1p(excess), log1p(q_excess))
     return tl.where(valid, value, 0.0)
@@ -194,8 +198,8 @@ def read_rows(grid: Grid, job: Job, row: tl.tensor, valid: tl.tensor, visit: tl.
     second = first if job.rescaled is None else merge_lanes(lanes[0][1], lanes[1][1])
     teacher = first if job.teacher is None else merge_lanes(lanes[0][2], lanes[1][2])
     mass = tl.zeros_like(first[0]) + grid.classes if job.class_weights is None else tl.sum(lanes[2], 1)
-    largest = (first[0], second[0], teacher[0])
-    stats = (largest, _excesses(grid, job, valid, largest, (first[1], second[1], teacher[1]), visit), mass)
+    row_max = (first[0], second[0], teacher[0])
+    stats = (row_max, _excesses(grid, job, valid, row_max, (first[1], second[1], teacher[1]), visit), mass)
     values: tl.tuple = ()
     for place in tl.static_range(job.count):
         own = (lanes[3][place], at_labels[place])
@@ -231,9 +235,9 @@ def _of_mixture(
     """Returns a statistic's value and its overlap."""
     overlap = value
     if statistic.mixture is not None:
-        largest, excesses = stats
-        zero_or_nan = 0 * normalizer(largest[statistic.p], excesses[statistic.p])
-        zero_or_nan *= normalizer(largest[statistic.q], excesses[statistic.q])
+        row_max, excesses = stats
+        zero_or_nan = 0 * normalizer(row_max[statistic.p], excesses[statistic.p])
+        zero_or_nan *= normalizer(row_max[statistic.q], excesses[statistic.q])
         value, overlap = tl.where(valid, tl.sum(sums[0], 1) + zero_or_nan, 0.0), tl.sum(sums[1], 1)
     return value, overlap
 
@@ -311,19 +315,19 @@ def _with_tangents(
 @triton.jit
 def completed(grid: Grid, job: Job, row: tl.tensor, valid: tl.tensor, first: tl.tuple) -> tl.tuple:
     """Takes what `read_rows` returns, completes the values, and adds each mixture's overlap."""
-    largest, excesses, mass, values = first
+    row_max, excesses, mass, values = first
     overlaps = values
     if has_mixture(job.statistics):
         sums: tl.tuple = ()
         for _ in tl.static_range(job.count):
             sums += ((per_lane(grid, 0), per_lane(grid, 0)),)
-        sums = sweep(_read_mixtures, sums, grid, job, job.logits, valid, SECOND, ((largest, excesses),))
+        sums = sweep(_read_mixtures, sums, grid, job, job.logits, valid, SECOND, ((row_max, excesses),))
         values, overlaps = (), ()
         for place in tl.static_range(job.count):
             value, overlap = _of_mixture(
-                statistic_at(job.statistics, place), valid, first[3][place], sums[place], (largest, excesses)
+                statistic_at(job.statistics, place), valid, first[3][place], sums[place], (row_max, excesses)
             )
             values, overlaps = values + (value,), overlaps + (overlap,)  # noqa: RUF005  # Triton takes no star here
     if _has_tangent(job.statistics):
-        values = _with_tangents(grid, job, row, valid, (largest, excesses, mass), values, overlaps)
-    return largest, excesses, mass, values, overlaps
+        values = _with_tangents(grid, job, row, valid, (row_max, excesses, mass), values, overlaps)
+    return row_max, excesses, mass, values, overlaps

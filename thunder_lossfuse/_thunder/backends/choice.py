@@ -41,7 +41,7 @@ def _troubles_nvfuser(task: Task) -> bool:
     if not are_static(classes):
         return False
     operands = [getattr(task, name, None) for name in ("logits", "soft", "teacher", "input", "target")]
-    row_bytes = classes * sum(each.dtype.bytes for each in operands if each is not None)
+    row_bytes = classes * sum(operand.dtype.bytes for operand in operands if operand is not None)
     return row_bytes > LONGEST_ROW_BYTES or (classes > _WIDE_ROW and classes % 2 == 1)
 
 

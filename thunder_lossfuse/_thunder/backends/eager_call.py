@@ -43,7 +43,7 @@ class EagerCall:
 
 
 def _recorded(call: EagerCall, tensors: Sequence[Tensor], trained: Sequence[bool]) -> tuple[Tensor, list[Tensor]]:
-    leaves = [each.detach().requires_grad_(bool(flag)) for each, flag in zip(tensors, trained, strict=True)]
+    leaves = [tensor.detach().requires_grad_(bool(flag)) for tensor, flag in zip(tensors, trained, strict=True)]
     with torch.enable_grad():
         return call(*leaves), leaves
 
@@ -78,18 +78,18 @@ def _forward(*tensors: Tensor, call: EagerCall, trained: tuple[bool, ...]) -> tu
     return result.detach(), token
 
 
-def _backward(upstream: Tensor, *tensors: Tensor, saved: Tensor, call: EagerCall, trained: tuple[bool, ...]) -> Any:
+def _backward(grad_output: Tensor, *tensors: Tensor, saved: Tensor, call: EagerCall, trained: tuple[bool, ...]) -> Any:
     """A second backward pass records the call again, and so does one whose token a saved-tensor hook has copied."""
     result, leaves = _graphs.pop(saved.untyped_storage(), None) or _recorded_again(call, tensors, trained, saved)
-    wanted = [each for each in leaves if each.requires_grad]
-    found = iter(torch.autograd.grad(result, wanted, upstream, materialize_grads=True))
-    return tuple(_placed_like(each, next(found)) if each.requires_grad else None for each in leaves)
+    wanted = [leaf for leaf in leaves if leaf.requires_grad]
+    found = iter(torch.autograd.grad(result, wanted, grad_output, materialize_grads=True))
+    return tuple(_placed_like(leaf, next(found)) if leaf.requires_grad else None for leaf in leaves)
 
 
-def _placed_like(operand: Any, gradient: Any) -> Tensor:
+def _placed_like(operand: object, gradient: Any) -> Tensor:
     """Gives a DTensor's gradient the placements of its operand, as the trace expects."""
     placements = getattr(operand, "placements", None)
-    if placements is None or any(each.is_partial() for each in placements):
+    if placements is None or any(placement.is_partial() for placement in placements):
         return gradient
     return gradient.redistribute(placements=placements)
 
@@ -103,14 +103,14 @@ def _forward_meta(*tensors: TensorProxy, call: EagerCall, trained: tuple[bool, .
     return result, TensorProxy(shape=token.shape, device=devices.cpu, dtype=dtypes.uint8)
 
 
-def _backward_meta(upstream: TensorProxy, *tensors: TensorProxy, trained: tuple[bool, ...], **_: object) -> Any:
+def _backward_meta(grad_output: TensorProxy, *tensors: TensorProxy, trained: tuple[bool, ...], **_: object) -> Any:
     like = internals.on_fake_tensors(lambda *fakes: fakes, *tensors)
-    return tuple(internals.proxy_of(each) if flag else None for each, flag in zip(like, trained, strict=True))
+    return tuple(internals.proxy_of(tensor) if flag else None for tensor, flag in zip(like, trained, strict=True))
 
 
 def _differentiate(*tensors: TensorProxy, call: EagerCall, trained: tuple[bool, ...]) -> tuple[TensorProxy, ...]:
     """Asks for every gradient. `passes.kernel_gradients` withdraws those that nothing reads."""
-    trained = tuple(dtypes.is_float_dtype(each.dtype) for each in tensors)
+    trained = tuple(dtypes.is_float_dtype(tensor.dtype) for tensor in tensors)
     result, token = FORWARD(*tensors, call=call, trained=trained)
     gradients = BACKWARD(prims.get_grad(result), *tensors, saved=token, call=call, trained=trained)
     for tensor, gradient in zip(tensors, gradients, strict=True):

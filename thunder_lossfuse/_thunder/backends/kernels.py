@@ -72,16 +72,20 @@ def trace(task: Task) -> tuple[Any, Backward]:
     result, stats, prepared = run_forward(**keywords(task), **({"prepare": True} if can_prepare(task) else {}))
     if isinstance(task, Readout):
         backward = partial(run_backward, stats=stats, prepared=prepared)
-        return result, lambda weights, factor: (backward(**keywords(task._replace(weights=weights)), upstream=factor),)
+        return result, lambda weights, factor: (
+            backward(**keywords(task._replace(weights=weights)), grad_output=factor),
+        )
     saved = task._replace(logits=result) if isinstance(task, Softmax) and stats is None else task
 
-    def differentiate(upstream: TensorProxy) -> tuple[TensorProxy | None, ...]:
-        gradient = partial(run_backward, **keywords(saved), stats=stats, upstream=upstream)
+    def differentiate(grad_output: TensorProxy) -> tuple[TensorProxy | None, ...]:
+        gradient = partial(run_backward, **keywords(saved), stats=stats, grad_output=grad_output)
         if isinstance(task, Divergence):
-            return gradient(for_input=True), gradient(for_input=False)
+            return gradient(wrt_input=True), gradient(wrt_input=False)
         if isinstance(task, Softmax):
             return (gradient(),)
         # Soft targets and their weights seldom need gradients, and Thunder removes these if they do not.
-        return gradient(prepared=prepared), *(() if task.soft is None else decomposition.trace(task)[1](upstream)[1:])
+        return gradient(prepared=prepared), *(
+            () if task.soft is None else decomposition.trace(task)[1](grad_output)[1:]
+        )
 
     return result, differentiate

@@ -77,7 +77,7 @@ def earlier_claimant(trace_stock: Callable[[], Any]) -> Executor | None:
     return next((executor for executor in candidates if executor.can_execute(bsyms[-1])), None)
 
 
-def result_dtype(function: Callable[..., torch.Tensor], args: Sequence[Any], kwargs: dict[str, Any]) -> torch.dtype:
+def result_dtype(function: Callable[..., torch.Tensor], args: Sequence[object], kwargs: dict[str, Any]) -> torch.dtype:
     """Calls eager on small stand-ins for the traced tensors, so that its checks and dtypes are not written twice."""
     sizes = {pyval(size) for value in (*args, *kwargs.values()) for size in getattr(value, "shape", ())}
     # Validity depends only on which sizes are 0, 1 or equal to each other.
@@ -90,9 +90,9 @@ def result_dtype(function: Callable[..., torch.Tensor], args: Sequence[Any], kwa
 
 
 def _call_on_stand_ins(
-    function: Callable[..., torch.Tensor], args: Sequence[Any], kwargs: dict[str, Any], sizes: dict[int, int]
+    function: Callable[..., torch.Tensor], args: Sequence[object], kwargs: dict[str, Any], sizes: dict[int, int]
 ) -> torch.dtype:
-    def stand_in(value: Any) -> Any:
+    def stand_in(value: object) -> Any:
         if isinstance(value, dtypes.dtype):
             return dtypes.to_torch_dtype(value)
         if not isinstance(value, TensorProxy):

@@ -38,14 +38,14 @@ from thunder_lossfuse._thunder.traces.sites import Site, walk
 _FP32_UNDER_CPU_AUTOCAST = ("cross_entropy", "nll_loss", "kl_div")
 
 
-def lookaside(callee: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if any(isinstance(each, selections.Selected) for each in (*args, *kwargs.values())):
+def lookaside(callee: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
+    if any(isinstance(arg, selections.Selected) for arg in (*args, *kwargs.values())):
         return selections.call_loss(callee, args, kwargs)
     guarded = {name: internals.guarded(value) for name, value in kwargs.items()}
     return capture(callee, source.of_traced_call(), [*map(internals.guarded, args)], guarded)
 
 
-def capture(callee: Callable[..., Any], called_at: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def capture(callee: Callable[..., Any], called_at: str, args: Sequence[object], kwargs: dict[str, Any]) -> Any:
     if registry not in active_executors():  # a call of `functional`
         get_compile_data().executors_list = (get_executor(registry.name), *active_executors())
     if callee in OWN_FUNCTIONS and kwargs.pop("process_group", None) is not None:
@@ -57,7 +57,7 @@ def capture(callee: Callable[..., Any], called_at: str, args: Sequence[Any], kwa
     if any(map(internals.is_dtensor_proxy, (*args, *kwargs.values()))):
         return _tagged(site, partial(dtensors.trace, callee, site, args, kwargs))
 
-    def loss(*args: Any, **kwargs: Any) -> Any:
+    def loss(*args: object, **kwargs: object) -> Any:
         return _tagged(site, partial(_trace, function.eager if callee in OWN_FUNCTIONS else callee, site, args, kwargs))
 
     if callee not in OWN_FUNCTIONS or callee.__name__ == function.loss:
@@ -95,13 +95,13 @@ def _tagged(site: Site, trace: Callable[[], Any]) -> Any:
     """Puts the site on the operators that are traced, or else on the last operation."""
     scope = get_tracectx().peek_scope()
     start, result = len(scope), trace()
-    for bsym in [each for each in scope[start:] if is_operator(each.sym)] or scope[start:][-1:]:
+    for bsym in [inner for inner in scope[start:] if is_operator(inner.sym)] or scope[start:][-1:]:
         for inner in walk(bsym):
             inner.tags.add(site)
     return result
 
 
-def _trace(callee: Callable[..., Any], site: Site, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _trace(callee: Callable[..., Any], site: Site, args: Sequence[object], kwargs: dict[str, Any]) -> Any:
     function = CAUGHT[callee]
     for executor in earlier_executors():
         if replacement := internals.lookasides(executor).get(callee):
@@ -132,7 +132,7 @@ def _trace(callee: Callable[..., Any], site: Site, args: Sequence[Any], kwargs: 
     return stock() if site.fallback else call.fused(lambda name, *given: OPERATORS[name](*given), dtype)
 
 
-def _autocast(loss: str, value: Any) -> Any:
+def _autocast(loss: str, value: object) -> Any:
     if isinstance(value, TensorProxy):
         is_half = dtypes.is_float_dtype(value.dtype) and value.dtype.bytes < 4
         listed = is_gpu(value.device) or loss in _FP32_UNDER_CPU_AUTOCAST
@@ -158,7 +158,7 @@ def _linear_cross_entropy(
     linear_bias: TensorProxy | None = None,
     ignore_index: int | None = None,
     options: object = None,  # of torch's own chunks
-    **named: Any,
+    **named: object,
 ) -> TensorProxy:
     named = {name: internals.pinned(value) for name, value in named.items()}
     given = named | {"linear_bias": linear_bias, "ignore_index": internals.pinned(ignore_index)}

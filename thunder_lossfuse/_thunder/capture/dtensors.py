@@ -26,7 +26,7 @@ _FALLBACK = "an operand is a DTensor, and it is no cross-entropy with labels ove
 _OPTIONS = ("weight", "ignore_index", "reduction", "label_smoothing")
 
 
-def sharded_call(callee: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+def sharded_call(callee: Callable[..., Any], args: Sequence[object], kwargs: dict[str, Any]) -> dict[str, Any] | None:
     """Returns the arguments by name if this is a cross-entropy of fake or real tensors over sharded classes."""
     if callee is not F.cross_entropy and not (callee in OWN_FUNCTIONS and callee.__name__.endswith("cross_entropy")):
         return None
@@ -39,10 +39,10 @@ def sharded_call(callee: Callable[..., Any], args: Sequence[Any], kwargs: dict[s
     return named if not is_legacy and sharded.splits_classes(named["input"], named["target"], named["weight"]) else None
 
 
-def trace(callee: Callable[..., Any], site: Site, args: Sequence[Any], kwargs: dict[str, Any]) -> TensorProxy:
+def trace(callee: Callable[..., Any], site: Site, args: Sequence[object], kwargs: dict[str, Any]) -> TensorProxy:
     args, kwargs = pinned(args), {name: pinned(value) for name, value in kwargs.items()}
     function = callee if callee in OWN_FUNCTIONS else CAUGHT[callee].eager
-    device = next(each.device for each in (*args, *kwargs.values()) if internals.is_dtensor_proxy(each))
+    device = next(arg.device for arg in (*args, *kwargs.values()) if internals.is_dtensor_proxy(arg))
     autocast = internals.autocast_dtype(device.type)
     if not internals.on_fake_tensors(lambda *fakes, **named: sharded_call(function, fakes, named), *args, **kwargs):
         site.fallback = _FALLBACK
@@ -83,7 +83,7 @@ def _head_of(logits: TensorProxy) -> tuple[Any, ...] | None:
         or layer.adapters
     ):
         return None
-    operands = tuple(each and each.tensor for each in (layer.hidden, layer.weight, layer.bias))
+    operands = tuple(known and known.tensor for known in (layer.hidden, layer.weight, layer.bias))
     return operands if internals.on_fake_tensors(sharded.splits_head, operands[1]) else None
 
 

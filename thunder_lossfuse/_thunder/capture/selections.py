@@ -27,8 +27,8 @@ Capture = Callable[..., Any]  # traces `capture(function of torch, *args, **kwar
 _OPERATORS = ("add", "sub", "mul", "truediv")
 _POINTWISE = (
     *("float", "to", "contiguous", "clone", "detach", "exp", "log", "tanh", "square", "clamp", "masked_fill"),
-    *(f"__{each}__" for each in (*_OPERATORS, *(f"r{each}" for each in _OPERATORS), "neg", "pow", "eq", "ne")),
-    *(f"__{each}__" for each in ("lt", "le", "gt", "ge")),
+    *(f"__{method}__" for method in (*_OPERATORS, *(f"r{name}" for name in _OPERATORS), "neg", "pow", "eq", "ne")),
+    *(f"__{name}__" for name in ("lt", "le", "gt", "ge")),
 )
 _ALONG_A_DIMENSION = ("gather", "argmax", "sum", "mean", "unsqueeze", "squeeze")
 _SOFTMAXES = ("softmax", "log_softmax", "logsumexp")
@@ -41,7 +41,7 @@ def _refuse(what: str) -> NoReturn:
     )
 
 
-def _is_float(value: Any) -> bool:
+def _is_float(value: object) -> bool:
     return isinstance(value, TensorProxy) and dtypes.is_float_dtype(value.dtype)
 
 
@@ -67,7 +67,7 @@ class Selected:
     def __len__(self) -> int:
         _refuse("len")
 
-    def __iadd__(self, _: Any) -> "Selected":
+    def __iadd__(self, _: object) -> "Selected":
         _refuse("a write in place")
 
     __isub__ = __imul__ = __itruediv__ = __ipow__ = __iadd__
@@ -84,7 +84,7 @@ class Selected:
     def _others(self, values: TensorProxy) -> TensorProxy:
         return ~self.mask.reshape(-1, *[1] * (values.ndim - 1))
 
-    def total(self, values: TensorProxy, count: Any = None) -> TensorProxy:
+    def total(self, values: TensorProxy, count: object = None) -> TensorProxy:
         """Sums the values in the rows that are selected, and divides by the `count`."""
         is_float = _is_float(values)
         wide = compute_dtype(torch_dtype(values)) if is_float else torch.int64
@@ -110,25 +110,25 @@ def selected(capture: Capture, tensor: TensorProxy, mask: TensorProxy) -> Select
 
 
 def _in_all_rows(
-    args: Sequence[Any], kwargs: dict[str, Any], is_pointwise: bool
+    args: Sequence[object], kwargs: dict[str, Any], is_pointwise: bool
 ) -> tuple[Selected, list[Any], dict[str, Any]]:
     """Returns one of the selections, and the arguments with all their rows."""
     given = *args, *kwargs.values()
-    first, *others = (each for each in given if isinstance(each, Selected))
+    first, *others = (tensor for tensor in given if isinstance(tensor, Selected))
     for other in others:
         if other.mask.name != first.mask.name:
             first = Selected(first.all_rows, _same_masks(first.mask, other.mask), first.capture)
-    has_rows = any(isinstance(each, TensorProxy) and each.ndim >= first.ndim for each in given)
-    if has_rows or (is_pointwise and any(each.ndim != first.ndim for each in others)):
+    has_rows = any(isinstance(tensor, TensorProxy) and tensor.ndim >= first.ndim for tensor in given)
+    if has_rows or (is_pointwise and any(other.ndim != first.ndim for other in others)):
         _refuse("an operation with a tensor of other rows")
 
-    def plain(value: Any) -> Any:
+    def plain(value: object) -> Any:
         return value.all_rows if isinstance(value, Selected) else internals.pinned(value)
 
     return first, [*map(plain, args)], {name: plain(value) for name, value in kwargs.items()}
 
 
-def call_method(name: str, /, *given: Any, **named: Any) -> Any:
+def call_method(name: str, /, *given: object, **named: object) -> Any:
     if name in _SOFTMAXES:
         return call_loss(getattr(torch.Tensor, name), given, named)
     rows, (values, *args), kwargs = _in_all_rows(given, named, name in _POINTWISE)
@@ -147,14 +147,14 @@ def call_method(name: str, /, *given: Any, **named: Any) -> Any:
     return rows.like(getattr(values, name)(*args, **kwargs))
 
 
-def call_loss(callee: Callable[..., Any], given: Sequence[Any], named: dict[str, Any]) -> Any:
+def call_loss(callee: Callable[..., Any], given: Sequence[object], named: dict[str, Any]) -> Any:
     function = TORCH_FUNCTIONS.get(callee) or _refuse(callee.__name__)
     rows, args, kwargs = _in_all_rows(given, named, is_pointwise=function.loss == "kl_div")
     plain = function.parse(args, kwargs).plain
     (input, second, *rest), options = plain.args, dict(plain.keywords)
     if not all(
-        any(each is own.all_rows for own in (*given, *named.values()) if isinstance(own, Selected))
-        for each in plain.args[: 1 if function.loss in _SOFTMAXES else 2]
+        any(arg is own.all_rows for own in (*given, *named.values()) if isinstance(own, Selected))
+        for arg in plain.args[: 1 if function.loss in _SOFTMAXES else 2]
     ):
         _refuse("a loss with a tensor of other rows")
     run = partial(rows.capture, plain.func)

@@ -9,13 +9,13 @@ from thunder_lossfuse._core.tasks import CrossEntropy
 from thunder_lossfuse._core.tensors import cast, compute_dtype, row_shape, sum_all, sum_over, within
 from thunder_lossfuse._thunder.decomposition import rows
 from thunder_lossfuse._thunder.decomposition.rewrites import gradient_without_row_sum, logit_at_label, one_hot
-from thunder_lossfuse._thunder.decomposition.rows import Logits, Reduction
+from thunder_lossfuse._thunder.decomposition.rows import LogitRows, Reduction
 from thunder_lossfuse._thunder.decomposition.smoothing import Smoothing
 from thunder_lossfuse._thunder.traces.primitives import Backward, filled, per_class
 
 
-def _parts(task: CrossEntropy) -> tuple[Logits, Reduction]:
-    return Logits(task.logits, task.dims, compute_dtype(task.dtype), task.scaling), Reduction(task)
+def _parts(task: CrossEntropy) -> tuple[LogitRows, Reduction]:
+    return LogitRows(task.logits, task.dims, compute_dtype(task.dtype), task.scaling), Reduction(task)
 
 
 def _label_and_target(task: CrossEntropy) -> tuple[TensorProxy, TensorProxy]:
@@ -32,8 +32,8 @@ def over_log_probabilities(task: CrossEntropy) -> tuple[TensorProxy, Backward]:
     log_probabilities, reduction = _parts(task)
     index, on_label = _label_and_target(task)
 
-    def backward(upstream: TensorProxy) -> tuple[TensorProxy]:
-        scale = prims.where(task.valid, -reduction.backward(upstream) * on_label, 0.0)
+    def backward(grad_output: TensorProxy) -> tuple[TensorProxy]:
+        scale = prims.where(task.valid, -reduction.backward(grad_output) * on_label, 0.0)
         return (one_hot(log_probabilities, index, cast(scale, task.logits.dtype)),)
 
     losses = -on_label * logit_at_label(log_probabilities, index, task.in_memory)
@@ -54,8 +54,8 @@ def over_labels(task: CrossEntropy) -> tuple[TensorProxy, Backward]:
         losses = losses + (stats.log_sum * total_weight - smoothing.weighted_sum) * share
         mass = on_label + total_weight * share
 
-    def backward(upstream: TensorProxy) -> tuple[TensorProxy]:
-        scale = reduction.backward(upstream)
+    def backward(grad_output: TensorProxy) -> tuple[TensorProxy]:
+        scale = reduction.backward(grad_output)
         uniform = None
         if smoothing:
             uniform = logits.spread(-scale * share)
@@ -84,15 +84,15 @@ def over_probabilities(task: CrossEntropy) -> tuple[TensorProxy, Backward]:
     mass = sum_over(coefficients, logits.dims)
     losses = mass * stats.log_sum - rows.weighted_sum(logits, stats, coefficients)
 
-    def backward(upstream: TensorProxy) -> tuple[TensorProxy, ...]:
-        scale = reduction.backward(upstream)
+    def backward(grad_output: TensorProxy) -> tuple[TensorProxy, ...]:
+        scale = reduction.backward(grad_output)
         negated = logits.spread(-scale)
-        for_logits = gradient_without_row_sum(logits, stats, scale * mass, dense=negated * weighted(smoothed()))
-        for_coefficients = negated * rows.log_probabilities(logits, stats)
-        for_soft = cast(weighted(for_coefficients) * task.kept, soft.dtype)
+        grad_logits = gradient_without_row_sum(logits, stats, scale * mass, dense=negated * weighted(smoothed()))
+        grad_coefficients = negated * rows.log_probabilities(logits, stats)
+        grad_soft = cast(weighted(grad_coefficients) * task.kept, soft.dtype)
         if weight is None:
-            return for_logits, for_soft
+            return grad_logits, grad_soft
         row_dims = tuple(row_shape(range(len(shape)), logits.dims))
-        return for_logits, for_soft, cast(sum_over(for_coefficients * smoothed(), row_dims), weight.dtype)
+        return grad_logits, grad_soft, cast(sum_over(grad_coefficients * smoothed(), row_dims), weight.dtype)
 
     return reduction.forward(losses), backward

@@ -11,15 +11,15 @@ from thunder_lossfuse._core.tasks import Divergence
 from thunder_lossfuse._core.tensors import broadcast_shape, cast, compute_dtype, sum_over
 from thunder_lossfuse._thunder.decomposition import rows
 from thunder_lossfuse._thunder.decomposition.rewrites import gradient_with_row_sum, gradient_without_row_sum
-from thunder_lossfuse._thunder.decomposition.rows import Logits, Reduction
+from thunder_lossfuse._thunder.decomposition.rows import LogitRows, Reduction
 from thunder_lossfuse._thunder.traces.primitives import Backward, sum_to_shape
 
 
-class _Operand:
+class _Distribution:
     """The input or the target. Values are computed at each use, so that only the operand and O(N) are saved."""
 
     def __init__(self, tensor: TensorProxy, scaling: Scaling | None, is_log: bool, task: Divergence) -> None:
-        self.logits = Logits(tensor, task.dims, compute_dtype(task.dtype), scaling or UNSCALED)
+        self.logits = LogitRows(tensor, task.dims, compute_dtype(task.dtype), scaling or UNSCALED)
         self.stats = rows.row_stats(self.logits) if scaling else None
         self._is_log = is_log
         self._shape = broadcast_shape(task.input, task.target)
@@ -57,8 +57,8 @@ def _terms(p: TensorProxy, log_p: TensorProxy, log_q: TensorProxy, log_target: b
 
 def kl_div(task: Divergence) -> tuple[TensorProxy, Backward]:
     reduction = Reduction(task)
-    q = _Operand(task.input, task.input_scaling, True, task)
-    p = _Operand(task.target, task.target_scaling, task.log_target, task)
+    q = _Distribution(task.input, task.input_scaling, True, task)
+    p = _Distribution(task.target, task.target_scaling, task.log_target, task)
 
     mass = None  # of each target row, where it is not known to be 1
     if q.stats and task.sums:
@@ -73,24 +73,24 @@ def kl_div(task: Divergence) -> tuple[TensorProxy, Backward]:
     else:
         losses = _terms(p.probabilities(), p.log_probabilities(), q.log_probabilities(), task.log_target)
 
-    def backward(upstream: TensorProxy) -> tuple[TensorProxy, TensorProxy]:
-        scale = reduction.backward(upstream)
+    def backward(grad_output: TensorProxy) -> tuple[TensorProxy, TensorProxy]:
+        scale = reduction.backward(grad_output)
         scaled_p = p.probabilities() * scale
         if q.stats and task.sums:
-            for_input = gradient_without_row_sum(
+            grad_input = gradient_without_row_sum(
                 q.logits, q.stats, scale if mass is None else scale * mass, dense=-scaled_p
             )
         elif q.stats and not p.stats:
             # Never true. nvFuser cannot schedule logits that reach both gradients but not the row sum between them.
-            for_input = q.through_log(prims.where(q.unnormalized_log() > 0, 0.0, -scaled_p))
+            grad_input = q.through_log(prims.where(q.unnormalized_log() > 0, 0.0, -scaled_p))
         else:
-            for_input = q.through_log(-scaled_p)
+            grad_input = q.through_log(-scaled_p)
 
         log_ratio = p.log_probabilities() - q.log_probabilities()
         if p.stats or task.log_target:
-            return for_input, p.through_log(scaled_p * (log_ratio + 1))
+            return grad_input, p.through_log(scaled_p * (log_ratio + 1))
         # p / p is 1, or NaN at a target of 0, where eager's gradient is NaN too.
         given = p.probabilities()
-        return for_input, p.as_gradient((log_ratio + given / given) * scale)
+        return grad_input, p.as_gradient((log_ratio + given / given) * scale)
 
     return reduction.forward(losses), backward

@@ -16,11 +16,13 @@ from thunder.core.proxies import TensorProxy
 
 from thunder_lossfuse._core.query import UNSCALED
 from thunder_lossfuse._core.tensors import Shape, are_static, cast, is_empty, not_recomputed, sum_over, take
-from thunder_lossfuse._thunder.decomposition.rows import Logits, RowStats, probabilities, shifted
+from thunder_lossfuse._thunder.decomposition.rows import LogitRows, RowStats, probabilities, shifted
 from thunder_lossfuse._thunder.traces.primitives import filled, per_class, per_row
 
 
-def logit_at_label(logits: Logits, labels: TensorProxy, in_memory: bool, stats: RowStats | None = None) -> TensorProxy:
+def logit_at_label(
+    logits: LogitRows, labels: TensorProxy, in_memory: bool, stats: RowStats | None = None
+) -> TensorProxy:
     """The first rewrite: log_softmax(z)[y] is z[y] - max - log_sum, of which this is all but the last term.
 
     The labels must be in range. nvFuser can gather only from logits that are `in_memory` as they are.
@@ -33,7 +35,7 @@ def logit_at_label(logits: Logits, labels: TensorProxy, in_memory: bool, stats: 
     return picked - stats.max if stats else picked
 
 
-def one_hot(logits: Logits, labels: TensorProxy, scale: TensorProxy) -> TensorProxy:
+def one_hot(logits: LogitRows, labels: TensorProxy, scale: TensorProxy) -> TensorProxy:
     """The second rewrite: `scale` at each row's label and 0 elsewhere. A comparison fuses, and a scatter does not."""
     shape = logits.tensor.shape
     if is_empty(shape):
@@ -42,7 +44,7 @@ def one_hot(logits: Logits, labels: TensorProxy, scale: TensorProxy) -> TensorPr
 
 
 def gradient_without_row_sum(
-    logits: Logits,
+    logits: LogitRows,
     stats: RowStats,
     mass: TensorProxy,
     at_labels: tuple[TensorProxy, TensorProxy] | None = None,
@@ -51,7 +53,7 @@ def gradient_without_row_sum(
 ) -> TensorProxy:
     """The third rewrite: g - softmax·Σg, for the log-probabilities' gradient g = one_hot(*at_labels) + dense.
 
-    A loss knows -Σg without reading g: it is the target's `mass`, times the upstream gradient. The result is exactly 0
+    A loss knows -Σg without reading g: it is the target's `mass`, times the grad_output. The result is exactly 0
     outside the `valid` rows, and is rounded only at the end.
     """
     result = probabilities(logits, stats, mass)
@@ -65,7 +67,7 @@ def gradient_without_row_sum(
     return cast(result, logits.tensor.dtype)
 
 
-def gradient_with_row_sum(logits: Logits, stats: RowStats, gradient: TensorProxy) -> TensorProxy:
+def gradient_with_row_sum(logits: LogitRows, stats: RowStats, gradient: TensorProxy) -> TensorProxy:
     """For any other gradient of the log-probabilities, whose rows must be summed after all."""
     return gradient_without_row_sum(logits, stats, -sum_over(gradient, logits.dims), dense=gradient)
 

@@ -28,7 +28,7 @@ from thunder_lossfuse._thunder.traces.primitives import filled, per_row
 
 
 @dataclass(frozen=True)
-class Logits:
+class LogitRows:
     """A tensor read as rows of logits, before their scaling."""
 
     tensor: TensorProxy
@@ -61,35 +61,35 @@ class RowStats:
         return -prims.log(self.inverse_sum)
 
 
-def row_max(logits: Logits) -> TensorProxy:
+def row_max(logits: LogitRows) -> TensorProxy:
     wide = logits.values()
     # Adding zeros avoids two crashes of nvFuser: on expanded logits, and on logits that the program also sums.
     return prims.amax(wide + filled(wide.shape, 0.0, wide, wide.dtype), logits.dims) if logits.dims else wide
 
 
-def row_stats(logits: Logits) -> RowStats:
+def row_stats(logits: LogitRows) -> RowStats:
     if is_empty(logits.tensor.shape):
         return RowStats(logits.filled_rows(-math.inf), logits.filled_rows(1.0))
-    largest = row_max(logits)
-    sum_exp = sum_over(prims.exp(logits.values() - logits.spread(largest)), logits.dims)
-    return RowStats(largest, not_recomputed(prims.reciprocal(sum_exp)))
+    maximum = row_max(logits)
+    sum_exp = sum_over(prims.exp(logits.values() - logits.spread(maximum)), logits.dims)
+    return RowStats(maximum, not_recomputed(prims.reciprocal(sum_exp)))
 
 
-def shifted(logits: Logits, stats: RowStats) -> TensorProxy:
+def shifted(logits: LogitRows, stats: RowStats) -> TensorProxy:
     return logits.values() - logits.spread(stats.max)
 
 
-def weighted_sum(logits: Logits, stats: RowStats, coefficients: TensorProxy | None) -> TensorProxy:
+def weighted_sum(logits: LogitRows, stats: RowStats, coefficients: TensorProxy | None) -> TensorProxy:
     """Σ coefficient·(x - max) of each row; no coefficients means ones."""
     terms = shifted(logits, stats)
     return sum_over(terms if coefficients is None else terms * coefficients, logits.dims)
 
 
-def log_probabilities(logits: Logits, stats: RowStats) -> TensorProxy:
+def log_probabilities(logits: LogitRows, stats: RowStats) -> TensorProxy:
     return shifted(logits, stats) - logits.spread(stats.log_sum)
 
 
-def probabilities(logits: Logits, stats: RowStats, scale: TensorProxy | None = None) -> TensorProxy:
+def probabilities(logits: LogitRows, stats: RowStats, scale: TensorProxy | None = None) -> TensorProxy:
     """The softmax, times one `scale` a row."""
     factor = stats.inverse_sum if scale is None else stats.inverse_sum * scale
     return prims.exp(shifted(logits, stats)) * logits.spread(factor)
@@ -110,9 +110,9 @@ class Reduction:
     def forward(self, losses: TensorProxy) -> TensorProxy:
         return cast(self._divided(sum_all(losses) if self._sums else losses), self._dtype)
 
-    def backward(self, upstream: TensorProxy) -> TensorProxy:
-        """Returns the upstream gradient of each row's loss, which is a single value if they were summed."""
-        return self._divided(cast(upstream, compute_dtype(self._dtype)))
+    def backward(self, grad_output: TensorProxy) -> TensorProxy:
+        """Returns the grad_output of each row's loss, which is a single value if they were summed."""
+        return self._divided(cast(grad_output, compute_dtype(self._dtype)))
 
     def _divided(self, value: TensorProxy) -> TensorProxy:
         if self._inverse is not None:

@@ -13,7 +13,7 @@ from thunder.core.proxies import TensorProxy
 from thunder_lossfuse._core.query import UNSCALED
 from thunder_lossfuse._core.tensors import are_static, cast, is_empty, not_recomputed, sum_over
 from thunder_lossfuse._thunder.decomposition import rows
-from thunder_lossfuse._thunder.decomposition.rows import Logits, RowStats
+from thunder_lossfuse._thunder.decomposition.rows import LogitRows, RowStats
 from thunder_lossfuse._thunder.traces.primitives import per_class
 from thunder_lossfuse._thunder.traces.registry import opaque
 
@@ -26,7 +26,7 @@ class Smoothing:
     stats: RowStats
     weighted_sum: TensorProxy
 
-    def __init__(self, logits: Logits, weight: TensorProxy | None, logits_in_memory: bool) -> None:
+    def __init__(self, logits: LogitRows, weight: TensorProxy | None, logits_in_memory: bool) -> None:
         self._logits = logits
         self._weight_parts: tuple[TensorProxy, ...] = () if weight is None else (weight,)
         count = _block_count(logits) if weight is not None and logits_in_memory else 1
@@ -47,7 +47,7 @@ class Smoothing:
         return per_class(weight, self._logits.tensor.shape, *self._logits.dims)
 
 
-def _block_count(logits: Logits) -> int:
+def _block_count(logits: LogitRows) -> int:
     """Into how many equal, aligned blocks to cut a row; 1 if it is narrow or does not divide."""
     shape = logits.tensor.shape
     if logits.scaling != UNSCALED or logits.dims != (len(shape) - 1,) or is_empty(shape) or not are_static(shape[-1]):
@@ -56,10 +56,10 @@ def _block_count(logits: Logits) -> int:
     return next((count for count in range(fewest, 2 * fewest) if shape[-1] % (_VECTOR_WIDTH * count) == 0), 1)
 
 
-def _statistics_by_blocks(logits: Logits, weight: TensorProxy, count: int) -> tuple[RowStats, TensorProxy]:
+def _statistics_by_blocks(logits: LogitRows, weight: TensorProxy, count: int) -> tuple[RowStats, TensorProxy]:
     """Reduces each block of a row by itself and merges the results, so that no thread block waits for another."""
     (dim,) = logits.dims
-    blocks = Logits(_as_blocks(logits.tensor, count), (dim + 1,), logits.dtype)
+    blocks = LogitRows(_as_blocks(logits.tensor, count), (dim + 1,), logits.dtype)
     weight = cast(_as_blocks(weight, count), logits.dtype)
     block_max = rows.row_max(blocks)
     shift = prims.where(block_max == -math.inf, 0.0, block_max)  # a whole block may be masked
@@ -67,7 +67,7 @@ def _statistics_by_blocks(logits: Logits, weight: TensorProxy, count: int) -> tu
     block_sum = sum_over(prims.exp(shifted), blocks.dims)
     weighted = sum_over(shifted * prims.broadcast_in_dim(weight, shifted.shape, (dim, dim + 1)), blocks.dims)
 
-    maxima = Logits(block_max, (dim,), logits.dtype)
+    maxima = LogitRows(block_max, (dim,), logits.dtype)
     row_max = rows.row_max(maxima)
     sum_exp = sum_over(block_sum * prims.exp(block_max - maxima.spread(row_max)), (dim,))
     weighted = weighted + (shift - maxima.spread(row_max)) * per_class(sum_over(weight, (1,)), shift.shape, dim)
@@ -94,6 +94,6 @@ def _with_bfloat16_parts(weight: torch.Tensor) -> tuple[torch.Tensor, ...]:
 
 _split_weight = opaque(
     "lossfuse_split_weight",
-    lambda weight: tuple(TensorProxy(like=weight, dtype=each) for each in (weight.dtype, *[dtypes.bfloat16] * 2)),
+    lambda weight: tuple(TensorProxy(like=weight, dtype=dtype) for dtype in (weight.dtype, *[dtypes.bfloat16] * 2)),
     _with_bfloat16_parts,
 )

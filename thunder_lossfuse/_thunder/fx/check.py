@@ -54,7 +54,7 @@ def reachable(nodes: Iterable[torch.fx.Node], ahead: Callable[[torch.fx.Node], I
 
 def trains_dtensors(graph: torch.fx.Graph) -> bool:
     examples = [example_of(node) for node in graph.nodes]
-    return any(has_dtensor([each]) and each.requires_grad for each in examples)
+    return any(has_dtensor([example]) and example.requires_grad for example in examples)
 
 
 def is_for_thunder(stock_check: _Check, is_top_level: bool, node: torch.fx.Node, options: Any) -> tuple[bool, Any]:
@@ -106,9 +106,9 @@ def _is_sharded_loss(node: torch.fx.Node) -> bool:
 
 def _spreads_beyond_thunder(node: torch.fx.Node) -> bool:
     """Whether it trains through a DTensor or prepares one for a loss. The splitter accepts casts that then raise."""
-    examples = [example_of(each) for each in node.all_input_nodes]
-    spread = [each for each in examples if has_dtensor([each])]
-    if any(each.requires_grad for each in spread):
+    examples = [example_of(source) for source in node.all_input_nodes]
+    spread = [example for example in examples if has_dtensor([example])]
+    if any(example.requires_grad for example in spread):
         return True
     return bool(spread) and any(map(caught_function, reachable([node], _users_before_a_layer)))
 
@@ -128,19 +128,19 @@ def _detaches_near_a_loss(node: torch.fx.Node, suits_us: Callable[[torch.device]
         return False
     if not torch_internals.stands_for_plain_tensor(example_of(node)):
         return False
-    later = reachable([node], lambda each: each.users)
-    sources = reachable([node], lambda each: () if each.target is F.linear else each.all_input_nodes)
+    later = reachable([node], lambda source: source.users)
+    sources = reachable([node], lambda source: () if source.target is F.linear else source.all_input_nodes)
     return _has_a_loss(later | reachable(sources, _users_before_a_layer), suits_us)
 
 
 def _makes_logits(node: torch.fx.Node, suits_us: Callable[[torch.device], bool]) -> bool:
     """Whether it is a part of a head that the splitter would refuse, cutting the linear layer off from its loss."""
-    values = [example_of(each) for each in (node, *node.all_input_nodes)]
+    values = [example_of(source) for source in (node, *node.all_input_nodes)]
     if node.kwargs or not all(
-        torch_internals.stands_for_plain_tensor(each) and each.is_floating_point() for each in values
+        torch_internals.stands_for_plain_tensor(value) and value.is_floating_point() for value in values
     ):
         return False
-    device, dtypes = values[0].device.type, [each.dtype for each in values]
+    device, dtypes = values[0].device.type, [value.dtype for value in values]
     if node.target is F.linear:  # the splitter tries it without autocast, which fails for operands of two dtypes
         is_part = torch.is_autocast_enabled(device) and dtypes[0] is torch.get_autocast_dtype(device)
     else:  # Thunder runs these without knowing them, and so without autocast
@@ -158,7 +158,7 @@ def _redirect_losses(checkpoint: torch.fx.Node, is_caught: Callable[[torch.fx.No
     body.recompile()
 
 
-def call_in_checkpoint(callee_index: int, called_at: str, /, *args: Any, **kwargs: Any) -> Any:
+def call_in_checkpoint(callee_index: int, called_at: str, /, *args: object, **kwargs: object) -> Any:
     callee = [*CAUGHT][callee_index]
     # The splitter also keeps a copy of the graph, which its reports run on real tensors.
     return capture(callee, called_at, args, kwargs) if get_tracectx() else callee(*args, **kwargs)

@@ -35,7 +35,7 @@ def install() -> None:
     internals.torch_to_thunder[call_in_checkpoint] = call_in_checkpoint
 
 
-def _split(stock: Callable[..., Any], module: torch.fx.GraphModule, jit: Any, options: Any, **rest: Any) -> Any:
+def _split(stock: Callable[..., Any], module: torch.fx.GraphModule, jit: object, options: Any, **rest: object) -> Any:
     is_listed = registry.name in names_among(options.get("executors") or ())
     if is_listed:
         respell(module.graph)
@@ -55,12 +55,12 @@ def _split(stock: Callable[..., Any], module: torch.fx.GraphModule, jit: Any, op
 def _hide_conversions(graph: torch.fx.Graph) -> None:
     """The splitter would give these to Thunder by their names, and Thunder has no gradient for them."""
     for node in graph.nodes if trains_dtensors(graph) else ():
-        if node.op == "call_function" and any(each in getattr(node.target, "__name__", "") for each in _CONVERSIONS):
+        if node.op == "call_function" and any(name in getattr(node.target, "__name__", "") for name in _CONVERSIONS):
             node.target = _renamed(node.target)
 
 
 def _renamed(conversion: Callable[..., Any]) -> Callable[..., Any]:
-    def convert(*args: Any, **kwargs: Any) -> Any:
+    def convert(*args: object, **kwargs: object) -> Any:
         return conversion(*args, **kwargs)
 
     return convert
@@ -77,7 +77,7 @@ def _note_attention_orders(module: torch.fx.GraphModule) -> None:
 
 
 def _repair_attention(part: torch.fx.GraphModule) -> bool:
-    """Says whether the part must run in eager, as Inductor would store an upstream gradient in another order.
+    """Says whether the part must run in eager, as Inductor would store a grad_output in another order.
 
     Inside a checkpoint it keeps eager's order, if the checkpoint also permutes the result.
     """
@@ -92,7 +92,7 @@ def _repair_attention(part: torch.fx.GraphModule) -> bool:
 
 def _graphs_in(module: torch.fx.GraphModule) -> list[torch.fx.GraphModule]:
     """Its own, and those of its checkpoints."""
-    return [each for each in module.modules() if isinstance(each, torch.fx.GraphModule)]
+    return [layer for layer in module.modules() if isinstance(layer, torch.fx.GraphModule)]
 
 
 def _trained_attention(graph: torch.fx.Graph) -> list[torch.fx.Node]:
@@ -121,7 +121,7 @@ class _CompiledOrEager(torch.nn.Module):
         return self.original(*args)
 
 
-def _keep_eager_in_reserve(whole: torch.nn.Module, subgraph_info: Any) -> None:
+def _keep_eager_in_reserve(whole: torch.nn.Module, subgraph_info: object) -> None:
     originals = internals.original_parts(subgraph_info)
     for name, part in list(whole.named_children()):
         if part in originals:
@@ -129,7 +129,7 @@ def _keep_eager_in_reserve(whole: torch.nn.Module, subgraph_info: Any) -> None:
 
 
 def reasons_for_eager(subgraph_info: Any) -> dict[torch.fx.GraphModule, str]:
-    parts = (each for each in subgraph_info.split_graph_module.children() if isinstance(each, _CompiledOrEager))
+    parts = (child for child in subgraph_info.split_graph_module.children() if isinstance(child, _CompiledOrEager))
     return {part.original: part.refusal for part in parts if part.refusal}
 
 
@@ -154,17 +154,17 @@ def _as_linear_and_loss(node: torch.fx.Node, named: dict[str, Any]) -> None:
     """`F.linear_cross_entropy` with options. Its operator ignores autocast, and may also return gradients."""
     operands = named["input"], named["linear_weight"], named["linear_bias"]
     losses = [node] if isinstance(example_of(node), torch.Tensor) else list(node.users)
-    is_loss_alone = all(each is node or (each.target is operator.getitem and each.args[1] == 0) for each in losses)
+    is_loss_alone = all(loss is node or (loss.target is operator.getitem and loss.args[1] == 0) for loss in losses)
     if not is_loss_alone or torch.is_autocast_enabled(example_of(operands[0]).device.type):
         return
     with node.graph.inserting_before(node):
         logits = node.graph.call_function(F.linear, operands)
-    logits.meta = node.meta | {"example_value": F.linear(*[each and example_of(each) for each in operands])}
+    logits.meta = node.meta | {"example_value": F.linear(*[operand and example_of(operand) for operand in operands])}
     options = {
         name: named[name] for name in ("weight", "ignore_index", "reduction", "label_smoothing") if name in named
     }
-    for each in losses:
-        each.target, each.args, each.kwargs = (
+    for result in losses:
+        result.target, result.args, result.kwargs = (
             F.cross_entropy,
             (logits, named["target"]),
             {"reduction": "none"} | options,

@@ -31,16 +31,16 @@ _TENSORS = ("query", "key", "value", "attn_mask")
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> ThunderFXCompiledObject:
-    for_torch = internals.options_for_torch_compile(options)
-    backend = _Compiler(**{name: value for name, value in options.items() if name not in for_torch})
-    return ThunderFXCompiledObject(backend, torch.compile(function, backend=backend, **for_torch))
+    torch_options = internals.options_for_torch_compile(options)
+    backend = _Compiler(**{name: value for name, value in options.items() if name not in torch_options})
+    return ThunderFXCompiledObject(backend, torch.compile(function, backend=backend, **torch_options))
 
 
 def _keep_full_precision(trace: TraceCtx) -> TraceCtx:
     """Thunder's later passes would apply the caller's autocast where the model turns it off, as for rotary angles."""
     operations = (inner for bsym in trace.bound_symbols for inner in walk(bsym))
-    products = [each.output for each in operations if each.sym in (prims.matmul, prims.linear)]
-    for device_type in {each.device.type for each in products if torch_dtype(each) is torch.float32}:
+    products = [inner.output for inner in operations if inner.sym in (prims.matmul, prims.linear)]
+    for device_type in {result.device.type for result in products if torch_dtype(result) is torch.float32}:
         internals.end_autocast(device_type)  # its casts are in the trace by now
     return trace
 
@@ -48,7 +48,7 @@ def _keep_full_precision(trace: TraceCtx) -> TraceCtx:
 class _Compiler(ThunderCompiler):
     """Gives Inductor's checkpoints eager's strides, which nvFuser need not keep and attention kernels rely on."""
 
-    def __init__(self, transforms: Sequence[Transform] | None = None, **options: Any) -> None:
+    def __init__(self, transforms: Sequence[Transform] | None = None, **options: object) -> None:
         super().__init__(**options)
         self._transforms = (
             *(transforms or ()),
@@ -56,7 +56,7 @@ class _Compiler(ThunderCompiler):
             PassTransform(_keep_full_precision),
         )
 
-    def __call__(self, gm: torch.fx.GraphModule, sample_args: list[Any], **compile_options: Any) -> Any:
+    def __call__(self, gm: torch.fx.GraphModule, sample_args: list[Any], **compile_options: object) -> Any:
         # A new list, since thunderfx appends a transform that is right for this graph only.
         self.thunder_options["transforms"] = list(self._transforms)
         split = super().__call__(gm, sample_args, **compile_options)
@@ -83,7 +83,7 @@ def with_attention_in_torch(trace: TraceCtx) -> TraceCtx:
     flow = Knowledge(trace.bound_symbols)
     chosen = [(at, bsym) for at, bsym in enumerate(trace.bound_symbols) if _suits_torch(bsym)]
     for position, bsym in chosen:
-        read = [each for consumer in flow.consumers(bsym.output) for each in tensor_outputs(consumer)]
+        read = [result for consumer in flow.consumers(bsym.output) for result in tensor_outputs(consumer)]
         order = order_of(flow.known(read[0])) if len(read) == 1 else None
         flow.replace(position, _in_torch(bsym, order, from_trace(trace)))
     return with_operations(trace, flow.operations(), "lossfuse attention") if chosen else trace
@@ -95,10 +95,14 @@ def _suits_torch(bsym: BoundSymbol) -> bool:
     if ProxyTag.RECOMPUTE_IN_BACKWARD in bsym.output.tags:  # a second run would draw another dropout mask
         return False
     tensors = (*tensor_inputs(bsym), bsym.output)
-    if any(type(each) is not TensorProxy for each in tensors):
+    if any(type(tensor) is not TensorProxy for tensor in tensors):
         return False
-    others = [each for each in active_executors() if each.name not in _REPLACED and bsym.sym.id in each.implmap]
-    return registry in active_executors() and not any(each.can_execute(bsym) for each in others)
+    others = [
+        executor
+        for executor in active_executors()
+        if executor.name not in _REPLACED and bsym.sym.id in executor.implmap
+    ]
+    return registry in active_executors() and not any(other.can_execute(bsym) for other in others)
 
 
 def _in_torch(bsym: BoundSymbol, order: tuple[int, ...] | None, scratch: TraceCtx) -> Sequence[BoundSymbol]:
@@ -114,7 +118,7 @@ def _in_torch(bsym: BoundSymbol, order: tuple[int, ...] | None, scratch: TraceCt
     return in_place_of(bsym, traced, [(result, bsym.output)])
 
 
-def _attention(order: tuple[int, ...] | None, *tensors: torch.Tensor, **options: Any) -> torch.Tensor:
+def _attention(order: tuple[int, ...] | None, *tensors: torch.Tensor, **options: object) -> torch.Tensor:
     # nvFuser may store a tensor in another order than eager, for which torch has no fast kernel.
-    operands: list[Any] = [each if each.stride(-1) == 1 else each.contiguous() for each in tensors]
+    operands: list[Any] = [tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in tensors]
     return attention(order, *operands, **options)

@@ -16,7 +16,7 @@ from typing import Any
 from thunder_lossfuse._thunder import patches
 
 
-def loss_output(loss: Any = None, **_: Any) -> Any:
+def loss_output(loss: Any = None, **_: object) -> Any:
     from transformers.modeling_outputs import CausalLMOutput
 
     return CausalLMOutput(loss=loss)
@@ -52,13 +52,13 @@ def _returned_classes(forward: FunctionType) -> list[str]:
     if any(isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)) for node in nodes):
         return []  # a return may be that function's
     calls = [node.value for node in nodes if isinstance(node, ast.Return) and isinstance(node.value, ast.Call)]
-    with_loss = [call for call in calls if not call.args and any(each.arg == "loss" for each in call.keywords)]
+    with_loss = [call for call in calls if not call.args and any(keyword.arg == "loss" for keyword in call.keywords)]
     returns = Counter(call.func.id for call in with_loss if isinstance(call.func, ast.Name))
     uses = Counter(node.id for node in nodes if isinstance(node, ast.Name))
     return [name for name in returns if returns[name] == uses[name] and _is_output(forward.__globals__.get(name))]
 
 
-def _is_output(kind: Any) -> bool:
+def _is_output(kind: object) -> bool:
     from transformers.utils import ModelOutput
 
     return isinstance(kind, type) and issubclass(kind, ModelOutput)

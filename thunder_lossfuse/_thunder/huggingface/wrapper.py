@@ -41,7 +41,7 @@ class LossCall:
         self.compiled = compiled(copied(_loss_of, globals()), **options)
         self._model, self._signature = model, inspect.signature(model.forward)
         self._without_logits = returning_only_the_loss(type(model).forward)
-        self._submodels = [each for each in model.modules() if _has_no_loss_type(each)]
+        self._submodels = [module for module in model.modules() if _has_no_loss_type(module)]
         self._shared: dict[str, Any] = {}
         self._has_warned = False
         self._adapted = adapted = _adapted_model(model)
@@ -62,7 +62,7 @@ class LossCall:
             self._has_warned, name = True, type(self._model).__name__
             warnings.warn(f"thunder_lossfuse: loss_only runs {name} uncompiled: {cause}", stacklevel=1)
 
-    def __call__(self, wrapper: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(self, wrapper: torch.nn.Module, args: tuple[object, ...], kwargs: dict[str, Any]) -> Any:
         self.share_attributes_with(wrapper)
         patched = vars(self._model).get("forward")  # as by accelerate, to move tensors between devices
         given = self._signature.bind_partial(*args).arguments | kwargs
@@ -88,7 +88,9 @@ class LossCall:
         if given.get("labels") is not None:
             return not torch.is_grad_enabled() and patches.trainer_wants_predictions()
         parameters = self._signature.parameters
-        if "labels" not in parameters and all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
+        if "labels" not in parameters and all(
+            parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()
+        ):
             self.warn_uncompiled(_NO_LABELS_PARAMETER)
         elif self._model.training and torch.is_grad_enabled():
             self.warn_uncompiled(_NO_LABELS_GIVEN)
@@ -103,11 +105,11 @@ class LossCall:
             yield self._adapted, "forward", self._adapted_forward
 
 
-def _loss_of(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _loss_of(forward: Callable[..., Any], args: tuple[object, ...], kwargs: dict[str, Any]) -> Any:
     output = forward(*args, **kwargs)
     if not isinstance(output, tuple):
         return getattr(output, "loss", None)
-    dimensions = [each.ndim for each in output if isinstance(each, torch.Tensor)]
+    dimensions = [result.ndim for result in output if isinstance(result, torch.Tensor)]
     return None if 0 in dimensions[1:] and dimensions[0] else output[0]  # in `(logits, loss)` it is not the first
 
 
@@ -136,7 +138,7 @@ def _attributes_set(changes: Iterator[tuple[torch.nn.Module, str, Any]]) -> Iter
                 del attributes[name]
 
 
-def loss_only(model: _Model, **options: Any) -> _Model:
+def loss_only(model: _Model, **options: object) -> _Model:
     """Wraps a `transformers` model. Called with `labels`, the wrapper runs compiled and returns only the loss.
 
     It shares the model's parameters and submodules. Without `labels`, and where `Trainer` wants predictions, it

@@ -72,12 +72,12 @@ def absorb_steps(trains: bool, loss: BoundSymbol, flow: Knowledge) -> TensorProx
         operands[1] = labels_for(found[0], operands[1], options.ignore_index, flow)
         # nvFuser does such arithmetic, as for a bias or a mask, inside the loss's kernel.
         maker = flow.producer(operands[0])
-        options = replace(options, in_memory=not (maker and any(each.sym in ARITHMETIC for each in walk(maker))))
+        options = replace(options, in_memory=not (maker and any(inner.sym in ARITHMETIC for inner in walk(maker))))
     if trains and not is_detached(loss.output) and loss.sym is not softmax:
-        for each in operands:
-            if each is not None and dtypes.is_float_dtype(each.dtype):
-                _recompute_from_narrow_source(flow.known(each), flow)
-    if options == loss.args[-1] and not any(each.skipped for each in found):
+        for arg in operands:
+            if arg is not None and dtypes.is_float_dtype(arg.dtype):
+                _recompute_from_narrow_source(flow.known(arg), flow)
+    if options == loss.args[-1] and not any(logits.skipped for logits in found):
         return None
     result = operator(*operands, options)
     return found[0].to_operand_rows(result) if found[0].row_maps and options.reduction == "none" else result
@@ -85,11 +85,11 @@ def absorb_steps(trains: bool, loss: BoundSymbol, flow: Knowledge) -> TensorProx
 
 def operands_read_by(loss: BoundSymbol, flow: Knowledge) -> list[Logits]:
     *operands, options = loss.args
-    return read_by(name_of(loss.sym), [flow.known(each) for each in operands[:2]], options)
+    return read_by(name_of(loss.sym), [flow.known(operand) for operand in operands[:2]], options)
 
 
 def _may_absorb(loss: BoundSymbol, flow: Knowledge, step: Step, earlier: Logits) -> bool:
-    result, is_private = earlier.skipped[0], all(flow.has_one_consumer(each.tensor) for each in earlier.skipped)
+    result, is_private = earlier.skipped[0], all(flow.has_one_consumer(known.tensor) for known in earlier.skipped)
     match step.kind:
         case Kind.UPCAST | Kind.SCALE | Kind.TANH:
             return is_private  # or else the gradients must be summed before they are rounded
@@ -151,7 +151,7 @@ def _recompute_from_narrow_source(known: Known, flow: Knowledge) -> None:
     while earlier := chain[-1].before(*VIEWS, Kind.SCALE, Kind.TANH):
         chain.append(earlier)
     # A tensor that is returned stays alive anyway.
-    if chain[-1].before(Kind.UPCAST) and not any(flow.is_returned(each.tensor) for each in chain):
+    if chain[-1].before(Kind.UPCAST) and not any(flow.is_returned(known.tensor) for known in chain):
         for wide in chain:
             wide.tensor.tags.add(ProxyTag.RECOMPUTE_IN_BACKWARD)
 

@@ -82,7 +82,7 @@ def _is_plain_addition(bsym: BoundSymbol) -> bool:
     inputs, outputs = tensor_inputs(bsym), tensor_outputs(bsym)
     if bsym.sym.name != "add" or len(inputs) != 2 or len(outputs) != 1:
         return False
-    alike = all(each.dtype == outputs[0].dtype and same_shape(each.shape, outputs[0].shape) for each in inputs)
+    alike = all(arg.dtype == outputs[0].dtype and same_shape(arg.shape, outputs[0].shape) for arg in inputs)
     work = [inner.sym for inner in walk(bsym) if inner.sym.is_prim]
     return alike and [sym for sym in work if sym not in (prims.shape, prims.convert_element_type)] == [prims.add]
 
@@ -137,7 +137,7 @@ def sink_to_gradient_sums(bsyms: Sequence[BoundSymbol]) -> list[BoundSymbol]:
 
     destination: dict[int, int] = {}
     for group in backward_of.values():
-        while len(following := outside_readers(group)) == 1 and _is_link(bsyms[min(following)]):
+        while len(following := outside_readers(group)) == 1 and _is_step_backward(bsyms[min(following)]):
             group.append(min(following))
         first = min(following, default=0)
         if first < max(group) or not _has_an_addition(bsyms[first]) or destination.keys() & {*group, first}:
@@ -148,7 +148,7 @@ def sink_to_gradient_sums(bsyms: Sequence[BoundSymbol]) -> list[BoundSymbol]:
     return [bsyms[position] for position in order]
 
 
-def _is_link(bsym: BoundSymbol) -> bool:
+def _is_step_backward(bsym: BoundSymbol) -> bool:
     """Whether it may be the backward of a cast, view, slice or scaling between the logits and the loss."""
     return own_site(bsym) is None and len(tensor_inputs(bsym)) == 1 and len(tensor_outputs(bsym)) == 1
 

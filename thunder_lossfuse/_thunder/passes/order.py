@@ -74,10 +74,12 @@ def with_checkpoints_opened(bsyms: Sequence[BoundSymbol]) -> Iterator[BoundSymbo
     """Opens those that hold a loss or make its logits. `thunderfx` leaves each as one operation, unlike `jit`."""
     flow, logits = Knowledge(bsyms), set[str]()  # and what they are made from, back to the linear layer
     for bsym in reversed(bsyms):
-        passes_logits_on = any(each.name in logits and not flow.known(each).is_product for each in tensor_outputs(bsym))
+        passes_logits_on = any(
+            result.name in logits and not flow.known(result).is_product for result in tensor_outputs(bsym)
+        )
         if bsym.sym in _LOSSES or (passes_logits_on and bsym.sym is not ltorch.checkpoint):
-            logits.update(each.name for each in tensor_inputs(bsym)[: 1 + (bsym.sym is kl_div)])
+            logits.update(tensor.name for tensor in tensor_inputs(bsym)[: 1 + (bsym.sym is kl_div)])
     for bsym in bsyms:
-        makes_logits = any(each.name in logits for each in tensor_outputs(bsym))
+        makes_logits = any(result.name in logits for result in tensor_outputs(bsym))
         is_wanted = bsym.sym is ltorch.checkpoint and (makes_logits or any(b.sym in _LOSSES for b in walk(bsym)))
         yield from with_checkpoints_opened(opened(bsym)) if is_wanted else [bsym]

@@ -41,7 +41,7 @@ def of_shared_softmax(step: Step) -> str:
 
 
 def of_readers(logits: TensorProxy, flow: Knowledge, ours: Collection[BoundSymbol]) -> str:
-    found = [reader.sym for reader in readers_through_views(logits, flow) if all(reader is not each for each in ours)]
+    found = [reader.sym for reader in readers_through_views(logits, flow) if all(reader is not inner for inner in ours)]
     if prims.python_return in found:
         return _RETURNED
     others = ", ".join(dict.fromkeys(map(name_of, found)))
@@ -53,15 +53,17 @@ def of_layer(logits: Known, flow: Knowledge) -> str | None:
     if (linear := logits.linear) is None:
         return Logits(logits, ()).obstacle
     product, device = linear.product.tensor, logits.tensor.device
-    if shared := next((each for each in linear.skipped if not flow.has_one_consumer(each.tensor)), None):
-        return of_readers(shared.tensor, flow, [flow.producer(each.tensor) for each in (*linear.skipped, logits)])
+    if shared := next((known for known in linear.skipped if not flow.has_one_consumer(known.tensor)), None):
+        return of_readers(shared.tensor, flow, [flow.producer(known.tensor) for known in (*linear.skipped, logits)])
     if reason := why_no_chunks(device):
         return reason
     layers = linear, *(adapter for adapter, _ in linear.adapters)
-    operands = [each.tensor for layer in layers for each in (layer.hidden, layer.weight, layer.bias) if each]
-    if any(type(each) is not TensorProxy or each.device != device for each in operands):
+    operands = [known.tensor for layer in layers for known in (layer.hidden, layer.weight, layer.bias) if known]
+    if any(type(operand) is not TensorProxy or operand.device != device for operand in operands):
         return "an operand is a tensor subclass, or on another device"
-    claimant = next((each for each in earlier_executors() if each.can_execute(flow.producer(product))), None)
+    claimant = next(
+        (executor for executor in earlier_executors() if executor.can_execute(flow.producer(product))), None
+    )
     is_taken = claimant and f"the executor '{claimant.name}' comes earlier in the list and takes it"
     return why_not_in_chunks(linear, logits) or is_taken
 
@@ -83,16 +85,18 @@ def way_from_layer(tensor: TensorProxy, flow: Knowledge) -> list[Known]:
         if first.is_product:
             return way
         earlier = _sources_of_logits(producer) if (producer := flow.producer(first.tensor)) else []
-        ways.extend([flow.known(each), *way] for each in earlier if each.name not in seen)
-        seen.update(each.name for each in earlier)
+        ways.extend([flow.known(tensor), *way] for tensor in earlier if tensor.name not in seen)
+        seen.update(tensor.name for tensor in earlier)
     return []
 
 
 def _sources_of_logits(bsym: BoundSymbol) -> list[TensorProxy]:
     """A product mixes its operands' last dimension away, so what comes before it holds no classes."""
-    if bsym.sym is prims.unpack_trivial or any(prims.OpTags.MATMUL_OP in (each.sym.tags or ()) for each in walk(bsym)):
+    if bsym.sym is prims.unpack_trivial or any(
+        prims.OpTags.MATMUL_OP in (inner.sym.tags or ()) for inner in walk(bsym)
+    ):
         return []
-    return [each for each in tensor_inputs(bsym) if dtypes.is_float_dtype(each.dtype)]
+    return [tensor for tensor in tensor_inputs(bsym) if dtypes.is_float_dtype(tensor.dtype)]
 
 
 def note_whole_heads(bsyms: Sequence[BoundSymbol]) -> None:
@@ -113,22 +117,22 @@ def note_whole_heads(bsyms: Sequence[BoundSymbol]) -> None:
 
 def _reason(way: list[Known], operator: BoundSymbol, flow: Knowledge) -> str:
     """Finds the first obstacle after the layer, whose result `way` starts with."""
-    if unknown := next((each for each in way if not (each.linear or each.before(*ADJUSTMENTS, *SOFTMAXES))), None):
+    if unknown := next((known for known in way if not (known.linear or known.before(*ADJUSTMENTS, *SOFTMAXES))), None):
         return unknown.obstacle
-    if reason := of_layer([each for each in way if each.linear][-1], flow) or _read_whole(operator, flow):
+    if reason := of_layer([known for known in way if known.linear][-1], flow) or _read_whole(operator, flow):
         return reason
-    if shared := next((each for each in way if not flow.has_one_consumer(each.tensor)), None):
-        return of_readers(shared.tensor, flow, [*(flow.producer(each.tensor) for each in way), operator])
-    return next((Logits(each, ()).obstacle for each in way if each.before(Kind.DOWNCAST)), _OTHER_FORM)
+    if shared := next((known for known in way if not flow.has_one_consumer(known.tensor)), None):
+        return of_readers(shared.tensor, flow, [*(flow.producer(known.tensor) for known in way), operator])
+    return next((Logits(known, ()).obstacle for known in way if known.before(Kind.DOWNCAST)), _OTHER_FORM)
 
 
 def _read_whole(operator: BoundSymbol, flow: Knowledge) -> str | None:
     """Gives a reason if the operator's result or target has a value for each class."""
     name = name_of(operator.sym)
     if operators.has_a_result_for_each_class(operator):
-        readers = [each.sym for each in readers_through_views(operator.output, flow)]
+        readers = [reader.sym for reader in readers_through_views(operator.output, flow)]
         listed = ", ".join(
-            dict.fromkeys("the caller" if each is prims.python_return else name_of(each) for each in readers)
+            dict.fromkeys("the caller" if reader is prims.python_return else name_of(reader) for reader in readers)
         )
         return f"the result of {name} is read whole, by {listed}. Read it only through statistics of its rows"
     if operator.sym in _WITH_WHOLE_TARGETS:

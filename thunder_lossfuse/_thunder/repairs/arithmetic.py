@@ -31,7 +31,7 @@ _POINTWISE = frozenset(
 
 
 def _are_floats(*operands: TensorProxy) -> bool:
-    return all(type(each) is TensorProxy and dtypes.is_float_dtype(each.dtype) for each in operands)
+    return all(type(operand) is TensorProxy and dtypes.is_float_dtype(operand.dtype) for operand in operands)
 
 
 def _widened(a: TensorProxy) -> TensorProxy:
@@ -58,8 +58,8 @@ def _minimum(a: TensorProxy, b: TensorProxy) -> TensorProxy:
 @langctx(Languages.CLANG)
 def _differentiate_minimum(a: TensorProxy, b: TensorProxy) -> TensorProxy:
     result = _minimum(a, b)
-    upstream = prims.get_grad(result)
-    share = clang.where(a == b, upstream * 0.5, upstream)
+    grad_output = prims.get_grad(result)
+    share = clang.where(a == b, grad_output * 0.5, grad_output)
     prims.put_grad(a, clang.where(a > b, 0.0, share))
     prims.put_grad(b, clang.where(b > a, 0.0, share))
     return result
@@ -74,9 +74,9 @@ _index_add = opaque(
 
 def _differentiate_index_add(a: TensorProxy, index: TensorProxy, values: TensorProxy, dim: int) -> TensorProxy:
     result = _index_add(a, index, values, dim)
-    upstream = prims.get_grad(result)
-    prims.put_grad(a, upstream)
-    prims.put_grad(values, clang.reshape(prims.take(upstream, index, dim), values.shape))
+    grad_output = prims.get_grad(result)
+    prims.put_grad(a, grad_output)
+    prims.put_grad(values, clang.reshape(prims.take(grad_output, index, dim), values.shape))
     return result
 
 
@@ -109,7 +109,7 @@ class TopK(tuple[TensorProxy, TensorProxy]):
         return self[1]
 
 
-def top_k(input: TensorProxy, *args: Any, **kwargs: Any) -> Any:
+def top_k(input: TensorProxy, *args: object, **kwargs: object) -> Any:
     """Thunder's result has no `values` or `indices`."""
     return tuple.__new__(
         TopK, ltorch.topk(input, *internals.pinned(args), **{k: internals.pinned(v) for k, v in kwargs.items()})
@@ -141,11 +141,13 @@ def with_scalars_broadcast(trace: TraceCtx) -> TraceCtx:
 
     def mended(bsym: BoundSymbol) -> Iterator[BoundSymbol]:
         if bsym.sym in _POINTWISE and type(bsym.output) is TensorProxy:
-            scalars = [each for each in tensor_inputs(bsym) if _stands_for_a_number(each, bsym.output)]
+            scalars = [tensor for tensor in tensor_inputs(bsym) if _stands_for_a_number(tensor, bsym.output)]
             # Moving one to a GPU costs a copy, which only a gradient is worth.
-            scalars = [each for each in scalars if each.device == bsym.output.device or gradients.is_trained(each)]
+            scalars = [
+                scalar for scalar in scalars if scalar.device == bsym.output.device or gradients.is_trained(scalar)
+            ]
             with recorded(trace) as before:
-                spread = {variableify(each): _spread(each, bsym) for each in scalars}
+                spread = {variableify(scalar): _spread(scalar, bsym) for scalar in scalars}
             yield from before
             yield bsym.from_bsym_swap_proxies(spread)
         elif bsym.subsymbols and bsym.sym.executor is None:  # a custom autograd function reduces its gradients itself
@@ -163,6 +165,6 @@ def _stands_for_a_number(operand: TensorProxy, result: TensorProxy) -> bool:
 
 def _spread(scalar: TensorProxy, bsym: BoundSymbol) -> TensorProxy:
     """Broadcasts it like the largest operand. The result's symbolic shape cannot be asked for before it exists."""
-    largest, device = max(tensor_inputs(bsym), key=lambda each: each.ndim), bsym.output.device
+    largest, device = max(tensor_inputs(bsym), key=lambda tensor: tensor.ndim), bsym.output.device
     moved = scalar if scalar.device == device else prims.device_put(scalar, device)
     return prims.broadcast_in_dim(moved, tuple(largest.shape), ()) if largest.ndim else moved

@@ -1,6 +1,6 @@
 """Keeps torch's attention from a stale plan of cuDNN's.
 
-torch keeps cuDNN's backward plan for each layout of the operands. The plan also fixes the upstream gradient's strides,
+torch keeps cuDNN's backward plan for each layout of the operands. The plan also fixes the grad_output's strides,
 so a later call that has other ones reads the wrong elements. So that gradient is stored as eager does: in the order in
 which the result is read. Where that order is unknown, another kernel than cuDNN's runs.
 """
@@ -23,7 +23,7 @@ def order_of(read: Known | Refusal) -> tuple[int, ...] | None:
 
 def attention(order: tuple[int, ...] | None, *args: Any, **kwargs: Any) -> Tensor:
     """Takes the arguments of `F.scaled_dot_product_attention` after the order."""
-    if order is None and any(getattr(each, "requires_grad", False) for each in (*args, *kwargs.values())):
+    if order is None and any(getattr(arg, "requires_grad", False) for arg in (*args, *kwargs.values())):
         with sdpa_kernel(_backends_but_cudnn()):
             return F.scaled_dot_product_attention(*args, **kwargs)
     result = F.scaled_dot_product_attention(*args, **kwargs)

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._thunder import internals
-from thunder_lossfuse._thunder.repairs.writes import Memory, UnsupportedWriteError
+from thunder_lossfuse._thunder.repairs.writes import TensorValues, UnsupportedWriteError
 from thunder_lossfuse._thunder.traces.edits import recorded, with_operations
 from thunder_lossfuse._thunder.traces.primitives import detached
 from thunder_lossfuse._thunder.traces.registry import opaque, registry
@@ -42,9 +42,9 @@ _view = registry.register_operator("lossfuse_view", meta=lambda base, _: TensorP
 class Boundary:
     """Collects what the prologue and the computation give the epilogue, and what that does with it."""
 
-    def __init__(self, memory: Memory, computation: TraceCtx, epilogue: TraceCtx) -> None:
+    def __init__(self, memory: TensorValues, computation: TraceCtx, epilogue: TraceCtx) -> None:
         self._memory, self._epilogue = memory, epilogue
-        self._places = {each.name: place for place, each in enumerate(computation.args)}
+        self._places = {arg.name: place for place, arg in enumerate(computation.args)}
         self._earlier = len(epilogue.args) - len(computation.output)  # arguments that come from the prologue
         self._results = list(zip(computation.output, epilogue.args[self._earlier :], strict=True))
         # Each with the epilogue's argument for it.
@@ -98,8 +98,8 @@ class Boundary:
 
     def prologue(self, old: TraceCtx) -> TraceCtx:
         *before, last = old.bound_symbols
-        inputs, for_epilogue = last.args[0]
-        returned = inputs, (*for_epilogue, *(inputs[place] for place, _ in self._inputs))
+        inputs, epilogue_args = last.args[0]
+        returned = inputs, (*epilogue_args, *(inputs[place] for place, _ in self._inputs))
         return with_operations(old, [*before, last.from_bsym(args=(returned,))], "lossfuse inputs of the epilogue")
 
     def epilogue(self) -> TraceCtx:
@@ -136,7 +136,7 @@ def _unviewed(results: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tenso
     return [result if result is base or holders[id(base)] > 1 else result.detach() for result, base in pairs]
 
 
-_unview = opaque("lossfuse_ordinary", lambda results, _: [TensorProxy(like=each) for each in results], _unviewed)
+_unview = opaque("lossfuse_ordinary", lambda results, _: [TensorProxy(like=result) for result in results], _unviewed)
 
 
 def with_ordinary_results(trace: TraceCtx) -> TraceCtx:
@@ -146,14 +146,16 @@ def with_ordinary_results(trace: TraceCtx) -> TraceCtx:
     *body, last = trace.bound_symbols
     returned, *saved = last.args
     inputs = _tensors(returned["flat_args"])
-    results = {name: each for name, each in _tensors(returned["output"]).items() if name not in inputs}
+    results = {name: tensor for name, tensor in _tensors(returned["output"]).items() if name not in inputs}
     if not results:
         return trace
     with recorded(trace := from_trace(trace)) as added:
         swaps = dict(zip(results, _unview([*results.values()], [*inputs.values()]), strict=True))
-    swapped = tree_map(lambda each: swaps.get(each.name, each) if type(each) is TensorProxy else each, returned)
+    swapped = tree_map(
+        lambda tensor: swaps.get(tensor.name, tensor) if type(tensor) is TensorProxy else tensor, returned
+    )
     return with_operations(trace, [*body, *added, last.from_bsym(args=(swapped, *saved))], "lossfuse results")
 
 
-def _tensors(values: Any) -> dict[str, TensorProxy]:
-    return {each.name: each for each in tree_flatten(values)[0] if type(each) is TensorProxy}
+def _tensors(values: object) -> dict[str, TensorProxy]:
+    return {tensor.name: tensor for tensor in tree_flatten(values)[0] if type(tensor) is TensorProxy}

@@ -77,8 +77,8 @@ class _Rescued:
         self._region, self._fused = region, fused
         self._in_torch: Callable[..., Any] | None = None
         self._sites = [site for site in sites_within(region) if not site.fallback]
-        self._pads = any(each.sym is prims.pad for each in walk(region))
-        self._is_repeatable = not any(each.sym in _NOT_REPEATABLE for each in walk(region))
+        self._pads = any(inner.sym is prims.pad for inner in walk(region))
+        self._is_repeatable = not any(inner.sym in _NOT_REPEATABLE for inner in walk(region))
         # torch would take several copies of a loss's logits. The soak tries those regions in each layout.
         self._comparison = Comparison(region) if self._is_repeatable and not self._sites and reduces(region) else None
         if self._is_repeatable and self._sites and _would_crash(region):
@@ -89,9 +89,9 @@ class _Rescued:
         return getattr(object.__getattribute__(self, "_fused"), name)
 
     def __call__(self, *args: Any) -> Any:
-        for each in args:
-            if not getattr(each, "has_data", True):
-                each.data_ptr()  # the logits of `defer_logits` are computed when Python asks for this, but not C++
+        for arg in args:
+            if not getattr(arg, "has_data", True):
+                arg.data_ptr()  # the logits of `defer_logits` are computed when Python asks for this, but not C++
         if self._pads:
             args = tuple(map(_with_a_unit_stride, args))
         if self._in_torch is None:
@@ -105,7 +105,7 @@ class _Rescued:
                     return results
             self._give_up_fusing()
         assert self._in_torch is not None
-        return [each.contiguous() if isinstance(each, torch.Tensor) else each for each in self._in_torch(*args)]
+        return [result.contiguous() if isinstance(result, torch.Tensor) else result for result in self._in_torch(*args)]
 
     def _give_up_fusing(self) -> None:
         note = 'nvFuser fails on these operands, so torch runs it, slowly and in much memory. Try backend="triton"'
@@ -117,7 +117,7 @@ class _Rescued:
         self._in_torch = region_in_torch(self._region)
 
 
-def _with_a_unit_stride(operand: Any) -> Any:
+def _with_a_unit_stride(operand: object) -> Any:
     """nvFuser reads the wrong elements when it pads a slice of a tensor that has gaps between all its elements."""
     if not isinstance(operand, Tensor) or operand.is_contiguous():
         return operand
@@ -126,14 +126,14 @@ def _with_a_unit_stride(operand: Any) -> Any:
 
 def _would_crash(region: BoundSymbol) -> bool:
     """Whether it has two sums over rows that, with all operands, exceed a cluster of eight thread blocks."""
-    sums = [each for each in walk(region) if each.sym is prims.sum and each.output.ndim]
-    return sum(_row_bytes(each, region) > LONGEST_ROW_BYTES for each in sums) > 1
+    sums = [inner for inner in walk(region) if inner.sym is prims.sum and inner.output.ndim]
+    return sum(_row_bytes(total, region) > LONGEST_ROW_BYTES for total in sums) > 1
 
 
 def _row_bytes(total: BoundSymbol, region: BoundSymbol) -> int:
     size, rows = _size(total.args[0]), _size(total.output)
-    operands = [each for each in region.flat_args if isinstance(each, TensorProxy) and _size(each) >= size]
-    return sum(each.dtype.bytes for each in operands) * size // max(rows, 1)
+    operands = [arg for arg in region.flat_args if isinstance(arg, TensorProxy) and _size(arg) >= size]
+    return sum(operand.dtype.bytes for operand in operands) * size // max(rows, 1)
 
 
 def _size(tensor: TensorProxy) -> int:
@@ -145,7 +145,7 @@ def _is_nvfusers_own(message: str) -> bool:
 
 
 def reduces(region: BoundSymbol) -> bool:
-    return any(prims.OpTags.REDUCTION_OP in (each.sym.tags or ()) for each in walk(region))
+    return any(prims.OpTags.REDUCTION_OP in (inner.sym.tags or ()) for inner in walk(region))
 
 
 def region_in_torch(region: BoundSymbol) -> Callable[..., Any]:
@@ -154,7 +154,9 @@ def region_in_torch(region: BoundSymbol) -> Callable[..., Any]:
     trace.kwargs = {}
     internals.set_arguments(trace, "region", region.flat_args)
     trace.bound_symbols = [*region.subsymbols, prims.python_return.bind(tuple(region.flat_outs), output=None)]
-    trace.names.update(each.name for bsym in walk(region) for each in (*bsym.flat_proxy_args, *bsym.flat_proxy_outs))
+    trace.names.update(
+        result.name for bsym in walk(region) for result in (*bsym.flat_proxy_args, *bsym.flat_proxy_outs)
+    )
     return del_last_used(transform_for_execution(trace, get_always_executors())).python_callable()
 
 
@@ -167,18 +169,18 @@ class Comparison:
 
     def __init__(self, region: BoundSymbol) -> None:
         self._region = region
-        self._transposes = any(each.sym is prims.transpose for each in walk(region))
+        self._transposes = any(inner.sym is prims.transpose for inner in walk(region))
         self._seen: set[Any] = set()
 
-    def refutes(self, args: Sequence[Any], results: Sequence[Any]) -> bool:
-        layouts = tuple((each.shape, each.stride()) for each in args if isinstance(each, Tensor))
+    def refutes(self, args: Sequence[object], results: Sequence[object]) -> bool:
+        layouts = tuple((arg.shape, arg.stride()) for arg in args if isinstance(arg, Tensor))
         if layouts in self._seen:
             return False
         self._seen.add(layouts)
-        is_at_risk = self._transposes or any(_is_transposed(*each) for each in layouts)
+        is_at_risk = self._transposes or any(_is_transposed(*layout) for layout in layouts)
         return is_at_risk and self._differs_from_torch(args, results)
 
-    def _differs_from_torch(self, args: Sequence[Any], results: Sequence[Any]) -> bool:
+    def _differs_from_torch(self, args: Sequence[object], results: Sequence[object]) -> bool:
         """A difference stands unless rounding is shown to explain it."""
         differs = False
         with suppress(RuntimeError):  # torch may lack the memory, or an operation of nvFuser's own
@@ -199,7 +201,7 @@ def _is_transposed(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return steps != sorted(steps, reverse=True)
 
 
-def _rounded_up(operand: Any) -> Any:
+def _rounded_up(operand: object) -> Any:
     """Half precision is computed in fp32, so its own coarse rounding would hide real faults."""
     if not isinstance(operand, Tensor) or operand.dtype not in (torch.float32, torch.float64):
         return operand

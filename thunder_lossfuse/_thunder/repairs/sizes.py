@@ -15,16 +15,16 @@ def with_sizes_hoisted(trace: TraceCtx) -> Iterator[BoundSymbol]:
     """Thunder works out a view's sizes inside it. Dead-code elimination then drops all but a size's first maker."""
     known: set[str] = set()
     for bsym in trace.bound_symbols:
-        for maker in (each for inner in walk(bsym) for each in _makers_of_sizes(inner) if each is not bsym):
-            is_new = not any(each.name in known for each in maker.flat_proxy_outs)
-            if is_new and all(each.name in known for each in maker.flat_proxy_args):
-                known.update(each.name for each in maker.flat_proxy_outs)
+        for maker in (op for inner in walk(bsym) for op in _makers_of_sizes(inner) if op is not bsym):
+            is_new = not any(result.name in known for result in maker.flat_proxy_outs)
+            if is_new and all(arg.name in known for arg in maker.flat_proxy_args):
+                known.update(result.name for result in maker.flat_proxy_outs)
                 yield maker
         yield bsym
-        known.update(each.name for each in bsym.flat_proxy_outs)
+        known.update(result.name for result in bsym.flat_proxy_outs)
         tensor = bsym.output
         if bsym.sym is prims.unpack_trivial and isinstance(tensor, TensorProxy) and not are_static(*tensor.shape):
-            known.update(each.name for each in tensor.shape if isinstance(each, NumberProxy))
+            known.update(size.name for size in tensor.shape if isinstance(size, NumberProxy))
             yield prims.shape.bind(tensor, output=tuple(tensor.shape))
 
 
@@ -37,7 +37,7 @@ def _makers_of_sizes(bsym: BoundSymbol) -> list[BoundSymbol]:
     else:
         values = *bsym.flat_proxy_args, *bsym.flat_proxy_outs
         is_arithmetic = (
-            bsym.sym.is_prim and bsym.flat_proxy_outs and all(isinstance(each, NumberProxy) for each in values)
+            bsym.sym.is_prim and bsym.flat_proxy_outs and all(isinstance(value, NumberProxy) for value in values)
         )
         return [bsym] if is_arithmetic else []
     dims = zip(ends, starts, bsym.output.shape, strict=True)

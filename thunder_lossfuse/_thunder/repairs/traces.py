@@ -18,7 +18,7 @@ from thunder_lossfuse._thunder.repairs.arithmetic import with_scalars_broadcast
 from thunder_lossfuse._thunder.repairs.boundary import Boundary
 from thunder_lossfuse._thunder.repairs.views import Views
 from thunder_lossfuse._thunder.repairs.writes import (
-    Memory,
+    TensorValues,
     UnsupportedWriteError,
     raise_if_unknown,
     target_of,
@@ -62,17 +62,17 @@ def _extent(tensor: Tensor) -> tuple[int, int]:
 
 
 def _layouts(inputs: Sequence[Any], written: Sequence[int]) -> list[Any]:
-    strides = [each.is_contiguous() or each.stride() for each in inputs if is_plain(each)]
+    strides = [arg.is_contiguous() or arg.stride() for arg in inputs if is_plain(arg)]
     if not written:
         return strides
     neighbours: dict[Any, list[int]] = {}
-    for place, each in enumerate(inputs):
-        neighbours.setdefault(is_plain(each) and each.untyped_storage(), []).append(place)
+    for place, value in enumerate(inputs):
+        neighbours.setdefault(is_plain(value) and value.untyped_storage(), []).append(place)
     pairs = ((place, other) for place in written for other in neighbours[inputs[place].untyped_storage()])
     return [*strides, *((place, other, sharing(inputs[place], inputs[other])) for place, other in pairs)]
 
 
-def _check_layouts(inputs: Sequence[Any], written: Sequence[int], expected: list[Any]) -> None:
+def _check_layouts(inputs: Sequence[object], written: Sequence[int], expected: list[Any]) -> None:
     if _layouts(inputs, written) != expected:
         raise AssertionError("The inputs lie otherwise in memory than those that the trace was made for")
 
@@ -82,7 +82,7 @@ _check = registry.register_operator(
 )
 
 
-def with_layout_guard(prologue: TraceCtx, inputs: Sequence[Any], written: Sequence[int]) -> TraceCtx:
+def with_layout_guard(prologue: TraceCtx, inputs: Sequence[object], written: Sequence[int]) -> TraceCtx:
     """Thunder's own guards know no strides. `written` are places among the real `inputs`."""
     *before, last = prologue.bound_symbols
     guard = _check.bind(last.args[0][0], written, _layouts(inputs, written), output=None)
@@ -93,12 +93,12 @@ def repaired(
     prologue: TraceCtx, computation: TraceCtx, epilogue: TraceCtx, real_inputs: Callable[[], Sequence[Any]]
 ) -> tuple[TraceCtx, TraceCtx, TraceCtx]:
     *body, last = with_writes_opened(computation.bound_symbols)
-    trace, memory = from_trace(computation), Memory(Views())
+    trace, memory = from_trace(computation), TensorValues(Views())
     stored: dict[str, BoundSymbol] = {}
     if has_writes := any(target_of(bsym) is not None for bsym in body):
         reals = real_inputs()
         body, stored = _without_writes(body, trace, memory, reals)
-        places = [place for place, each in enumerate(trace.args) if each.name in stored]
+        places = [place for place, arg in enumerate(trace.args) if arg.name in stored]
         prologue = with_layout_guard(prologue, reals, places)
     else:
         for bsym in body:
@@ -106,7 +106,7 @@ def repaired(
 
     boundary = Boundary(memory, computation, epilogue)
     with recorded(trace) as added:
-        for target in (each for each in trace.args if each.name in stored):
+        for target in (arg for arg in trace.args if arg.name in stored):
             is_trained = target.requires_grad or Gradients(body, trace.args).is_trained(memory.read(target))
             boundary.store(target, is_trained and memory.has_new_gradient(target))
         boundary.give_results(stored, internals.take_untrained_results(len(computation.output)))
@@ -118,10 +118,10 @@ def repaired(
 
 
 def _without_writes(
-    bsyms: list[BoundSymbol], trace: TraceCtx, memory: Memory, reals: Sequence[Any]
+    bsyms: list[BoundSymbol], trace: TraceCtx, memory: TensorValues, reals: Sequence[Any]
 ) -> tuple[list[BoundSymbol], dict[str, BoundSymbol]]:
     """Returns the operations, and the first write to each input that has one."""
-    inputs = {each.name: (each, real) for each, real in zip(trace.args, reals, strict=True) if is_plain(real)}
+    inputs = {arg.name: (arg, real) for arg, real in zip(trace.args, reals, strict=True) if is_plain(real)}
     stored = _writes_to_inputs(bsyms, inputs)
     overlapping: dict[str, tuple[TensorProxy, BoundSymbol]] = {}  # an input, with the one that is written
     for tensor, real in inputs.values():
@@ -153,7 +153,7 @@ def _without_writes(
 
 
 def _writes_to_inputs(bsyms: list[BoundSymbol], inputs: dict[str, tuple[TensorProxy, Any]]) -> dict[str, BoundSymbol]:
-    memory = Memory(Views())
+    memory = TensorValues(Views())
     found: dict[str, BoundSymbol] = {}
     for tensor, real in inputs.values():
         memory.views.add_input(tensor, real)
@@ -172,10 +172,10 @@ def remove_writes_from_custom_function(function: TraceCtx, is_backward: bool) ->
     *opened, last = with_writes_opened(function.bound_symbols)
     if all(target_of(bsym) is None for bsym in opened):
         return
-    outer, memory = get_tracectx(), Memory(Views())
-    made = {each.name: each for bsym in opened for each in tensor_outputs(bsym)}
-    # Nothing reads a backward's upstream gradients or saved tensors after it.
-    own = {*made, *(each.name for each in function.args if is_backward and isinstance(each, TensorProxy))}
+    outer, memory = get_tracectx(), TensorValues(Views())
+    made = {result.name: result for bsym in opened for result in tensor_outputs(bsym)}
+    # Nothing reads a backward's grad_outputs or saved tensors after it.
+    own = {*made, *(arg.name for arg in function.args if is_backward and isinstance(arg, TensorProxy))}
     body = []
     for bsym in opened:
         if (target := target_of(bsym)) is not None and memory.views.root(memory.tensor(target)).name not in own:
@@ -183,12 +183,14 @@ def remove_writes_from_custom_function(function: TraceCtx, is_backward: bool) ->
         body += without_write(bsym, memory, outer)
 
     with recorded(outer) as added:
-        given = [each for each in last.flat_proxy_args if isinstance(each, TensorProxy) and each.name not in made]
-        results = {variableify(each): value for each in given if (value := memory.read(each)).name != each.name}
-        changed = [(each, value) for each in made.values() if (value := memory.read(each)).name != each.name]
+        given = [arg for arg in last.flat_proxy_args if isinstance(arg, TensorProxy) and arg.name not in made]
+        results = {variableify(tensor): value for tensor in given if (value := memory.read(tensor)).name != tensor.name}
+        changed = [(tensor, value) for tensor in made.values() if (value := memory.read(tensor)).name != tensor.name]
         earlier = {variableify(tensor): TensorProxy(like=tensor, tags=tensor.tags) for tensor, _ in changed}
     body = [bsym.from_bsym_swap_proxies(earlier) for bsym in (*body, *added)]
-    body += [prims.shallow_copy.bind(earlier.get(variableify(value), value), output=each) for each, value in changed]
+    body += [
+        prims.shallow_copy.bind(earlier.get(variableify(value), value), output=tensor) for tensor, value in changed
+    ]
     last = last.from_bsym_swap_proxies(results)
     raise_if_unknown(dce_bsyms(body, last.args))
     function.bound_symbols = [*body, last]

@@ -85,8 +85,8 @@ class Views:
 
     def add(self, bsym: BoundSymbol, follow_strides: bool = False) -> None:
         """Unless their strides are followed, roots count as contiguous."""
-        given = {each.name for each in tensor_inputs(bsym)}
-        for result in (each for each in tensor_outputs(bsym) if each.name not in given):
+        given = {tensor.name for tensor in tensor_inputs(bsym)}
+        for result in (result for result in tensor_outputs(bsym) if result.name not in given):
             self._makers[result.name] = bsym
             if follow_strides and type(result) is TensorProxy and self.of(result) is None:
                 self._follow_strides(result, bsym)
@@ -121,9 +121,9 @@ class Views:
             return torch.empty(shape, **options) if strides is None else torch.empty_strided(shape, strides, **options)
 
     def _follow_strides(self, result: TensorProxy, bsym: BoundSymbol) -> None:
-        operands = [each for each in tensor_inputs(bsym) if type(each) is TensorProxy]
+        operands = [tensor for tensor in tensor_inputs(bsym) if type(tensor) is TensorProxy]
         if operands and (function := internals.torch_function_of(bsym.sym)):
-            examples = {each.name: self.example(each) for each in operands}
+            examples = {operand.name: self.example(operand) for operand in operands}
             # Fake tensors lack some operations, and have no values for others to read.
             with suppress(RuntimeError, TypeError), self._mode:
                 made = _called(function, bsym, examples)[place_among_outputs(result, bsym)]
@@ -131,23 +131,23 @@ class Views:
                 return
         # A pointwise prim keeps the order in memory of its first operand of the full size.
         tags = {tag for inner in walk(bsym) for tag in inner.sym.tags or ()}
-        alike = (each for each in operands if each.shape == result.shape)
-        first = next((each for each in map(self.example, alike) if 0 not in each.stride()), None)
+        alike = (operand for operand in operands if operand.shape == result.shape)
+        first = next((tensor for tensor in map(self.example, alike) if 0 not in tensor.stride()), None)
         is_pointwise = tags.isdisjoint(_REARRANGING) and bsym.sym not in (softmax, log_softmax)
         if first is not None and not first.is_contiguous() and is_pointwise:
             with self._mode:
                 self._examples[result.name] = torch.empty_like(first, dtype=torch_dtype(result))
 
     def _candidates(self, bsym: BoundSymbol, result: TensorProxy) -> Iterator[View | None]:
-        operands = [each for each in tensor_inputs(bsym) if type(each) is TensorProxy]
+        operands = [tensor for tensor in tensor_inputs(bsym) if type(tensor) is TensorProxy]
         if prims.OpTags.AUTO_REGISTERED in (bsym.sym.tags or ()):  # Thunder runs it without knowing it
             function, place = internals.torch_function_of(bsym.sym), place_among_outputs(result, bsym)
             for base in operands:
                 yield self._checked(base, result, bsym, [_step(function, bsym, base, place)], {bsym.sym})
         elif operands and bsym.sym in (*internals.view_symbols, *_SOMETIMES_VIEWS, *_IN_TORCH):
             if (path := _path(bsym, operands[0], result)) is not None:
-                steps = [_step(_IN_TORCH[each.sym], each, tensor_inputs(each)[0]) for each in path]
-                yield self._checked(operands[0], result, bsym, steps, {each.sym for each in path})
+                steps = [_step(_IN_TORCH[view.sym], view, tensor_inputs(view)[0]) for view in path]
+                yield self._checked(operands[0], result, bsym, steps, {view.sym for view in path})
             elif bsym.sym not in _SOMETIMES_VIEWS:
                 yield View(operands[0], result, bsym, None)
 
@@ -162,18 +162,18 @@ class Views:
         if made.untyped_storage() is not example.untyped_storage():
             return None
         self._examples[result.name] = made
-        is_symbolic = any(isinstance(each, NumberProxy) for each in (*base.shape, *bsym.flat_args))
+        is_symbolic = any(isinstance(arg, NumberProxy) for arg in (*base.shape, *bsym.flat_args))
         is_known = symbols <= _FOR_ANY_SIZES if is_symbolic else _AS_STRIDED not in symbols
         return View(base, result, bsym, in_torch if is_known else None, symbols <= _RESHAPES)
 
 
 def place_among_outputs(result: TensorProxy, bsym: BoundSymbol) -> int:
-    return [each.name for each in tensor_outputs(bsym)].index(result.name)
+    return [result.name for result in tensor_outputs(bsym)].index(result.name)
 
 
 def _path(bsym: BoundSymbol, source: TensorProxy, result: TensorProxy) -> list[BoundSymbol] | None:
     """Finds the steps inside the operation that lead from one tensor to the other, if all are known views."""
-    makers = {each.output.name: each for each in reversed([*walk(bsym)]) if each.sym in _IN_TORCH}
+    makers = {inner.output.name: inner for inner in reversed([*walk(bsym)]) if inner.sym in _IN_TORCH}
     path: list[BoundSymbol] = []
     while result.name != source.name:
         if (step := makers.get(result.name)) is None:
@@ -189,7 +189,7 @@ def _step(function: Callable[..., Any], bsym: BoundSymbol, base: TensorProxy, pl
 
 
 def _called(function: Callable[..., Any], bsym: BoundSymbol, tensors: dict[str, Tensor]) -> list[Tensor]:
-    def real(value: Any) -> Any:
+    def real(value: object) -> Any:
         if isinstance(value, TensorProxy) and value.name in tensors:
             return tensors[value.name]
         if isinstance(value, TensorProxy):
@@ -202,7 +202,7 @@ def _called(function: Callable[..., Any], bsym: BoundSymbol, tensors: dict[str, 
         return pyval(value) if isinstance(value, NumberProxy) else value
 
     args, kwargs = tree_map(real, (bsym.args, bsym.kwargs))
-    return [each for each in sequencify(function(*args, **kwargs)) if isinstance(each, Tensor)]
+    return [result for result in sequencify(function(*args, **kwargs)) if isinstance(result, Tensor)]
 
 
 def _through(steps: Sequence[Callable[[Tensor], Tensor]], with_gradient: bool, tensor: Tensor) -> Tensor:

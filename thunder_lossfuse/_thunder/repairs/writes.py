@@ -37,7 +37,7 @@ class UnsupportedWriteError(NotImplementedError):
         self.write = write
 
 
-class Memory:
+class TensorValues:
     """A write gives its target and each base up to the root a new value. Other views are made again when read."""
 
     def __init__(self, views: Views) -> None:
@@ -56,7 +56,7 @@ class Memory:
 
     def add(self, bsym: BoundSymbol, follow_strides: bool = True) -> None:
         """Records an operation that writes nothing."""
-        names = {variableify(each): self.tensor(each) for each in bsym.flat_proxy_args if each.name in self._same}
+        names = {variableify(arg): self.tensor(arg) for arg in bsym.flat_proxy_args if arg.name in self._same}
         self.views.add(bsym.from_bsym_swap_proxies(names, skip_output=True), follow_strides)
         for result in tensor_outputs(bsym) if self._writes else ():
             self._seen.setdefault(result.name, self._writes[self.views.root(result).name])
@@ -97,7 +97,7 @@ class Memory:
     def write(self, target: TensorProxy, value: TensorProxy, with_gradient: bool, bsym: BoundSymbol) -> None:
         target = self.tensor(target)
         root, chain = self.views.root(target), self.views.chain(target)
-        old = {each.name: self.read(each) for each in (root, *(view.result for view in chain))}
+        old = {tensor.name: self.read(tensor) for tensor in (root, *(view.result for view in chain))}
         self._writes[root.name] += 1
         for view in (*chain[::-1], None):
             tensor = root if view is None else view.result
@@ -139,7 +139,7 @@ def raise_if_unknown(needed: Sequence[BoundSymbol]) -> None:
 
 def _made_again(view: View, base: TensorProxy) -> TensorProxy:
     call = view.bsym.from_bsym_swap_proxies({variableify(view.base): base}, skip_output=True, skip_subsymbols=True)
-    results = [each for each in sequencify(call.sym(*call.args, **call.kwargs)) if isinstance(each, TensorProxy)]
+    results = [result for result in sequencify(call.sym(*call.args, **call.kwargs)) if isinstance(result, TensorProxy)]
     result = results[place_among_outputs(view.result, view.bsym)]
     return detached(result) if is_detached(view.result) else result
 
@@ -164,9 +164,9 @@ def _copy_with_part(base: Tensor, part: Tensor | None, in_torch: _ViewInTorch) -
 
 def _differentiate_with_part(base: TensorProxy, part: TensorProxy, in_torch: _ViewInTorch) -> TensorProxy:
     result = _with_part(base, part, in_torch)
-    upstream = prims.get_grad(result)
-    prims.put_grad(base, _with_part(upstream, None, in_torch))
-    prims.put_grad(part, _part_of(upstream, tuple(part.shape), in_torch))
+    grad_output = prims.get_grad(result)
+    prims.put_grad(base, _with_part(grad_output, None, in_torch))
+    prims.put_grad(part, _part_of(grad_output, tuple(part.shape), in_torch))
     return result
 
 
@@ -187,7 +187,7 @@ _part_of = opaque(
 
 
 def _writes(bsym: BoundSymbol) -> bool:
-    return any(each.sym is prims.copy_ or _flagged_arguments(each) for each in walk(bsym))
+    return any(inner.sym is prims.copy_ or _flagged_arguments(inner) for inner in walk(bsym))
 
 
 def target_of(bsym: BoundSymbol) -> TensorProxy | None:
@@ -199,7 +199,7 @@ def target_of(bsym: BoundSymbol) -> TensorProxy | None:
 
 def _flagged_arguments(bsym: BoundSymbol) -> inspect.BoundArguments | None:
     """Binds the arguments of a call with `inplace=True` that Thunder runs without knowing that it writes."""
-    if not any(each is True for each in bsym.flat_args) or any(each.sym is prims.copy_ for each in walk(bsym)):
+    if not any(arg is True for arg in bsym.flat_args) or any(inner.sym is prims.copy_ for inner in walk(bsym)):
         return None
     is_unknown = prims.OpTags.AUTO_REGISTERED in (bsym.sym.tags or ())
     function = internals.torch_function_of(bsym.sym) if is_unknown else bsym.sym.meta
@@ -217,21 +217,23 @@ def with_writes_opened(bsyms: Sequence[BoundSymbol], with_gradient: bool = True)
         elif bsym.sym.is_prim or bsym.sym is ltorch.copy_ or _flagged_arguments(bsym) or not _writes(bsym):
             yield bsym
         else:
-            is_recomputed = any(ProxyTag.RECOMPUTE_IN_BACKWARD in each.tags for each in tensor_outputs(bsym))
+            is_recomputed = any(ProxyTag.RECOMPUTE_IN_BACKWARD in result.tags for result in tensor_outputs(bsym))
             inner = opened(bsym) if is_recomputed or bsym.sym is ltorch.checkpoint else bsym.subsymbols
             yield from with_writes_opened(inner, with_gradient and bsym.sym not in _WITH_RUNNING_STATISTICS)
 
 
-def without_write(bsym: BoundSymbol, memory: Memory, trace: TraceCtx) -> list[BoundSymbol]:
+def without_write(bsym: BoundSymbol, memory: TensorValues, trace: TraceCtx) -> list[BoundSymbol]:
     """Returns what stands for one of the opened operations."""
     with recorded(trace, like=bsym) as added:
         operands = tensor_inputs(bsym)
-        values = {variableify(each): value for each in operands if (value := memory.read(each)).name != each.name}
+        values = {
+            variableify(operand): value for operand in operands if (value := memory.read(operand)).name != operand.name
+        }
         call = bsym.from_bsym_swap_proxies(values, skip_output=True)
         if (target := target_of(bsym)) is None:
             memory.add(bsym)
         else:
-            modes = [each.kwargs["grad_enabled"] for each in walk(bsym) if each.sym is prims.copy_]
+            modes = [inner.kwargs["grad_enabled"] for inner in walk(bsym) if inner.sym is prims.copy_]
             memory.write(target, _written_value(call, target), all(modes) and not is_detached(bsym.output), bsym)
             memory.identify(bsym.output, target)
     return [*added, call] if target is None else added

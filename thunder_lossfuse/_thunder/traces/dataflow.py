@@ -43,7 +43,7 @@ class Dataflow:
     def replace(self, position: int, bsyms: Sequence[BoundSymbol]) -> None:
         for old in self._slots[position]:
             for tensor in tensor_inputs(old):
-                self._consumers[tensor.name] = [each for each in self._consumers[tensor.name] if each[1] is not old]
+                self._consumers[tensor.name] = [entry for entry in self._consumers[tensor.name] if entry[1] is not old]
         self._slots[position] = list(bsyms)
         for bsym in bsyms:
             self._index(position, bsym)
@@ -78,19 +78,19 @@ def has_effects(bsym: BoundSymbol) -> bool:
 
 def differentiable_outputs(bsym: BoundSymbol) -> list[TensorProxy]:
     outputs = [] if bsym.sym in DETACH else tensor_outputs(bsym)
-    return [each for each in outputs if dtypes.is_inexact_dtype(each.dtype) and not is_detached(each)]
+    return [result for result in outputs if dtypes.is_inexact_dtype(result.dtype) and not is_detached(result)]
 
 
 class Gradients:
     def __init__(self, bsyms: Sequence[BoundSymbol], inputs: Sequence[object]) -> None:
-        self._trained = {each.name for each in inputs if isinstance(each, TensorProxy) and each.requires_grad}
+        self._trained = {arg.name for arg in inputs if isinstance(arg, TensorProxy) and arg.requires_grad}
         for bsym in bsyms:
             if any(map(self.is_trained, tensor_inputs(bsym))):
-                self._trained.update(each.name for each in differentiable_outputs(bsym))
+                self._trained.update(result.name for result in differentiable_outputs(bsym))
         self._reached: set[str] = set()
         for bsym in reversed(bsyms):
             if self.flows_through(bsym):
-                self._reached.update(each.name for each in tensor_inputs(bsym))
+                self._reached.update(tensor.name for tensor in tensor_inputs(bsym))
 
     def is_trained(self, tensor: TensorProxy) -> bool:
         """Whether it depends on an input that needs a gradient."""
@@ -101,7 +101,7 @@ class Gradients:
         return tensor.name in self._reached and dtypes.is_inexact_dtype(tensor.dtype) and not is_detached(tensor)
 
     def flows_through(self, bsym: BoundSymbol) -> bool:
-        return has_effects(bsym) or any(each.name in self._reached for each in differentiable_outputs(bsym))
+        return has_effects(bsym) or any(result.name in self._reached for result in differentiable_outputs(bsym))
 
 
 def stop_gradients_at_detach(bsyms: Sequence[BoundSymbol]) -> None:

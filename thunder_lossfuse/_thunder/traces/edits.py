@@ -43,10 +43,12 @@ class PassTransform(Transform):
     def __init__(self, before_autodiff: _Pass, at_the_end: _Pass = lambda trace: trace) -> None:
         self._before_autodiff, self._at_the_end = before_autodiff, at_the_end
 
-    def transform_traces_pre_prologue(self, prologue: TraceCtx, trace: TraceCtx, epilogue: TraceCtx, **_: Any) -> Any:
+    def transform_traces_pre_prologue(
+        self, prologue: TraceCtx, trace: TraceCtx, epilogue: TraceCtx, **_: object
+    ) -> Any:
         return prologue, self._before_autodiff(trace), epilogue
 
-    def transform_trace_post_optimization(self, trace: TraceCtx, **_: Any) -> TraceCtx:
+    def transform_trace_post_optimization(self, trace: TraceCtx, **_: object) -> TraceCtx:
         return self._at_the_end(trace)
 
 
@@ -80,8 +82,8 @@ def in_order(bsyms: Sequence[BoundSymbol], given: Sequence[BoundSymbol]) -> list
 
     for bsym in bsyms:
         waiting.append(bsym)
-        while ready := next((each for each in waiting if is_ready(each) or each.sym is prims.unpack_trivial), None):
-            waiting = [each for each in waiting if each is not ready]
+        while ready := next((inner for inner in waiting if is_ready(inner) or inner.sym is prims.unpack_trivial), None):
+            waiting = [inner for inner in waiting if inner is not ready]
             ordered.append(ready)
             missing -= _made_by(ready)
         if waiting and waiting[-1] is bsym and id(bsym) in fixed:
@@ -98,7 +100,7 @@ def without_repeats(bsyms: Sequence[BoundSymbol], given: Sequence[BoundSymbol]) 
     first: dict[Any, TensorProxy] = {}
     renamed, kept = dict[Any, TensorProxy](), []
     for bsym in bsyms:
-        if any(variableify(each) in renamed for each in bsym.flat_proxy_args):
+        if any(variableify(arg) in renamed for arg in bsym.flat_proxy_args):
             bsym = bsym.from_bsym_swap_proxies(renamed)
         made = bsym.output
         if bsym.sym.is_prim and isinstance(made, TensorProxy) and _made_by(bsym) - old:

@@ -55,7 +55,7 @@ def _names_by_symbol() -> dict[Any, str]:
 
 def _with_symbolic_bounds(known: Known, work: Sequence[BoundSymbol]) -> Known:
     """Takes those that Thunder has worked out for a slice."""
-    slices = [each.args for each in work if each.sym is prims.slice_prim]
+    slices = [inner.args for inner in work if inner.sym is prims.slice_prim]
     if not (known.step and known.before(Kind.SLICE, Kind.INDEX)) or known.step.bounds or len(slices) != 1:
         return known
     _, starts, ends, strides = slices[0]
@@ -75,10 +75,10 @@ class Knowledge(Dataflow):
     def replace(self, position: int, bsyms: Sequence[BoundSymbol]) -> None:
         super().replace(position, bsyms)
         for bsym in bsyms:
-            given = {each.name for each in tensor_inputs(bsym)}
-            results = [each for each in tensor_outputs(bsym) if each.name not in given]
+            given = {tensor.name for tensor in tensor_inputs(bsym)}
+            results = [result for result in tensor_outputs(bsym) if result.name not in given]
             # An unused result has become None.
-            places = {getattr(each, "name", None): place for place, each in enumerate(bsym.flat_outs)}
+            places = {getattr(result, "name", None): place for place, result in enumerate(bsym.flat_outs)}
             for result in results if bsym.sym is not prims.unpack_trivial else ():
                 found = self._recognize(bsym, result, places[result.name])
                 if isinstance(found, Known) and result.name in self._whole:
@@ -90,15 +90,15 @@ class Knowledge(Dataflow):
         name, args = _FILL if is_fill else self._names.get(bsym.sym), bsym.args
         if bsym.sym in internals.dtensor_symbols and bsym.subsymbols:
             args = bsym.subsymbols[0].args
-        elif any(type(each) is not TensorProxy for each in (result, *tensor_inputs(bsym)[:1])):
+        elif any(type(tensor) is not TensorProxy for tensor in (result, *tensor_inputs(bsym)[:1])):
             name = None
         if name is None:
             return stands_between(bsym.sym.name)
         is_single = len(bsym.flat_outs) == 1
-        work = [each for each in walk(bsym) if not each.subsymbols and tensor_outputs(each)] if is_single else []
+        work = [inner for inner in walk(bsym) if not inner.subsymbols and tensor_outputs(inner)] if is_single else []
         if bsym.sym is prims.slice_prim:
             args = args[0], tuple(map(slice, *args[1:3], args[3] or [1] * result.ndim))
-        elif [each.sym for each in work] == [prims.shallow_copy]:  # Thunder has found that it changes nothing
+        elif [inner.sym for inner in work] == [prims.shallow_copy]:  # Thunder has found that it changes nothing
             name, args = "contiguous", work[0].args
         kwargs = {key: self._given(value) for key, value in bsym.kwargs.items() if value is not None}
         found = recognize(name, result, self._given(args), kwargs, place)

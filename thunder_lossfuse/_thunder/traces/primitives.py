@@ -98,7 +98,7 @@ class Places:
 
 
 def _assembled(places: Places, rows: Shape, more: Shape, filler: int, *parts: torch.Tensor) -> torch.Tensor:
-    values = torch.cat([each.reshape(-1, *more) for each in parts])
+    values = torch.cat([part.reshape(-1, *more) for part in parts])
     result = values.new_full((math.prod(rows), *more), filler)
     return result.index_copy_(0, places.on(values.device), values).view(*rows, *more)
 

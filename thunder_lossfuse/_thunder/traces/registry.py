@@ -37,7 +37,7 @@ def opaque(
 def pass_through(name: str, run: Callable[..., Any]) -> Symbol:
     """Registers an opaque operator whose result equals its first argument; `run` computes it on real tensors."""
 
-    def differentiate(tensor: TensorProxy, *args: Any) -> TensorProxy:
+    def differentiate(tensor: TensorProxy, *args: object) -> TensorProxy:
         result = symbol(tensor, *args)
         prims.put_grad(tensor, prims.get_grad(result))
         return result
@@ -62,7 +62,9 @@ def requested_backend(executors: Iterable[Executor | str] | None = None) -> str:
 
 
 def requested_budget() -> int | None:
-    return next((getattr(each, "memory_budget", None) for each in active_executors() if each == registry), None)
+    return next(
+        (getattr(executor, "memory_budget", None) for executor in active_executors() if executor == registry), None
+    )
 
 
 def earlier_executors() -> tuple[Executor, ...]:
@@ -74,7 +76,7 @@ def is_from_another_graph(name: str) -> bool:
     """Under thunderfx, whether the trace's input of this name is the result of differentiable work."""
     nodes = getattr(getattr(get_compile_data().fn, "graph", None), "nodes", ())
     examples = [node.meta.get("example_value") for node in nodes if node.op == "placeholder" and node.name == name]
-    return not all(getattr(each, "is_leaf", True) for each in examples)
+    return not all(getattr(example, "is_leaf", True) for example in examples)
 
 
 def is_gpu(device: Device) -> bool:

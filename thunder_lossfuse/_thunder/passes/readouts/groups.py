@@ -68,14 +68,14 @@ def find_groups(bsyms: Sequence[BoundSymbol], inputs: Sequence[object], flow: Kn
         readers = {id(bsym): own for bsym in candidates if (own := _as_readers(bsym, knowledge, gradients))}
         needed, read_elsewhere = _needed(bsyms, readers)
         wanted = [reader for own in readers.values() for reader in own if reader.result.tensor.name in needed]
-        if exposed := [each for reader in wanted for each in reader.skipped if each.tensor.name in needed]:
+        if exposed := [known for reader in wanted for known in reader.skipped if known.tensor.name in needed]:
             for known in exposed:
                 if known.step and known.step.kind in SOFTMAXES:
                     site_of(flow.producer(known.tensor)).notes.append(refusals.of_shared_softmax(known.step))
-            whole.update(each.tensor.name for each in exposed)
+            whole.update(known.tensor.name for known in exposed)
             knowledge = Knowledge(bsyms, whole)
             continue
-        groups = [ReaderGroup(each, _operations(each, flow)) for each in _sharing_roots(wanted)]
+        groups = [ReaderGroup(sharing, _operations(sharing, flow)) for sharing in _sharing_roots(wanted)]
         given_up = [group for group in groups if not _is_planned(group, flow, gradients, read_elsewhere)]
         if not given_up:
             return groups
@@ -88,18 +88,20 @@ def find_groups(bsyms: Sequence[BoundSymbol], inputs: Sequence[object], flow: Kn
 
 def _as_readers(bsym: BoundSymbol, flow: Knowledge, gradients: Gradients) -> list[Reader]:
     """Returns one for each result that is used, or none if any of those needs the operation."""
-    results = [each for each in tensor_outputs(bsym) if flow.consumers(each) and flow.producer(each) is bsym]
-    readers = [reader for each in results if (reader := flow.known(each).fact(Reader))]
-    constants = [each.tensor for reader in readers for each in reader.constants]
+    results = [result for result in tensor_outputs(bsym) if flow.consumers(result) and flow.producer(result) is bsym]
+    readers = [reader for result in results if (reader := flow.known(result).fact(Reader))]
+    constants = [known.tensor for reader in readers for known in reader.constants]
     if len(readers) < len(results):
         return []
-    if not all(type(each) is TensorProxy and (not each.ndim or each.device == results[0].device) for each in constants):
+    if not all(
+        type(known) is TensorProxy and (not known.ndim or known.device == results[0].device) for known in constants
+    ):
         return []
     return [
-        with_tangents(each, lambda factor: gradients.is_trained(factor.tensor))
-        if gradients.is_reached(each.result.tensor)
-        else each
-        for each in readers
+        with_tangents(reader, lambda factor: gradients.is_trained(factor.tensor))
+        if gradients.is_reached(reader.result.tensor)
+        else reader
+        for reader in readers
     ]
 
 
@@ -107,29 +109,29 @@ def _needed(bsyms: Sequence[BoundSymbol], readers: dict[int, list[Reader]]) -> t
     """Returns the names that are needed once the readers read their roots, and those that something else reads."""
     needed, read_elsewhere = set[str](), set[str]()
     for bsym in reversed(bsyms):
-        if not has_effects(bsym) and not any(each.name in needed for each in bsym.flat_proxy_outs):
+        if not has_effects(bsym) and not any(result.name in needed for result in bsym.flat_proxy_outs):
             continue
         operands = () if bsym.sym is prims.shape else bsym.flat_proxy_args
         if own := readers.get(id(bsym)):
-            needed.update(each.root.tensor.name for reader in own for each in reader.logits)
-            operands = [each.tensor for reader in own for each in reader.constants]
-        read_elsewhere.update(each.name for each in operands)
-        needed.update(each.name for each in operands)
+            needed.update(logits.root.tensor.name for reader in own for logits in reader.logits)
+            operands = [known.tensor for reader in own for known in reader.constants]
+        read_elsewhere.update(operand.name for operand in operands)
+        needed.update(operand.name for operand in operands)
     return needed, read_elsewhere
 
 
 def _sharing_roots(readers: list[Reader]) -> Iterator[list[Reader]]:
     components: dict[Known, set[Known]] = {}
     for reader in readers:
-        joined = set().union(*(components.get(each.root, {each.root}) for each in reader.logits))
+        joined = set().union(*(components.get(logits.root, {logits.root}) for logits in reader.logits))
         components.update(dict.fromkeys(joined, joined))
-    for roots in {id(each): each for each in components.values()}.values():
+    for roots in {id(component): component for component in components.values()}.values():
         yield [reader for reader in readers if reader.logits[0].root in roots]
 
 
 def _operations(readers: list[Reader], flow: Knowledge) -> list[BoundSymbol]:
-    made = [*(reader.result for reader in readers), *(each for reader in readers for each in reader.skipped)]
-    return [flow.producer(each.tensor) for each in made]
+    made = [*(reader.result for reader in readers), *(known for reader in readers for known in reader.skipped)]
+    return [flow.producer(known.tensor) for known in made]
 
 
 def _is_planned(group: ReaderGroup, flow: Knowledge, gradients: Gradients, read_elsewhere: set[str]) -> bool:
@@ -143,22 +145,24 @@ def _is_planned(group: ReaderGroup, flow: Knowledge, gradients: Gradients, read_
     is_lone_loss = len(readers) == 1 and first.sym is cross_entropy  # it has kernels and chunks of its own
     if is_lone_loss and not values[0].p.row_scale:
         return False
-    reached = [each for reader in readers if gradients.is_reached(reader.result.tensor) for each in reader.logits]
-    group.trained = [each for each in reached if not each.is_detached and gradients.is_trained(each.root.tensor)]
-    everything = [*group.trained, *(each for reader in readers for each in reader.logits)]
+    reached = [logits for reader in readers if gradients.is_reached(reader.result.tensor) for logits in reader.logits]
+    group.trained = [
+        logits for logits in reached if not logits.is_detached and gradients.is_trained(logits.root.tensor)
+    ]
+    everything = [*group.trained, *(logits for reader in readers for logits in reader.logits)]
 
     def why_separate(root: Known) -> str | None:
         if root.tensor.name in read_elsewhere:
             return refusals.of_readers(root.tensor, flow, group.operations)
         return refusals.of_layer(root, flow)
 
-    reasons = {root: why_separate(root) for root in dict.fromkeys(each.root for each in everything)}
+    reasons = {root: why_separate(root) for root in dict.fromkeys(logits.root for logits in everything)}
     group.roots = list(reasons) if group.trained else sorted(reasons, key=lambda root: bool(reasons[root]))
     student = group.roots[0]
     group.layers = [None if reasons[student] or reasons[root] else root.linear for root in group.roots]
     group.unsuited = [reader for reader in readers if not _suits(reader, has_head=group.layers[0] is not None)]
     # The layer behind a root that a reader makes, as `topk` does, may yet be fused with that reader.
-    for root in (each for each in group.roots if reasons[each] and not each.fact(Reader)):
+    for root in (root for root in group.roots if reasons[root] and not root.fact(Reader)):
         group.notes += refusals.notes(reasons[root], root.tensor, flow)
     is_alone = len(readers) == 1 and is_operator(first.sym) and (is_lone_loss or not readers[0].skipped)
     if group.unsuited or (is_alone and group.layers[0] is None):
@@ -188,16 +192,16 @@ def _why_whole(
     group: ReaderGroup, gradients: Gradients, everything: Sequence[Logits], misfit: str | None
 ) -> str | None:
     readers = group.readers
-    if len({each.root for each in group.trained}) > 1:
+    if len({logits.root for logits in group.trained}) > 1:
         return BOTH_TRAINED
-    if len({(each.root, each.classes) for each in everything}) > len(group.roots):
+    if len({(logits.root, logits.classes) for logits in everything}) > len(group.roots):
         return "their readers cut the classes differently. Cut them once, first"
     if misfit:
         return misfit
-    if any(not each.has_rows_of(reader.logits[0]) for reader in readers for each in reader.logits[1:]):
+    if any(not logits.has_rows_of(reader.logits[0]) for reader in readers for logits in reader.logits[1:]):
         return OTHER_ROWS
     if any(reader.class_weights and gradients.is_trained(reader.class_weights.tensor) for reader in readers):
         return TRAINED_CLASS_WEIGHTS
-    if any(gradients.is_trained(each.tensor) for reader in readers for each in reader.mixture_weights):
+    if any(gradients.is_trained(known.tensor) for reader in readers for known in reader.mixture_weights):
         return TRAINED_MIXTURE
     return None

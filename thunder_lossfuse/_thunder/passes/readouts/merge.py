@@ -48,10 +48,10 @@ def with_readouts(trace: TraceCtx) -> list[BoundSymbol] | None:
 
 def _names(group: ReaderGroup, site: Site, flow: Knowledge) -> list[str]:
     layers = layer_names(*group.layers)
-    skipped = [each for reader in group.readers for logits in reader.logits for each in logits.skipped]
-    steps = fused_steps([each for each in skipped if not each.before(*SOFTMAXES)], flow)
-    inner = [name for each in group.sites for name in each.fused]
-    others = [*(each.loss for each in group.sites if each is not site), *(reader.name for reader in group.readers)]
+    skipped = [known for reader in group.readers for logits in reader.logits for known in logits.skipped]
+    steps = fused_steps([known for known in skipped if not known.before(*SOFTMAXES)], flow)
+    inner = [name for site in group.sites for name in site.fused]
+    others = [*(own.loss for own in group.sites if own is not site), *(reader.name for reader in group.readers)]
     return [name for name in dict.fromkeys([*layers, *steps, *inner, *others]) if name != site.loss]
 
 
@@ -143,7 +143,7 @@ class _Merger:
     def _finish(self, reader: Reader, values: list[TensorProxy]) -> TensorProxy:
         logits, count = reader.logits[0], len(self._rows)
         own_rows = [
-            logits.to_operand_rows(reshape(each, (*logits.root.shape[:-1], *each.shape[count:]))) for each in values
+            logits.to_operand_rows(reshape(value, (*logits.root.shape[:-1], *value.shape[count:]))) for value in values
         ]
         result = reshape(cast(self._bound[reader].finish(*own_rows), reader.result.dtype), reader.result.shape)
         # Eager's result is contiguous, and a later `view` may rely on that. It is also an operation to rename.

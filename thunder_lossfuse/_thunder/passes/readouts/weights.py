@@ -1,4 +1,4 @@
-"""Works out a readout's upstream gradients in the forward pass, so that it can prepare its gradient.
+"""Works out a readout's grad_outputs in the forward pass, so that it can prepare its gradient.
 
 That is possible if its values reach the trace's results only through one scalar, which is a weighted sum of them and
 of their squares. The weights come from walking back from that scalar through the program's own arithmetic.
@@ -64,30 +64,30 @@ def with_known_weights(trace: TraceCtx) -> list[BoundSymbol]:
 def _find_tail(
     operator: BoundSymbol, bsyms: Sequence[BoundSymbol], flow: Dataflow, gradients: Gradients
 ) -> _Tail | None:
-    """Finds the longest tail, since the upstream gradient of a later scalar is more often 1."""
+    """Finds the longest tail, since the grad_output of a later scalar is more often 1."""
     start, pairs = flow.position(operator.output[-1]), zip(operator.output, operator.args[-1].statistics, strict=False)
     frontier = {value.name: value for value, statistic in pairs if statistic.has_grad}
     carriers = set(frontier)
     # Each element of an unmixed tensor is one of the values that can have a slope.
     narrow = zip(operator.output, operator.args[-1].statistics, strict=False)
     unmixed = carriers & {value.name for value, statistic in narrow if not statistic.width}
-    dependent = {each.name for each in tensor_outputs(operator)}
+    dependent = {result.name for result in tensor_outputs(operator)}
     linear: list[BoundSymbol] = []
     constants: dict[str, BoundSymbol] = {}
     passed, found = set(), None
     for bsym in bsyms[start + 1 :]:
-        if not any(each.name in dependent for each in bsym.flat_proxy_args):
+        if not any(arg.name in dependent for arg in bsym.flat_proxy_args):
             continue
-        if not gradients.flows_through(bsym) or not any(each.name in carriers for each in tensor_inputs(bsym)):
-            dependent.update(each.name for each in bsym.flat_proxy_outs)
+        if not gradients.flows_through(bsym) or not any(tensor.name in carriers for tensor in tensor_inputs(bsym)):
+            dependent.update(result.name for result in bsym.flat_proxy_outs)
             continue
         touched = (*tensor_inputs(bsym), *tensor_outputs(bsym))
-        if any(not are_static(*each.shape) for each in touched):
+        if any(not are_static(*tensor.shape) for tensor in touched):
             break
         if not bsym.sym.is_prim and bsym.sym not in _OPENED:
             break
         for prim in (inner for inner in walk(bsym) if inner.sym.is_prim and tensor_outputs(inner)):
-            names, result = {each.name for each in prim.flat_proxy_args}, tensor_outputs(prim)[0].name
+            names, result = {arg.name for arg in prim.flat_proxy_args}, tensor_outputs(prim)[0].name
             if names & carriers:
                 if not _is_linear(prim, carriers, unmixed, dependent):
                     return found
@@ -98,11 +98,11 @@ def _find_tail(
                 constants[result] = prim
             dependent.update([result] if names & dependent else [])
         passed.add(id(bsym))
-        frontier |= {each.name: each for each in tensor_outputs(bsym)}
+        frontier |= {result.name: result for result in tensor_outputs(bsym)}
         frontier = {
-            name: each
-            for name, each in frontier.items()
-            if any(id(later) not in passed and gradients.flows_through(later) for later in flow.consumers(each))
+            name: result
+            for name, result in frontier.items()
+            if any(id(later) not in passed and gradients.flows_through(later) for later in flow.consumers(result))
         }
         if len(frontier) == 1 and not (total := next(iter(frontier.values()))).ndim:
             found = _Tail(total, list(linear), set(carriers), dict(constants))
@@ -111,7 +111,7 @@ def _find_tail(
 
 def _is_linear(prim: BoundSymbol, carriers: set[str], unmixed: set[str], dependent: set[str]) -> bool:
     """Whether it is linear with coefficients that do not wait for the readout, or squares one of its values."""
-    names = [getattr(each, "name", None) for each in prim.args]
+    names = [getattr(arg, "name", None) for arg in prim.args]
     if prim.sym is prims.slice_prim:
         return all(stride == 1 for stride in prim.args[3] or ())
     if prim.sym in (*_MOVES, prims.add, prims.sub, prims.neg, prims.sum, prims.cat):
@@ -128,7 +128,7 @@ def _is_linear(prim: BoundSymbol, carriers: set[str], unmixed: set[str], depende
 class _Transposer:
     """The gradient of each carrier is weight + slope·carrier. They are keyed by its name and that power."""
 
-    def __init__(self, tail: _Tail, dtype: Any) -> None:
+    def __init__(self, tail: _Tail, dtype: object) -> None:
         self._tail, self._dtype = tail, dtype
         self.found: dict[tuple[str, int], TensorProxy] = {(tail.total.name, 0): filled((), 1.0, tail.total, dtype)}
         for prim in reversed(tail.prims):
@@ -139,7 +139,7 @@ class _Transposer:
     def _pass_back(self, prim: BoundSymbol, power: int, gradient: TensorProxy) -> None:
         if prim.sym is prims.cat:
             return self._pass_to_parts(prim.args[0], prim.args[1], power, gradient)
-        places = [at for at, each in enumerate(prim.args) if getattr(each, "name", None) in self._tail.carriers]
+        places = [at for at, arg in enumerate(prim.args) if getattr(arg, "name", None) in self._tail.carriers]
         if prim.sym is prims.pow or (prim.sym is prims.mul and len(places) == 2):
             self._add(prim.args[0], 1, gradient * 2.0)
             return
@@ -178,7 +178,7 @@ class _Transposer:
             return padded(gradient, shape, (settings[0], settings[1]))
         return clang.reshape(gradient, shape)
 
-    def _constant(self, value: Any) -> Any:
+    def _constant(self, value: object) -> Any:
         """Traces a constant again if it was made inside another operation."""
         maker = self._tail.constants.get(value.name) if isinstance(value, TensorProxy) else None
         if maker is None:
@@ -209,8 +209,10 @@ def _with_weights(
     for bsym in bsyms:
         if bsym is operator:
             result += [*weighing, operator.from_bsym(args=(*operands, query))]
-        elif any(each.name == tail.total.name for each in tensor_inputs(bsym)):
+        elif any(tensor.name == tail.total.name for tensor in tensor_inputs(bsym)):
             result.append(swapped(bsym))
         else:
-            result += [bsym, tying] if any(each.name == tail.total.name for each in tensor_outputs(bsym)) else [bsym]
+            result += (
+                [bsym, tying] if any(result.name == tail.total.name for result in tensor_outputs(bsym)) else [bsym]
+            )
     return result
