@@ -17,6 +17,7 @@ SUITES = {
     "rewrites": 1,
     "functional": 1,
     "from_hidden": 5,
+    "small_heads": 1,
     "post_training": 2,
     "features": 3,
     "paths": 2,

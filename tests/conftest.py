@@ -13,7 +13,7 @@ if INTERPRETS:
 
 pytest.register_assert_rewrite("tests.support.helpers")
 
-import thunder_lossfuse  # noqa: E402, F401  # patches Thunder, also where the start-up hook is not installed
+import thunder_lossfuse  # noqa: E402, F401  # has Thunder patched, also where the start-up hook is not installed
 
 # isort: split
 import thunder  # noqa: E402
@@ -41,20 +41,7 @@ _WITH_NVFUSER = [
 ]
 
 
-_LEFT_OUT = pytest.StashKey[set]()
-
-
-@pytest.fixture
-def functions_left_out(request):
-    """The collected test functions that could run anywhere, but have only extended cases that can."""
-    return request.config.stash[_LEFT_OUT]
-
-
-@pytest.hookimpl(tryfirst=True)  # before `-m` selects
-def pytest_collection_modifyitems(config, items):
-    anywhere = [item for item in items if not any(map(item.get_closest_marker, ("gpu", "slow")))]
-    by_default = {item.function for item in anywhere if not item.get_closest_marker("extended")}
-    config.stash[_LEFT_OUT] = {item.nodeid for item in anywhere if item.function not in by_default}
+def pytest_collection_modifyitems(items):
     missing = {
         "gpu": INTERPRETS and "needs CUDA",
         "nvfuser": thunder.get_executor("nvfuser") is None and "needs nvFuser",

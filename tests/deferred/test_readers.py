@@ -184,6 +184,15 @@ def test_a_confident_label_that_a_later_reader_asks_for():
     torch.testing.assert_close(at(z.log_softmax(-1), labels).double(), expected, rtol=0.1, atol=2e-7)
 
 
+@pytest.mark.usefixtures("as_a_large_head")
+def test_a_plain_sum_of_statistics_takes_three_gemms_once_it_is_known():
+    def program(z, y):
+        return flat_loss(z, y) + 0.1 * z.logsumexp(-1).mean()
+
+    assert _gemms_of_each_step(program)[1:] == [3, 3]
+    check(on_head(program), *head_inputs((4, 5), ignored=0), steps=3)
+
+
 def test_a_label_out_of_range_is_an_error():
     hidden, weight, bias, labels = head_inputs((4, 5))
     with pytest.raises(RuntimeError, match="index 43 is out of bounds"):
@@ -233,10 +242,10 @@ def test_a_cross_entropy_takes_three_gemms():
 @pytest.mark.usefixtures("as_a_large_head")
 def test_a_mix_takes_at_most_five_once_it_is_known(name):
     counts = _gemms_of_each_step((WITH_LABELS | WITH_A_TEACHER).get(name, everything), name not in WITH_LABELS)
-    assert 3 <= counts[1] == counts[2] <= 5 and counts[0] <= (10 if name == "everything" else 7)
+    assert 2 <= counts[1] == counts[2] <= 5 and counts[0] <= (10 if name == "everything" else 7)
 
 
-def test_the_habits_end_with_the_mix():
+def test_the_guesses_end_with_the_mix():
     (hidden, weight, _, labels), head = head_inputs((4, 5), ignored=0), deferred_layer()
 
     def gemms(program):

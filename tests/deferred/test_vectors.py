@@ -9,8 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from thunder_lossfuse._core.tensors import take
-from thunder_lossfuse._deferred.vectors import summed
+from thunder_lossfuse._deferred.vectors import summed, take
 from thunder_lossfuse._planner.packing import Column
 from thunder_lossfuse._recognition.rows import Reshaping, RowSet, Slicing
 

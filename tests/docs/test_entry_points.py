@@ -65,6 +65,16 @@ def test_each_page_with_snippets_has_a_test_below():
     }
 
 
+@pytest.mark.parametrize("program", sorted(Path(__file__).with_name("released").iterdir()), ids=lambda path: path.stem)
+def test_the_last_releases_programs_still_run(program, tmp_path):
+    """One that a page still shows runs in that page's test."""
+    (page,) = (page for page in PAGES if page.stem == program.stem)
+    if program.read_text() not in snippets(page):
+        (script := tmp_path / "script.py").write_text(program.read_text())
+        result = subprocess.run([sys.executable, script], capture_output=True, text=True, cwd=tmp_path)
+        assert result.returncode == 0, result.stderr
+
+
 def test_the_readme(capsys):
     run_snippets("README.md")
     assert re.search(r"cross_entropy +example.py:\d+ +1 +linear", capsys.readouterr().out)

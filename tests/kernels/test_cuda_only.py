@@ -136,9 +136,9 @@ def test_each_pairing_of_dtypes_when_compiled(name, way):
 
 @pytest.mark.parametrize("name", LINEAR_FUNCTIONS)
 def test_no_gemm_asks_for_a_result_that_cublas_lacks(name, monkeypatch):
-    def multiply(first, second, out, adds, stock=gemms._multiply):
+    def multiply(first, second, out, accumulate, stock=gemms._multiply):
         assert out.dtype in (first.dtype, torch.float32)
-        stock(first, second, out, adds)
+        stock(first, second, out, accumulate)
 
     monkeypatch.setattr(gemms, "_multiply", multiply)
     _assert_each_pairing_matches(*LINEAR_FUNCTIONS[name], "cpu")

@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections import defaultdict
 from functools import partial
 
 import pytest
@@ -22,6 +23,7 @@ from tests.support.helpers import (
 from thunder_lossfuse import functional
 from thunder_lossfuse._core import ownership
 from thunder_lossfuse._kernels import preparation
+from thunder_lossfuse._planner.predictor import Predictor
 
 WIDE = 70001  # several tiles in every kernel
 
@@ -112,8 +114,8 @@ def smoothed_functional(x, y):
 @pytest.fixture(params=["jit", "functional"])
 def preparing(request, kernel_device, monkeypatch):
     """A loss that has seen no upstream gradient yet, and its arguments."""
-    monkeypatch.setattr(preparation, "_expected_upstreams", {})
-    monkeypatch.setattr(ownership, "_turns", weakref.WeakValueDictionary())
+    monkeypatch.setattr(preparation, "_predictors", defaultdict(Predictor))
+    monkeypatch.setattr(ownership, "_holders", weakref.WeakValueDictionary())
     loss = compiled_with_lossfuse(smoothed) if request.param == "jit" else smoothed_functional
     return loss, leaf(5, 5001, dtype=torch.float16), torch.tensor([0, -100, 5000, 7, 9])
 

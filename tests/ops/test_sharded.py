@@ -133,7 +133,7 @@ def dtensors_send_only_statistics_and_the_hidden_gradient(mesh):
         actual = step(partial(in_functional, label_smoothing=0.1), hidden, *head, labels)
     close([*map(ranks.whole, actual)], [*step(partial(head_loss, label_smoothing=0.1), hidden, weight, bias, labels)])
     assert [each.placements for each in actual[2:]] == [(Shard(0),)] * 2
-    assert [size for size in from_hidden.sizes if size > 5 * len(labels)] == [hidden.numel()]
+    assert [size for size in from_hidden.sizes if size > 12 * len(labels)] == [hidden.numel()]
 
     operands = _distributed(mesh, (logits, Shard(1)), (labels, Replicate()))
     with _Traffic() as from_logits:

@@ -15,6 +15,7 @@ from packaging.metadata import Metadata
 from packaging.requirements import Requirement
 
 import _thunder_lossfuse_shim
+from tests.support.helpers import extended
 from tests.support.processes import ROOT, built, run_python
 from thunder_lossfuse import _kernels, _thunder, explain, functional, lossfuse_ex
 from thunder_lossfuse._platform import versions
@@ -89,6 +90,30 @@ def test_an_nvfuser_that_takes_thunder_down(monkeypatch):
     failing = compile("raise OSError('libnvrtc.so.13')", "site-packages/nvfuser_direct/__init__.py", "exec")
     monkeypatch.setattr(_thunder_lossfuse_shim, "import_thunder", lambda: exec(failing))
     assert re.search(r"(?s)libnvrtc.*nvFuser is broken. Uninstall", str(load_thunder()))
+
+
+@pytest.mark.parametrize("hook", ["1", extended("0")])
+def test_thunder_is_loaded_only_when_the_program_imports_it(hook):
+    script = """
+import sys, torch, torch.nn.functional as F, thunder_lossfuse
+assert not {"thunder", "torch._dynamo"} & sys.modules.keys()
+h, w, y = torch.randn(4, 3), torch.randn(5, 3), torch.tensor([1, -100, 0, 4])
+fused = lambda h, w, y: thunder_lossfuse.functional.linear_cross_entropy(h, w, y)
+plain = lambda h, w, y: F.cross_entropy(h @ w.T, y)
+torch.testing.assert_close(torch.compile(fused, backend="eager", fullgraph=True)(h, w, y), plain(h, w, y))
+thunder_lossfuse.defer_logits, thunder_lossfuse.explain, thunder_lossfuse.patch_trl
+assert "thunder" not in sys.modules
+
+import thunder
+for compiled in (thunder.jit(plain, executors=["lossfuse"]), thunder.jit(fused)):
+    torch.testing.assert_close(compiled(h, w, y), plain(h, w, y))
+    assert "linear" in thunder_lossfuse.explain(compiled)
+"""
+    run_python(script, THUNDER_LOSSFUSE_HOOK=hook)
+
+
+def test_the_name_works_if_thunder_comes_first():
+    assert "LossFuseExecutor" in run_python("import thunder, thunder_lossfuse; print(thunder.get_executor('lossfuse'))")
 
 
 def test_without_thunder(tmp_path):

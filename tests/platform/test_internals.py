@@ -112,7 +112,7 @@ def test_what_functional_asks_of_torch():
         seen.append(
             (
                 torch_internals.is_traced(tensor),
-                torch_internals.operations_are_observed(),
+                torch_internals.operations_are_observed([]),
                 torch_internals.derivatives_are_transformed(),
             )
         )
@@ -153,7 +153,7 @@ def test_what_the_stand_in_asks_of_operations_and_modules():
     aten, model = torch.ops.aten, torch.nn.Sequential(torch.nn.Tanh())
     assert [torch_internals.writes(each) for each in (aten.add_.Tensor, aten.add.out, aten.add.Tensor)] == [1, 1, 0]
     assert [torch_internals.is_composite(each) for each in (aten.reshape.default, aten.view.default)] == [1, 0]
-    assert torch_internals.version(torch.ones(1).add_(1)) == 1 and not torch_internals.is_ddp_output(None)
+    assert torch_internals.versions([torch.ones(1).add_(1)]) == [1] and not torch_internals.is_ddp_output(None)
     assert torch_internals.child(model, "0") is model[0] and torch_internals.child(model, "1") is None
 
 
@@ -167,4 +167,6 @@ def test_no_other_module_uses_a_private_name():
             if isinstance(node, ast.ImportFrom) and not node.module.startswith("thunder_lossfuse"):
                 names += [*node.module.split("."), *(alias.name for alias in node.names)]
         private = {name for name in names if name.startswith("_") and not name.endswith("__")}
-        assert private <= {"_replace", "_fields"}, path  # a named tuple's, which are public
+        assert private <= {"_replace", "_fields", "_asdict", "_field_defaults"}, (
+            path
+        )  # a named tuple's, which are public

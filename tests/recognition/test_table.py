@@ -64,7 +64,7 @@ def restated(logits):
 
 
 def evaluated(reader):
-    request = reader.request()
+    request = reader.bind()
 
     def of(value):
         z, log_q = restated(value.p), value.q and restated(value.q).log_softmax(-1)

@@ -99,8 +99,10 @@ def test_a_random_head_with_the_softmax_in_its_gemm(in_gemm, kernel_device, seed
     if ours is None or draws.flag("in Thunder"):
         ours = helpers.compiled_with_lossfuse(program.plain, budget=budget)
     _compare_each_case(ours, program, draws)
+    if budget and not in_gemm:  # it holds no tile, so cuBLAS has run
+        _compare_each_case(helpers.compiled_with_lossfuse(program.plain), program, draws)
     is_dense = draws.log.get("smoothing") and (draws.log["class weights"] or draws.log["cap"])
-    assert in_gemm or budget or is_dense, draws.log
+    assert bool(in_gemm) != bool(is_dense), draws.log
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

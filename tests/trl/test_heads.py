@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from tests.chunked.test_small_differences import confident_head, relative_errors, student_near_its_teacher
+from tests.head.test_small_differences import confident_head, relative_errors, student_near_its_teacher
 from tests.soak.deferred_programs import selective
 from tests.support.heads import gemm_count, head_inputs, step
 from tests.support.helpers import assert_matches_eager

@@ -145,7 +145,7 @@ class Query:
 
     statistics: tuple[Statistic, ...]
     dtype: torch.dtype  # of the arithmetic
-    scalings: tuple[Scaling, ...] = (UNSCALED,)  # of each softmax, as far as they are used
+    scalings: tuple[Scaling, ...] = (UNSCALED,) * 3  # of each softmax, as far as they are used
     row_scales: tuple[int | None, ...] = (None, None, None)  # for each, the index in `constants` of a further factor
     # Whether the forward pass knows the `weights`, up to one factor for all rows. It can then prepare the gradient.
     # Otherwise the weights are the backward pass's grad_outputs.

@@ -210,6 +210,8 @@ class DeferredHead:
             parts += [share.alone()] if share.alone and weighted is None else []
             for request, column in weighted or ():
                 together[request].append(column)
+        if self.has_class_loss and True not in [share.is_first_class_loss for share in shares]:
+            self.call.forecast.first_asked = ()  # the program does not use that loss
         for (start, end), cut in self._cuts.items():
             pad = partial(_padded, (start, self.call.operands.shape[-1] - end))
             parts += [grads.map_classes(pad) for grads in cut.grads()]

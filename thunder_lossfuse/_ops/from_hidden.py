@@ -134,8 +134,8 @@ class _FromHidden(Loss):
         if query.is_summed:
             return definitions.reduced(found, inputs.mask, settings)
         row_stats = inputs.hidden.new_zeros(*inputs.hidden.shape[:-1], query.columns, dtype=query.dtype)
-        for columns, own in zip(query.values(row_stats), found, strict=False):  # no tangent is needed
-            columns.copy_(own)
+        for place, own in enumerate(found):  # autograd needs a new view for each write
+            query.values(row_stats)[place].copy_(own)
         return row_stats
 
     def forward(self, task: Readout, wanted: Sequence[bool], in_operator: bool = True) -> Tensors:

@@ -106,6 +106,7 @@ class Forecast:
         self.predictor, self._expected = predictor, predictor.later_requests[trains]
         self._later = predictor.later_requests[trains] = {}
         self.shares_backward = may_prepare and predictor.shares_backward
+        self.first_asked: Sequence[Request] | None = None  # unknown if the first reader prepares its own gradient
         self.shares = predictor.expected_shares if may_prepare else {}
 
     def note_later(self, asked: Sequence[Request]) -> None:
@@ -127,11 +128,16 @@ class Forecast:
         return ahead
 
     def trained(self, asked: Sequence[Request]) -> dict[Request, float]:
-        """Guesses all that will get a gradient, each with its share."""
+        """Guesses all that will get a gradient, each with its share, from the first reader's requests."""
+        self.first_asked = asked
         found = {_like(pattern, asked): share for pattern, share in self.shares.items()}
         return {} if None in found else found  # type: ignore[return-value]
 
     def observe(self, grad_outputs: Mapping[Request, Tensor], has_prepared: bool) -> float | None:
-        patterns = {_pattern(request): grad for request, grad in grad_outputs.items()}
+        """Learns only from a loss that the first reader's requests would have foretold."""
+        patterns, asked = {_pattern(request): grad for request, grad in grad_outputs.items()}, self.first_asked
+        is_foretold = asked is None or {_like(pattern, asked) for pattern in patterns} == grad_outputs.keys()
         are_distinct = len(patterns) == len(grad_outputs)
-        return self.predictor.observe(patterns if are_distinct else {}, self.shares if has_prepared else {})
+        return self.predictor.observe(
+            patterns if are_distinct and is_foretold else {}, self.shares if has_prepared else {}
+        )

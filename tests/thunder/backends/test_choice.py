@@ -44,7 +44,7 @@ def test_neighbours_are_noticed(name):
     compiled = compiled_with_lossfuse(PROGRAMS[name])
     compiled(*arguments())
     losses = [bsym for bsym in rewritten_operations(compiled) if is_operator(bsym.sym)]
-    assert {bsym.args[-1].stands_alone for bsym in losses} == {name in ALONE}
+    assert {getattr(bsym.args[-1], "stands_alone", True) for bsym in losses} == {name in ALONE}  # a query always does
 
 
 @pytest.mark.gpu

@@ -315,12 +315,11 @@ def test_gradients_are_summed_in_the_loss_kernel(decomposition_device, consumer,
 @pytest.mark.parametrize("consumer", SECOND_CONSUMERS)
 @pytest.mark.parametrize("target", ["labels", "probabilities"])
 def test_gradients_are_summed_in_the_triton_kernel(kernel_device, consumer, target):
-    merges = target == "labels" and "pointwise" in consumer
-    uses = "cross_entropy_and_products" if merges else "cross_entropy" if target == "labels" else "soft_cross_entropy"
+    uses = "cross_entropy" if target == "labels" else "soft_cross_entropy"
     compiled = check_with_second_consumer(consumer, target, uses)
 
     forward, backward = kernel_calls(compiled)
-    assert backward.kwargs["multiplier" if merges else "addend"] is not None and not forward.kwargs.get("prepare")
+    assert backward.kwargs["addend"] is not None and not forward.kwargs.get("prepare")
     assert not any(bsym.sym is prims.add and bsym.output.numel == 6 * 24 for bsym in backward_prims(compiled))
 
 

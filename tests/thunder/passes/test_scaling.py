@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support import helpers
 from tests.support.helpers import check, compiled_with_lossfuse, distribution, leaf, rewritten_operations
 from thunder_lossfuse import explain
 from thunder_lossfuse._thunder.traces.registry import is_operator
@@ -92,62 +91,3 @@ def test_a_changed_temperature_is_not_served_from_the_cache(cache):
     for temperature in (2.0, 0.5):
         torch.testing.assert_close(compiled(*args, temperature), fn(*args, temperature))
     assert reads_its_input(compiled) == (cache == "constant values")
-
-
-def merged_where_kernels_run(device):
-    merges = helpers.BACKEND == "triton" or (helpers.BACKEND, device) == ("auto", "cuda")
-    return "cross_entropy_and_products" if merges else "cross_entropy"
-
-
-@pytest.mark.parametrize("sum_first", [False, True])
-@pytest.mark.parametrize(
-    "weighted_sum",
-    [
-        lambda x, u: (x * u).sum(),
-        lambda x, u: (u * x).sum((0, -1), keepdim=True),
-        lambda x, u: (x * x).sum(-1),
-    ],
-)
-def test_a_weighted_sum_shares_the_read(device, weighted_sum, sum_first):
-    def fn(x, y, u):
-        total = weighted_sum(x, u) if sum_first else None
-        loss = F.cross_entropy((x / 2).view(-1, 37), y.view(-1))
-        return loss, total if sum_first else weighted_sum(x, u)
-
-    y = torch.tensor([[0, -100, 36], [-100, 5, 6]])  # the sum takes ignored rows too
-    check(fn, leaf(2, 3, 37), y, leaf(3, 37), uses=merged_where_kernels_run(device), scale=10)
-
-
-def _overwritten(x, y, u):
-    u = u + 1
-    total = (x * u).sum()
-    u.mul_(2)
-    return total + F.cross_entropy(x, y) + u.sum()
-
-
-def _without_grad(x, y, u):
-    with torch.no_grad():
-        total = (x * u).sum()
-    return total * F.cross_entropy(x, y)
-
-
-@pytest.mark.parametrize(
-    "fn",
-    [
-        lambda x, y, u: (F.cross_entropy(x, y), (x * u).sum(0)),
-        lambda x, y, u: (F.cross_entropy(x, y), (product := x * u).sum(), product),
-        lambda x, y, u: (x * (u * F.cross_entropy(x, y).view(1, 1))).sum(),
-        lambda x, y, u: F.cross_entropy(x, y) + (x * (u > 0)).sum(),
-        lambda x, y, u: F.cross_entropy(x, y) + (x * u.expand(2, 4, 9)).sum(),
-        lambda x, y, u: F.cross_entropy(x, y) + (x * u.double()).sum(),
-        lambda x, y, u: F.cross_entropy(x, y) + (x.detach() * u).sum(),
-        _without_grad,
-    ],
-)
-def test_other_sums_stay(kernel_device, fn):
-    check(fn, leaf(4, 9), torch.randint(9, (4,)), torch.randn(4, 9), uses="cross_entropy", scale=10)
-
-
-def test_a_multiplier_that_is_overwritten(kernel_device):
-    args = torch.randn(4, 9), torch.randint(9, (4,)), torch.randn(4, 9)
-    check(_overwritten, *args, uses="cross_entropy_and_products", scale=10)

@@ -32,17 +32,14 @@ def _heads(readout: Readout) -> tuple[tuple[Tensor, ...], ...]:
 
 
 def _forward_meta(readout: Readout) -> tuple[Any, ...]:
-    query, rows, empty = readout.query, readout.logits.shape[:-1], partial(proxy_like, readout.logits.hidden)
+    query, rows, head = _with_label_counts(readout).query, readout.logits.shape[:-1], readout.logits
+    empty = partial(proxy_like, head.hidden)
     if query.loss:
         result = empty(() if query.is_summed else rows, query.loss.dtype)
     else:
-        result = tuple(
-            empty((*rows, own.width) if own.width else rows, query.result_dtype(own)) for own in query.statistics
-        )
-    heads, prepared = (
-        map_leaves(TensorProxy, _like, _heads(readout)),
-        readout.logits.empty_like(prepared_dtypes(query), _like),
-    )
+        shapes = [(*rows, own.width) if own.width else rows for own in query.statistics]
+        result = tuple(map(empty, shapes, map(query.result_dtype, query.statistics)))
+    heads, prepared = map_leaves(TensorProxy, _like, _heads(readout)), head.empty_like(prepared_dtypes(query), _like)
     return result, empty(saved_shape(query, rows), query.dtype), heads, *prepared
 
 

@@ -1,0 +1,43 @@
+"""A loop over rows costs what its rows cost, and a head that is too small to gain runs in eager."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support.deferred import Layer, check, deferred_layer, is_fused
+from tests.support.heads import flat_loss, gemm_count, head_inputs, peak_bytes, step, tune
+from thunder_lossfuse import explain
+
+SEQUENCES, LENGTH, CLASSES = 20, 8, 512
+LOOPS = {
+    "an ordinary teacher": lambda z, y, t, row: F.kl_div(z.log_softmax(-1), t, reduction="sum"),
+    "K labels": lambda z, y, t, row: z.log_softmax(-1).gather(-1, torch.stack([y, y // 2, y // 3], -1)).sum(),
+    "smoothed class weights": lambda z, y, t, row: F.cross_entropy(z, y, t[0] * CLASSES, label_smoothing=0.1),
+    "a temperature each": lambda z, y, t, row: F.cross_entropy(z / (1 + row / 10), y),
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.usefixtures("as_a_large_head")
+def test_a_loop_costs_what_its_rows_cost(eager_device, name):
+    def program(head, hidden, weight, labels, teacher):
+        logits = head(hidden, weight)
+        return sum(LOOPS[name](logits[row], labels[row], teacher[row], row) for row in range(SEQUENCES))
+
+    hidden, weight, _, labels = head_inputs((SEQUENCES, LENGTH), classes=CLASSES, ignored=0)
+    args = hidden, weight, labels, torch.randn(SEQUENCES, LENGTH, CLASSES).softmax(-1)
+    run = partial(step, partial(program, check(program, *args)), *args)
+    assert gemm_count(run, SEQUENCES * LENGTH, weight) <= 5
+    assert peak_bytes(run) < peak_bytes(partial(step, partial(program, Layer()), *args))
+
+
+@pytest.mark.filterwarnings("error:thunder_lossfuse")
+def test_eager_runs_a_small_head_and_explain_says_so(eager_device, monkeypatch):
+    tune(monkeypatch, fewest_deferred_logits=24 * 43)
+    for rows, budget, fuses in ((23, None, False), (24, None, True), (23, 4000, True), (23, 2**20, False)):
+        (*operands, labels), head = head_inputs((rows,)), deferred_layer(memory_budget=budget)
+        logits = head(*operands)
+        torch.testing.assert_close(flat_loss(logits, labels), flat_loss(F.linear(*operands), labels))
+        assert is_fused(head) if fuses else type(logits) is torch.Tensor and "eager is quicker" in explain(head)
