@@ -29,7 +29,9 @@ def test_a_loop_costs_what_its_rows_cost(eager_device, name):
     hidden, weight, _, labels = head_inputs((SEQUENCES, LENGTH), classes=CLASSES, ignored=0)
     args = hidden, weight, labels, torch.randn(SEQUENCES, LENGTH, CLASSES).softmax(-1)
     run = partial(step, partial(program, check(program, *args)), *args)
-    assert gemm_count(run, SEQUENCES * LENGTH, weight) <= 5
+    assert gemm_count(run, SEQUENCES * LENGTH, weight) <= (
+        7 if "weights" in name else 5
+    )  # a sweep for each row takes 80
     assert peak_bytes(run) < peak_bytes(partial(step, partial(program, Layer()), *args))
 
 

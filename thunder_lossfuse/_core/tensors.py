@@ -47,7 +47,7 @@ def same_sizes(first: Shape, second: Shape) -> bool:
 
 
 def is_empty(shape: Shape) -> bool:
-    return any(are_static(size) and size == 0 for size in shape)
+    return 0 in [size for size in shape if type(size) is int]
 
 
 def inverse(permutation: Sequence[int]) -> Dims:

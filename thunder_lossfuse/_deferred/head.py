@@ -128,8 +128,9 @@ class DeferredHead:
         for group in pack(requests.values()):
             if wanted.keys().isdisjoint(group.places):
                 continue
-            readout = self._readout(group, swept)._replace(valid=mask)
-            if guessed and guessed.keys() <= group.places.keys():
+            prepares = bool(guessed) and guessed.keys() <= group.places.keys()
+            readout = self._readout(group, swept, trains=prepares)._replace(valid=mask)
+            if prepares:
                 full = partial(torch.full, (rows.count,), dtype=group.query.dtype, device=self.call.device)
                 shares = [guessed[request] for request in group.places if request in guessed]
                 weights = tuple(in_rows(swept, [Column(rows, full(share))]) for share in shares)
@@ -138,7 +139,7 @@ class DeferredHead:
                 backward = partial(passes.backward, readout, saved=saved, prepared=prepared)
                 self._guess = _Guess(guessed.keys(), rows, backward)
             else:
-                row_stats = passes.row_stats(readout._replace(query=replace(readout.query, grad_dtypes=None)))
+                row_stats = passes.row_stats(readout)
             values = group.query.values(row_stats)
             for request, place in group.places.items():
                 own = values[place].long() if request.name in CLASS_VALUED else values[place]
@@ -177,11 +178,11 @@ class DeferredHead:
     def in_rows(self, rows: RowSet) -> Head:
         return self.operands.map_rows(lambda hidden: take(rows, hidden.flatten(0, -2)))
 
-    def _readout(self, group: Group, rows: RowSet) -> Readout:
+    def _readout(self, group: Group, rows: RowSet, trains: bool = True) -> Readout:
         query = replace(
             group.query,
             operand_dtype=self.operands.hidden.dtype,
-            grad_dtypes=self.grad_dtypes,
+            grad_dtypes=self.grad_dtypes if trains else None,
             memory_budget=self.call.memory_budget,
             needs_row_max=any(request.name == "argmax" for request in group.places),
         )

@@ -69,8 +69,8 @@ class Lazy(Tensor):
         self.has_data = True
 
     def copied(self) -> "Lazy":
-        """Returns a copy without a history. It must not have its values yet."""
-        operand, meta = _as_operand(self), torch.empty_like(self.meta)
+        """Returns a contiguous copy without a history. It must not have its values yet."""
+        operand, meta = _as_operand(self), torch.empty(self.meta.shape, dtype=self.meta.dtype, device=_META)
         compute = partial(run, torch.ops.aten.clone.default, ([operand], {}), meta)
         return Lazy.of(Memory(compute, meta, self.memory.device), meta)
 

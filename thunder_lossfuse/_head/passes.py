@@ -192,20 +192,20 @@ def times(grad: Tensor, factor: Tensor) -> Tensor:
 def _rescaled(query: Query, prepared: Head, grad_output: Any, grad_scale: Tensor | None, is_owned: bool) -> Head:
     """Does what `times` does with no large temporary, and in place if the gradients are owned."""
     factor = grad_output * grad_scale if query.loss and query.operand_dtype is torch.float16 else readable(grad_output)
-    grads: list[Tensor | None] = []
-    for grad, dtype in zip(prepared, query.grad_dtypes or NO_GRADS, strict=True):
-        if dtype is None:
-            grads.append(None)
-            continue
-        # `data` has a version counter of its own, so the caller may change the gradient and still run backward again.
-        source = grad.data.contiguous()
-        grads.append(target := source if is_owned and source.dtype is dtype else torch.empty_like(source, dtype=dtype))
-        if (HARDWARE[source.device].has_kernels or query.forces_kernels) and source.numel():
-            _kernels.module("preparation").rescale(source, factor, target)
-        elif source is not target or (source.numel() and factor != 1):
-            for part in gemms.pieces(source.numel(), 1):
+    grads, pairs = dict[str, Tensor](), []
+    for name, grad, dtype in zip(Head._fields, prepared, query.grad_dtypes or NO_GRADS, strict=True):
+        if dtype:
+            # `data` has its own version counter, so the caller may change the gradient and still run backward again.
+            source = grad.data.contiguous()
+            grads[name] = source if is_owned and source.dtype is dtype else torch.empty_like(source, dtype=dtype)
+            pairs += [(source, grads[name])] if source.numel() else []
+    if HARDWARE[factor.device].has_kernels or query.forces_kernels:
+        _kernels.module("preparation").rescale(pairs, factor)
+    else:
+        for source, target in pairs:
+            for part in gemms.pieces(source.numel(), 1) if source is not target or factor != 1 else ():
                 target.view(-1)[part] = times(source.view(-1)[part], factor)
-    return Head(*grads)
+    return Head(**grads)
 
 
 def _row_by_row(readout: Readout, grad_output: Any, prepared: Tensor) -> Tensor:

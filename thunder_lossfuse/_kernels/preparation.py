@@ -4,6 +4,8 @@ The backward kernel compares, and writes the gradient again if the real one diff
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
+from itertools import chain
 
 import torch
 import triton
@@ -15,8 +17,9 @@ from thunder_lossfuse._kernels.launch import kernel
 from thunder_lossfuse._kernels.layout import Grid
 from thunder_lossfuse._planner.predictor import Predictor
 
-_BLOCK = 8192
+_BLOCK = tl.constexpr(8192)
 _MOST_PROGRAMS = 4096  # few enough that finding nothing to do takes microseconds
+_PAIRS = "source", "target", "size", "source2", "target2", "size2"
 _Key = tuple[int, int, torch.dtype, int]
 
 _predictors: dict[_Key, Predictor] = defaultdict(Predictor)
@@ -70,23 +73,40 @@ def write_unless_prepared(write: tl.constexpr, grid: Grid, job: tl.tuple, prepar
             program -= tl.num_programs(0)
 
 
-@kernel(aligned=("source", "target", "size"), num_warps=8)
-def rescale_kernel(
-    source: tl.tensor, target: tl.tensor, factor: tl.tensor, size: tl.int64, in_place: tl.constexpr, block: tl.constexpr
-) -> None:
-    value = tl.load(factor)
-    start = tl.program_id(0).to(tl.int64) * block
-    if in_place:
-        start = tl.where(value == 1, size, start)
+@triton.jit
+def _rescale(source: tl.tensor, target: tl.tensor, size: tl.int64, factor: tl.tensor) -> None:
+    """Without a `target` it works in place, and so has nothing to do for a factor of 1."""
+    start = tl.program_id(0).to(tl.int64) * _BLOCK
+    if target is None:
+        start = tl.where(factor == 1, size, start)
     while start < size:
-        at = tl.multiple_of(start, block) + tl.arange(0, block)
-        values = tl.load(source + at, at < size).to(value.dtype)
-        tl.store(target + at, tl.where(values == 0, values, values * value), at < size)
-        start += tl.num_programs(0) * block
+        at = tl.multiple_of(start, _BLOCK) + tl.arange(0, _BLOCK)
+        values = tl.load(source + at, at < size).to(factor.dtype)
+        tl.store((source if target is None else target) + at, tl.where(values == 0, values, values * factor), at < size)
+        start += tl.num_programs(0) * _BLOCK
 
 
-def rescale(source: torch.Tensor, factor: torch.Tensor, target: torch.Tensor) -> None:
-    """Multiplies a head's prepared gradient, and keeps its zeros. Both tensors are contiguous, and may be one."""
-    size = source.numel()
-    named = dict(source=source, target=target, factor=factor, size=size, in_place=source is target, block=_BLOCK)
-    rescale_kernel(min(-(-size // _BLOCK), _MOST_PROGRAMS), source.get_device(), named)
+@kernel(aligned=_PAIRS, num_warps=8)
+def rescale_kernel(
+    factor: tl.tensor,
+    source: tl.tensor,
+    target: tl.tensor,
+    size: tl.int64,
+    source2: tl.tensor,
+    target2: tl.tensor,
+    size2: tl.int64,
+) -> None:
+    _rescale(source, target, size, tl.load(factor))
+    if source2 is not None:
+        _rescale(source2, target2, size2, tl.load(factor))
+
+
+def rescale(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], factor: torch.Tensor) -> None:
+    """Multiplies prepared gradients into their targets, two in a launch. It keeps their zeros. All are contiguous."""
+    for first in range(0, len(pairs), 2):
+        given = [
+            (source, None if target is source else target, source.numel())
+            for source, target in pairs[first : first + 2]
+        ]
+        programs = min(-(-max(given[0][2], given[-1][2]) // _BLOCK.value), _MOST_PROGRAMS)
+        rescale_kernel(programs, factor.get_device(), dict(zip(_PAIRS, chain(*given), strict=False), factor=factor))

@@ -234,9 +234,7 @@ def names_of(skipped: Sequence[Known], before_softmax: Callable[[Known], Sequenc
 
 def is_matrix(known: object) -> TypeGuard[Known]:
     """Whether a readout could take it as logits."""
-    if not isinstance(known, Known) or not known.dtype.is_floating_point or known.dtype.itemsize < 2:
-        return False
-    return known.ndim > 1 and not is_empty(known.shape)
+    return isinstance(known, Known) and known.is_matrix
 
 
 def is_one_a_row(constant: object, matrix: Known) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from thunder_lossfuse._core.query import UNSCALED, Scaling
-from thunder_lossfuse._core.tensors import Bounds, Dims, Shape, Tensor, is_detached, torch_dtype
+from thunder_lossfuse._core.tensors import FLOATS, Bounds, Dims, Shape, Tensor, is_detached, is_empty, torch_dtype
 
 _Fact = TypeVar("_Fact")
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
@@ -56,6 +56,10 @@ class Known:
     @cached_property
     def dtype(self) -> torch.dtype:
         return torch_dtype(self.tensor)
+
+    @cached_property
+    def is_matrix(self) -> bool:
+        return self.dtype in FLOATS and self.ndim > 1 and not is_empty(self.shape)
 
     @property
     def is_product(self) -> bool:
