@@ -19,13 +19,14 @@ import thunder_lossfuse  # noqa: E402, F401  # has Thunder patched, also where t
 import thunder  # noqa: E402
 from thunder.dynamo.utils import LazyInductorModule  # noqa: E402
 
-from tests.support import heads, helpers, interpreter  # noqa: E402
+from tests.support import heads, helpers, interpreter, quicker  # noqa: E402
 from thunder_lossfuse._thunder.passes import order  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+quicker.adjust()
 if INTERPRETS:
     interpreter.adjust()
 

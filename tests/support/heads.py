@@ -66,10 +66,10 @@ def gemm_count(run, rows, weight):
     """In units of one product of `rows` hidden states and the weight. Dynamo would decline to run under `Gemms`."""
     with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as profiler:
         run()
-    multiplications = 0
-    for event in profiler.events():
-        if event.name in _GEMMS and getattr(event.cpu_parent, "name", None) not in _GEMMS:
-            first, second = event.input_shapes[_GEMMS[event.name] :][:2]
+    multiplications, end = 0, 0
+    for event in sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
+        if event.name() in _GEMMS and event.start_ns() >= end:  # not inside another
+            (first, second), end = event.shapes()[_GEMMS[event.name()] :][:2], event.end_ns()
             multiplications += math.prod(first) * second[1]
     return multiplications / (int(rows) * weight.numel())
 

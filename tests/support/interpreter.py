@@ -1,5 +1,7 @@
 """Has Triton's interpreter round as a GPU does, check what a GPU relies on, and run quickly enough for CI."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 import triton.language as tl
@@ -13,6 +15,8 @@ def adjust():
     _add_pairs_at_once()
     _check_alignment_hints()
     _patch_the_language_once_a_launch()
+    # Its checks for overflow take longer than the arithmetic, and assert nothing unless it is debugging.
+    interpreter.interpreter_builder.options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
     np.seterr(all="ignore")  # masked lanes compute with infinities
 
 
