@@ -16,7 +16,6 @@ def _headline(results: Results) -> str:
 
 def tables() -> dict[str, str]:
     results = stored.results("fine_tuning")
-    host = [f"{results.pop(('host', name))['host_ms']:.2f}" for name in ("functional", "defer_logits")]
     rows = [
         [
             model,
@@ -31,5 +30,4 @@ def tables() -> dict[str, str]:
     return {
         "fine_tuning_headline": _headline(results),
         "fine_tuning": table(rows, ["model", "contender", "wall ms", "over eager", "peak GiB", "first step, s"]),
-        "stand_in": table([host], ["functional, host ms", "defer_logits, host ms"]),
     }

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks import feature_tables, fine_tuning_tables, head_tables, post_training_tables, stored
+from benchmarks import feature_tables, fine_tuning_tables, head_tables, post_training_tables, small_head_tables, stored
 from benchmarks.stored import Results, table, three_digits
 from benchmarks.workloads import SWEEP, UPSTREAMS, WITH_UPSTREAMS, WORKLOADS
 
@@ -85,7 +85,7 @@ def tables() -> dict[str, str]:
     names = [workload.name for workload in WORKLOADS]
     workloads = [[each.name, " × ".join(map(str, each.shape)), each.description] for each in WORKLOADS]
     from_hidden = head_tables.tables() | post_training_tables.tables() | fine_tuning_tables.tables()
-    from_hidden |= feature_tables.tables()
+    from_hidden |= feature_tables.tables() | small_head_tables.tables()
     return from_hidden | {
         "machine": stored.machine(),
         "workloads": table(workloads, ["workload", "shape", "program"]),

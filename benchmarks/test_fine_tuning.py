@@ -1,41 +1,15 @@
-"""`defer_logits` in a fine-tuning loop, and the host time that its stand-in adds."""
+"""`defer_logits` in a fine-tuning loop."""
 
 import random
 import statistics
 
 import pytest
-import torch
-import torch.nn.functional as F
 
-from benchmarks import fine_tuning, measure, processes
-from thunder_lossfuse import defer_logits, explain, functional
+from benchmarks import fine_tuning, processes
 
 pytestmark = pytest.mark.gpu
 
 TURNS = 5
-
-
-def test_host_time(benchmark):
-    """The head is so small that the GPU never holds the host up. The steps are those of transformers' loss."""
-
-    def deferred(hidden, weight):
-        return F.cross_entropy(head(hidden * 1).float().view(-1, len(weight)), labels.view(-1))
-
-    def direct(hidden, weight):
-        return functional.linear_cross_entropy(hidden * 1, weight, labels)
-
-    with torch.device("cuda"):
-        head, labels = torch.nn.Linear(64, 1024, bias=False, dtype=torch.bfloat16), torch.randint(1024, (2, 32))
-        inputs = torch.randn(2, 32, 64, dtype=torch.bfloat16, requires_grad=True), head.weight
-    defer_logits(head, head=head)
-    steps = {
-        name: measure.Step(each, inputs, [None]) for name, each in (("defer_logits", deferred), ("functional", direct))
-    }
-    torch.testing.assert_close(*(step() for step in steps.values()), rtol=0, atol=0)
-    assert "linear, upcast, view" in explain(head)
-    benchmark.group = "host"
-    times = benchmark.pedantic(measure.host_milliseconds, (steps, 200), rounds=1)
-    benchmark.extra_info["contenders"] = {name: {"host_ms": times[name]} for name in times}
 
 
 def _asked(connection):

@@ -5,6 +5,7 @@ import tempfile
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 import torch._inductor
 import torch.distributed as dist
@@ -12,7 +13,8 @@ import torch.multiprocessing as mp
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from tests.support import interpreter
+from tests.support import interpreter, quicker
+from tests.support.heads import tune
 
 # Importing these takes most of a rank's time.
 mp.set_forkserver_preload(["thunder_lossfuse", "torch.distributed.fsdp", "transformers.models.qwen2.modeling_qwen2"])
@@ -28,8 +30,10 @@ def run(functions, count, device="cpu"):
 def _rank(rank, functions, count, device, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    quicker.adjust()
     if torch.cuda.is_available():
         torch.cuda.set_device(0)
+        tune(pytest.MonkeyPatch(), fewest_deferred_logits=0)
     else:
         interpreter.adjust()
     if device == "cpu":  # building Inductor's C++ would take most of the time

@@ -49,11 +49,8 @@ def hooked_modules(head: nn.Module) -> list[nn.Module]:
 
 def _widest_layers(head: nn.Module) -> list[nn.Linear]:
     """Those that make logits are as wide as the last."""
-    layers = (
-        [head]
-        if isinstance(head, nn.Linear)
-        else [module for module in head.modules() if isinstance(module, nn.Linear)]
-    )
+    modules = [head] if isinstance(head, nn.Linear) else head.modules()
+    layers = [module for module in modules if isinstance(module, nn.Linear)]
     return [layer for layer in layers if layer.out_features == layers[-1].out_features]
 
 

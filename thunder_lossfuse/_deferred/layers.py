@@ -102,6 +102,6 @@ def _stops_a_gradient(linear: Linear, known: Known) -> bool:
     """Whether a layer that trains has gone into a partial sum under no_grad."""
     sums = [step.linear for step in linear.skipped if step.is_detached and step.linear and not known.is_detached]
     products = [layer.product for total in sums for layer in (total, *(adapter for adapter, _ in total.adapters))]
-    return any(not result.is_detached for result in products) or any(
+    return any(not product.is_detached for product in products) or any(
         total.bias and not total.bias.is_detached for total in sums
     )

@@ -188,10 +188,7 @@ class Operation:
             raise Needed(why_no_head(logits) if head is None else "nll_loss reads them without a log_softmax")
         has_gradient = torch.is_grad_enabled() and not operand.is_detached
         head, trains = head.cut(logits.classes), has_gradient and not (logits.is_detached or logits.root.is_detached)
-        heads, constants = (
-            self._heads,
-            [tensor if tensor is None else Known(tensor, True) for tensor in (target, weight)],
-        )
+        heads, constants = self._heads, [own if own is None else Known(own, True) for own in (target, weight)]
 
         def as_reading() -> Reading | None:
             shape = target.shape if options.reduction == "none" else ()

@@ -110,9 +110,8 @@ def backward(
         return Head(_row_by_row(readout, grad_output if query.loss else readout.weights[0], prepared.hidden))
     if (narrower := _without_idle_statistics(readout, plan)) is not readout:
         readout, plan = narrower, driver.plan_of(narrower)
-    rows = (
-        select(readout, plan, None, receipt.valid_count) if query.loss else select(readout, plan, is_weighted(readout))
-    )
+    known_count = receipt.valid_count if query.loss else None
+    rows = select(readout, plan, None if query.loss else is_weighted(readout), known_count)
     (readout, divisor), row_dims = _with_label_terms(readout, rows), readout.logits.hidden.ndim - 1
     factor: Tensor | float = 1.0
     if grad_output is not None and rows.count:

@@ -6,6 +6,7 @@ To the kernel each is a logsumexp, which has the part of their gradient that rea
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -41,21 +42,14 @@ def forward(
     forward_tile: Callable[..., tuple[Tensor, Tensor]], readout: Readout, grad_output: Tensor | None, out: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Does what a back end's `forward_tile` does."""
-    classes, wide = (
-        readout.logits.shape[1],
-        {place: statistic for place, statistic in enumerate(readout.query.statistics) if statistic.width},
-    )
-    tops = {(statistic.p, statistic.width or 0): None for statistic in wide.values() if statistic.label is None}
-    found = {key: _top_classes(readout, *key) for key in tops}
-    labels = {
-        place: found[statistic.p, statistic.width or 0] if statistic.label is None else readout.labels[statistic.label]
-        for place, statistic in wide.items()
-    }
-    inside = {place: vector.clamp(0, classes - 1) for place, vector in labels.items()}
-    picked = {
-        place: ScaledLogits(_raw(readout, statistic.p).gather(1, inside[place]), readout, statistic.p)
-        for place, statistic in wide.items()
-    }
+    classes, all_statistics = readout.logits.shape[1], readout.query.statistics
+    wide = {place: statistic for place, statistic in enumerate(all_statistics) if statistic.width}
+    top_classes, labels, inside, picked = cache(partial(_top_classes, readout)), {}, {}, {}
+    for place, statistic in wide.items():
+        is_at_top = statistic.label is None
+        labels[place] = top_classes(statistic.p, statistic.width) if is_at_top else readout.labels[statistic.label or 0]
+        inside[place] = labels[place].clamp(0, classes - 1)
+        picked[place] = ScaledLogits(_raw(readout, statistic.p).gather(1, inside[place]), readout, statistic.p)
     trained = [place for place, statistic in wide.items() if statistic.has_grad and grad_output is not None]
     narrow = narrowed(readout, classes)
     if trained:

@@ -112,11 +112,8 @@ def layer_of(head: Head) -> list[Tensor]:
 
 
 def check_head(name: str, head: Head, student: Head) -> None:
-    rows, classes, width = (
-        tuple(student.hidden.shape[:-1]),
-        tuple(student.weight.shape[:1]),
-        tuple(head.hidden.shape[-1:]),
-    )
+    rows, classes = tuple(student.hidden.shape[:-1]), tuple(student.weight.shape[:1])
+    width = tuple(head.hidden.shape[-1:])
     shapes = [tuple(operand.shape) for operand in layer_of(head)]
     expected = [rows + width, classes + width, classes][: len(shapes)]
     if not width or not classes or shapes != expected:

@@ -39,10 +39,7 @@ def _checked_cross_entropy(
     inputs: Inputs, ignore_index: object, reduction: Any, *numbers: object
 ) -> tuple[Settings, bool]:
     """A call that torch's own functions would refuse is left to those."""
-    ignore_index, (smoothing, scale, softcap, budget) = (
-        checks.ignored_label(ignore_index),
-        checks.constants(*numbers),
-    )
+    ignore_index, (smoothing, scale, softcap, budget) = checks.ignored_label(ignore_index), checks.constants(*numbers)
     checks.check_settings(scale, softcap, budget)
     layer, class_weights = checks.layer_of(inputs.student), checks.given(inputs.class_weights)
     checks.check_tensors("linear_cross_entropy", *layer, inputs.labels, *class_weights)

@@ -37,10 +37,8 @@ def prepared_dtypes(query: Query) -> Head:
     wanted = query.grad_dtypes or NO_GRADS
     wide = Head(*[dtype and compute_dtype(dtype) for dtype in wanted])
     if not query.is_summed:
-        has_one_factor = query.loss or [(own.weight, own.slope, own.width) for own in query.trained] == [
-            (0, None, None)
-        ]
-        return Head(wide.hidden if has_one_factor else None)
+        factors = [(statistic.weight, statistic.slope, statistic.width) for statistic in query.trained]
+        return Head(wide.hidden if query.loss or factors == [(0, None, None)] else None)
     # fp16 lacks the range for a gradient whose loss scale is still unknown. The small gradients are rounded once.
     return wide if query.operand_dtype is torch.float16 else wide._replace(hidden=wanted.hidden, weight=wanted.weight)
 

@@ -89,10 +89,9 @@ class Heads:
         scaling = _scaling(logit_scale, final_logit_softcapping, temperature)
         logged = [statistic for name, statistics in _LOGGED.items() if name in outputs for statistic in statistics]
         ids = checks.given(support_ids, score_ids)
-        labels = (
-            torch.column_stack((targets, *(own_ids.clamp(0, len(weight) - 1) for own_ids in ids))) if ids else targets
-        )
-        first = Statistic("log_prob", label=0, **{"width": labels.shape[1]} if ids else {"weight": 0})  # type: ignore[arg-type]
+        columns = [targets, *(own.clamp(0, len(weight) - 1) for own in ids)]
+        labels = torch.column_stack(columns) if ids else targets
+        first = Statistic("log_prob", label=0, weight=None if ids else 0, width=labels.shape[1] if ids else None)
         head = Head(hidden, weight, bias)
         readout = Readout(self._query(head, (first, *logged), (scaling,), tile_bytes=2), head, labels=(labels,))
         log_probs, *values = read(readout, () if ids else (1.0,), self._predictors[frozenset(outputs), weight.shape])

@@ -191,10 +191,8 @@ def exponentials(
     """
     launch, arguments = _launcher(named, 0)
     tile_sums = named["row_stats"].new_empty(-(-named["vocab_size"] // TILE_CLASSES), named["num_rows"])
-    kept, outputs = (
-        {},
-        {"tile_sums": tile_sums, "out": None if out is None else Tiles(out, _TILE_ROWS, TILE_CLASSES // 2)},
-    )
+    outputs = {"tile_sums": tile_sums, "out": None if out is None else Tiles(out, _TILE_ROWS, TILE_CLASSES // 2)}
+    kept = {}
     for name in epilogue:
         kept[name] = outputs[_KEPT[name]] = torch.empty_like(tile_sums, dtype=torch.int32 if name == "argmax" else None)
     launch(arguments | outputs)

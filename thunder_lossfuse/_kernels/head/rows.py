@@ -134,10 +134,8 @@ def _summed(tile_sums: tl.tensor, row: tl.tensor, num_rows: tl.int32, num_tiles:
             _in_rows(tile_sums, tile.to(tl.int64), num_rows, row), (tile < num_tiles)[:, None] & (row < num_rows), 0.0
         )
         parts += terms
-        places, running_max = (
-            tl.where(terms > running_max, tile[:, None], places),
-            tl.where(terms > running_max, terms, running_max),
-        )
+        places = tl.where(terms > running_max, tile[:, None], places)
+        running_max = tl.where(terms > running_max, terms, running_max)
     top = tl.max(running_max, 0)
     return tl.sum(parts, 0), top, tl.max(tl.where(running_max == top[None, :], places, 0), 0)
 
@@ -232,10 +230,8 @@ def finalize_loss(
                 for start in range(0, hidden_size, _COLUMNS):
                     column = start + tl.arange(0, _COLUMNS)
                     mask = exists[:, None] & (column < hidden_size)[None, :]
-                    values = (
-                        tl.load(_in_rows(hidden, row, hidden_size, column), mask).to(tl.float32) * row_factor[:, None]
-                    )
-                    tl.store(_in_rows(scaled_hidden, row, hidden_size, column), values, mask)
+                    values = tl.load(_in_rows(hidden, row, hidden_size, column), mask).to(tl.float32)
+                    tl.store(_in_rows(scaled_hidden, row, hidden_size, column), values * row_factor[:, None], mask)
             if scaled_ones is not None:  # in two parts, which together have 16 bits
                 part = tl.arange(0, _BIAS_COLUMNS)
                 high = row_factor.to(scaled_ones.dtype.element_ty).to(tl.float32)[:, None]

@@ -31,7 +31,7 @@ def _weight(grid: Grid, job: Job, place: tl.constexpr, row: tl.tensor, rows: tl.
 
 
 @triton.jit
-def _upstream(
+def _grad_output(
     statistic: tl.constexpr, grid: Grid, job: Job, row: tl.tensor, rows: tl.tensor, row_max: tl.tuple, value: tl.tensor
 ) -> tl.tensor:
     """Returns a statistic's grad_output, but for the common factor. It is NaN where eager's row would be."""
@@ -201,7 +201,7 @@ def write_gradient(
     is_weighted = first != 0
     owns: tl.tuple = ()
     for place in tl.static_range(job.count):
-        grad_output = _upstream(
+        grad_output = _grad_output(
             statistic_at(job.statistics, place), grid, job, row, rows & valid, row_max, values[place]
         )
         is_weighted |= grad_output != 0

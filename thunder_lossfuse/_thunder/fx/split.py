@@ -164,10 +164,7 @@ def _as_linear_and_loss(node: torch.fx.Node, named: dict[str, Any]) -> None:
         name: named[name] for name in ("weight", "ignore_index", "reduction", "label_smoothing") if name in named
     }
     for result in losses:
-        result.target, result.args, result.kwargs = (
-            F.cross_entropy,
-            (logits, named["target"]),
-            {"reduction": "none"} | options,
-        )
+        result.target, result.args = F.cross_entropy, (logits, named["target"])
+        result.kwargs = {"reduction": "none"} | options
     if node not in losses:
         node.graph.erase_node(node)

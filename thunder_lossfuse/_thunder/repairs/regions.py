@@ -154,9 +154,7 @@ def region_in_torch(region: BoundSymbol) -> Callable[..., Any]:
     trace.kwargs = {}
     internals.set_arguments(trace, "region", region.flat_args)
     trace.bound_symbols = [*region.subsymbols, prims.python_return.bind(tuple(region.flat_outs), output=None)]
-    trace.names.update(
-        result.name for bsym in walk(region) for result in (*bsym.flat_proxy_args, *bsym.flat_proxy_outs)
-    )
+    trace.names.update(value.name for bsym in walk(region) for value in (*bsym.flat_proxy_args, *bsym.flat_proxy_outs))
     return del_last_used(transform_for_execution(trace, get_always_executors())).python_callable()
 
 

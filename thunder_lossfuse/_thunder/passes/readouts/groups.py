@@ -93,9 +93,7 @@ def _as_readers(bsym: BoundSymbol, flow: Knowledge, gradients: Gradients) -> lis
     constants = [known.tensor for reader in readers for known in reader.constants]
     if len(readers) < len(results):
         return []
-    if not all(
-        type(known) is TensorProxy and (not known.ndim or known.device == results[0].device) for known in constants
-    ):
+    if not all(type(own) is TensorProxy and (not own.ndim or own.device == results[0].device) for own in constants):
         return []
     return [
         with_tangents(reader, lambda factor: gradients.is_trained(factor.tensor))

@@ -212,7 +212,5 @@ def _with_weights(
         elif any(tensor.name == tail.total.name for tensor in tensor_inputs(bsym)):
             result.append(swapped(bsym))
         else:
-            result += (
-                [bsym, tying] if any(result.name == tail.total.name for result in tensor_outputs(bsym)) else [bsym]
-            )
+            result += [bsym, tying] if any(made.name == tail.total.name for made in tensor_outputs(bsym)) else [bsym]
     return result
