@@ -193,10 +193,17 @@ def test_a_plain_sum_of_statistics_takes_three_gemms_once_it_is_known():
     check(on_head(program), *head_inputs((4, 5), ignored=0), steps=3)
 
 
-def test_a_label_out_of_range_is_an_error():
-    hidden, weight, bias, labels = head_inputs((4, 5))
-    with pytest.raises(RuntimeError, match="index 43 is out of bounds"):
-        at(deferred_layer()(hidden, weight, bias).log_softmax(-1), labels * 0 + 43)
+def test_a_label_out_of_range_gives_no_plausible_number():
+    hidden, weight, bias, labels = head_inputs((4, 5), ignored=0)
+    labels[1, 2] = 43
+    log_probs = deferred_layer()(hidden, weight, bias).log_softmax(-1)
+    if not labels.is_cuda:
+        with pytest.raises(RuntimeError, match="index 43 is out of bounds"):
+            at(log_probs, labels)
+        return
+    values = at(log_probs, labels)
+    (grad_hidden,) = torch.autograd.grad(values.sum(), hidden)
+    assert torch.equal(values.isnan(), labels == 43) and torch.equal(grad_hidden.isnan().any(-1), labels == 43)
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ def test_only_our_own_kernels_run_before_the_first_gemm(in_gemm, compiles):
     names = [
         each.name for each in profiler.events() if each.device_type == DeviceType.CUDA and "Memcpy" not in each.name
     ]
-    assert names[:3] == ["select_rows", "head_start", "head_product"] and in_gemm == ["rows"] * 2
+    assert names[:3] == ["select_rows", "gather_label_logits", "head_product"] and in_gemm == ["rows"] * 2
 
 
 @both_walks

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from thunder.dynamo import thunderfx
 
-from tests.support import readers
-from tests.support.heads import FUSED, step
+from tests.support import helpers, readers
+from tests.support.heads import FUSED, step, tune
 from tests.support.helpers import assert_matches_eager, chunked_calls, operators
 from tests.support.readers import at, inputs, logit_inputs, token_kl, wide
 from thunder_lossfuse import functional
@@ -125,7 +125,8 @@ def test_nothing_but_masked_tokens(default_device):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_the_operator_keeps_torchs_rules(default_device, reduction):
+def test_the_operator_keeps_torchs_rules(chunk_device, monkeypatch, reduction):
+    tune(monkeypatch, has_kernels=chunk_device == "cuda" or helpers.BACKEND == "triton")
     y, *heads = inputs()
     settings = Settings("divergence", torch.float32, None, 0.5, None, reduction, teacher_dtype=torch.float32, beta=0.3)
     args = *Inputs(*heads[:3], None, None, None, *heads[3:], mask=y >= 0), *settings

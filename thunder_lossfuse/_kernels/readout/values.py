@@ -238,7 +238,8 @@ def _of_mixture(
         row_max, excesses = stats
         zero_or_nan = 0 * normalizer(row_max[statistic.p], excesses[statistic.p])
         zero_or_nan *= normalizer(row_max[statistic.q], excesses[statistic.q])
-        value, overlap = tl.where(valid, tl.sum(sums[0], 1) + zero_or_nan, 0.0), tl.sum(sums[1], 1)
+        value = tl.where(valid, tl.sum(sums[0], 1) + zero_or_nan, 0.0)
+        overlap = tl.where(valid, tl.sum(sums[1], 1), 0.0)
     return value, overlap
 
 

@@ -98,7 +98,7 @@ def _is_ordinary_loss(node: torch.fx.Node, suits_us: Callable[[torch.device], bo
 
 
 def _is_sharded_loss(node: torch.fx.Node) -> bool:
-    """It must be reduced: Thunder refuses an upstream DTensor whose strides are not the result's, as after a sum."""
+    """It must be reduced: Thunder refuses a DTensor as grad_output unless it has the result's strides."""
     examples: Any = torch.fx.map_arg((node.args, node.kwargs), example_of)
     named = dtensors.sharded_call(callee_of(node), *examples)
     return named is not None and named["reduction"] != "none"
