@@ -10,8 +10,8 @@ from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 from benchmarks import stored
 from benchmarks.head_tables import OURS, PEERS
 from benchmarks.heads import HEADS
-from benchmarks.tables import FORCED, STOCK, SWEPT, TRITON
-from benchmarks.workloads import SWEEP, WORKLOADS
+from benchmarks.tables import FORCED, STOCK, SWEPT, TRITON, measured
+from benchmarks.workloads import SWEEP
 
 _STYLES = {
     "eager": ("#999999", "o"),
@@ -70,7 +70,8 @@ def time_and_memory() -> Figure:
 
 
 def back_ends() -> Figure:
-    results, names = stored.results("from_logits"), [each.name for each in WORKLOADS]
+    results = stored.results("from_logits")
+    names = measured(results)
     figure = Figure(figsize=(9, 6.4), layout="constrained")
     panel = figure.subplots()
     panel.axvline(1, color=_STYLES["torch.compile"][0], label="torch.compile")

@@ -18,6 +18,10 @@ CONTENDERS = ("eager", "torch.compile", *STOCK, "Liger", OURS, *FORCED)
 SWEPT = ("torch.compile", "Liger", *FORCED)
 
 
+def measured(results: Results) -> list[str]:
+    return [workload.name for workload in WORKLOADS if (workload.name, OURS) in results]
+
+
 def _figures(
     results: Results,
     field: str,
@@ -40,7 +44,7 @@ _COPY_HEADERS = ("GB/s", "a copy's GB/s", "time over a copy's")
 
 
 def _bandwidth(results: Results) -> str:
-    names = [each.name for each in WORKLOADS if each.name not in ("ce-bert", "kl-small", "attention")]
+    names = [name for name in measured(results) if name not in ("ce-bert", "kl-small", "attention")]
     return table([[name, *_against_a_copy(results[name, OURS])] for name in names], ["workload", *_COPY_HEADERS])
 
 
@@ -82,8 +86,8 @@ def _rewrites() -> str:
 
 def tables() -> dict[str, str]:
     results = stored.results("from_logits") | stored.results("functional")
-    names = [workload.name for workload in WORKLOADS]
-    workloads = [[each.name, " × ".join(map(str, each.shape)), each.description] for each in WORKLOADS]
+    names = measured(results)
+    workloads = [[each.name, " × ".join(map(str, each.shape)), each.description] for each in WORKLOADS if each.name in names]
     from_hidden = head_tables.tables() | post_training_tables.tables() | fine_tuning_tables.tables()
     from_hidden |= feature_tables.tables() | small_head_tables.tables()
     return from_hidden | {

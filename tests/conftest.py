@@ -54,6 +54,11 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason=reason))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item):
+    item.runtest = quicker.with_a_deep_stack(item.runtest)
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk all the imported modules
 

@@ -1,17 +1,27 @@
-"""Takes away waits in the dependencies, which would be a quarter of the tests' time."""
+"""Takes away waits and repeated work in the dependencies, which would be a third of the tests' time."""
 
+import ctypes
+import dis
 import gc
 import inspect
 import sys
+from functools import cache
 from types import SimpleNamespace
 
 from thunder.core import interpreter
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
 
 def adjust():
     gc.set_threshold(50_000, 20, 20)  # a trace makes many small objects
-    sys.setswitchinterval(1e-4)  # for each exception, Thunder's interpreter spins until another thread has run
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):  # or each large tensor would fault its pages in anew
+        mallopt(_M_TRIM_THRESHOLD, 2**30)
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
     interpreter.inspect = SimpleNamespace(**vars(inspect) | {"stack": _three_frames})
+    instructions = cache(lambda code: tuple(dis.get_instructions(code)))
+    interpreter.dis = SimpleNamespace(**vars(dis) | {"get_instructions": instructions})
+    _share_traceback_frames()
 
 
 def _three_frames():
@@ -22,3 +32,26 @@ def _three_frames():
         None,
         SimpleNamespace(filename=frame.f_code.co_filename, lineno=frame.f_lineno, function=frame.f_code.co_name),
     ]
+
+
+def _share_traceback_frames():
+    """For each exception, even a loop's StopIteration, the interpreter starts a thread and spins until it has run."""
+    stock_make, frames = interpreter.InterpreterFrame.get_or_make_python_frame, {}
+
+    def make(frame):
+        line = frame.code.co_filename, frame.qualname, frame.positions.lineno
+        if line not in frames:
+            frames[line] = stock_make(frame)
+        return frames[line]
+
+    interpreter.InterpreterFrame.get_or_make_python_frame = make
+
+
+def with_a_deep_stack(function):
+    """CPython maps and unmaps memory for frames in pieces of 16 KiB. After a very large frame, one piece holds all."""
+
+    def call(*args):
+        return function(*args)
+
+    call.__code__ = call.__code__.replace(co_stacksize=2**19)
+    return call

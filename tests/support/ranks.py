@@ -17,7 +17,9 @@ from tests.support import interpreter, quicker
 from tests.support.heads import tune
 
 # Importing these takes most of a rank's time.
-mp.set_forkserver_preload(["thunder_lossfuse", "torch.distributed.fsdp", "transformers.models.qwen2.modeling_qwen2"])
+mp.set_forkserver_preload(
+    ["thunder_lossfuse._thunder.executor", "torch.distributed.fsdp", "transformers.models.qwen2.modeling_qwen2"]
+)
 
 
 def run(functions, count, device="cpu"):
@@ -46,7 +48,7 @@ def _rank(rank, functions, count, device, store):
         torch.manual_seed(0)
         torch.compiler.reset()
         with torch.device(device):
-            function(mesh)
+            quicker.with_a_deep_stack(function)(mesh)
     dist.barrier()
     dist.destroy_process_group()
 
