@@ -3,13 +3,16 @@
 import itertools
 import random
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
+import thunder_lossfuse
 from benchmarks.workloads import Function, Tensors
 
 _TURNS = 9
@@ -136,6 +139,18 @@ def times_in_turns(steps: Mapping[str, Step]) -> dict[str, dict[str, float]]:
     for _, (name, step) in itertools.product(range(3), steps.items()):
         on_gpu[name].append(gpu_milliseconds(step, repeats=1))
     return {name: {"wall_ms": wall[name], "gpu_ms": statistics.median(on_gpu[name])} for name in steps}
+
+
+def python_calls(step: Callable[[], object]) -> int:
+    """Inside the package. A generator counts each time that it resumes."""
+    package, files = str(Path(thunder_lossfuse.__file__).parent), []
+    with torch.autograd.set_multithreading_enabled(False):
+        sys.setprofile(lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename))
+        try:
+            step()
+        finally:
+            sys.setprofile(None)
+    return sum(file.startswith(package) for file in files)
 
 
 def peak_mebibytes(step: Step) -> float:

@@ -1,16 +1,13 @@
 """Heads whose time is the host's: the Python calls of a warm step, and `defer_logits` against eager at any size."""
 
 import itertools
-import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import thunder
 import torch
 import torch.nn.functional as F
 
-import thunder_lossfuse
 from benchmarks import heads, measure
 from benchmarks.test_features import Layer
 from thunder_lossfuse import defer_logits, explain, functional, lossfuse_ex
@@ -31,25 +28,13 @@ def _deferred(**options):
     return defer_logits(layer := Layer(), head=layer, **options)
 
 
-def python_calls(step):
-    """Inside the package. A generator counts each time that it resumes."""
-    package, files = str(Path(thunder_lossfuse.__file__).parent), []
-    with torch.autograd.set_multithreading_enabled(False):
-        sys.setprofile(lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename))
-        try:
-            step()
-        finally:
-            sys.setprofile(None)
-    return sum(file.startswith(package) for file in files)
-
-
 def _timed(benchmark, group, functions, inputs, others=None):
     steps = {name: measure.Step(function, inputs, [None]) for name, function in functions.items()}
     expected, figures = [result.float() for result in steps["eager"]()], {}
     for name, step in steps.items():
         assert max(measure.relative_errors(step(), expected)) < 0.02, name
         step()
-        figures[name] = {"peak_mib": measure.peak_mebibytes(step), "calls": python_calls(step)}
+        figures[name] = {"peak_mib": measure.peak_mebibytes(step), "calls": measure.python_calls(step)}
     benchmark.group, benchmark.extra_info["contenders"] = group, figures
     for name, time in benchmark.pedantic(measure.wall_in_turns, (steps | (others or {}),)).items():
         figures.setdefault(name, {})["wall_ms"] = time

@@ -27,6 +27,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 quicker.adjust()
+with torch.device("cpu"):  # torch lists its factories once, and inside `from_pretrained` would miss `linspace`
+    torch.empty(0)
 if INTERPRETS:
     interpreter.adjust()
 

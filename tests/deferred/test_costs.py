@@ -6,8 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from benchmarks.measure import python_calls
 from tests.support.deferred import Layer, check, deferred_layer, is_fused
 from tests.support.heads import flat_loss, gemm_count, head_inputs, peak_bytes, step, tune
+from tests.support.readers import at
 from thunder_lossfuse import explain
 
 SEQUENCES, LENGTH, CLASSES = 20, 8, 512
@@ -29,10 +31,21 @@ def test_a_loop_costs_what_its_rows_cost(eager_device, name):
     hidden, weight, _, labels = head_inputs((SEQUENCES, LENGTH), classes=CLASSES, ignored=0)
     args = hidden, weight, labels, torch.randn(SEQUENCES, LENGTH, CLASSES).softmax(-1)
     run = partial(step, partial(program, check(program, *args)), *args)
-    assert gemm_count(run, SEQUENCES * LENGTH, weight) <= (
-        7 if "weights" in name else 5
-    )  # a sweep for each row takes 80
+    most_gemms = 7 if "weights" in name else 5  # a sweep over all rows in each iteration would take 80
+    assert gemm_count(run, SEQUENCES * LENGTH, weight) <= most_gemms
     assert peak_bytes(run) < peak_bytes(partial(step, partial(program, Layer()), *args))
+
+
+@pytest.mark.parametrize("reader", [lambda z, y: at(z.log_softmax(-1), y), lambda z, y: at(z, y) - z.logsumexp(-1)])
+def test_an_iteration_takes_the_host_no_longer_in_a_long_loop(reader):
+    def program(head, hidden, weight, bias, labels):
+        return sum(map(reader, head(hidden, weight, bias), labels)).sum()
+
+    def calls_per_row(rows):
+        args = head_inputs((rows, 2), ignored=0)
+        return python_calls(partial(step, partial(program, check(program, *args, steps=2)), *args)) / rows
+
+    assert calls_per_row(80) < 1.02 * calls_per_row(16)
 
 
 @pytest.mark.filterwarnings("error:thunder_lossfuse")

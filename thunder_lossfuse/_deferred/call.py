@@ -70,7 +70,7 @@ class HeadCall:
         self.forecast = Forecast(log.predictor, trains, may_prepare=trains and self.saved_tensor_hooks is None)
         self.is_whole = False  # from then on, everything runs as in eager
         self.watchers = Watchers()
-        self.logsumexps: list[Any] = []  # that have been handed out
+        self.logsumexps: dict[int, Any] = {}  # that have been handed out, by their address
         self.stand_ins: list[weakref.ref[Lazy]] = []
         self.memories: weakref.WeakSet[Memory] = weakref.WeakSet()
         self.backward_passes: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()  # that nodes still hold

@@ -59,6 +59,7 @@ class DeferredHead:
         self.number, self.has_class_loss = next(numbers), False
         self.columns: dict[Hashable, Column] = {}  # row scales and weights of mixtures, by what they are made from
         self.readers: list[Logits] = []  # so far
+        self._read_rows, self._indexed_readers = set[Hashable](), 0  # None stands for all rows
         self._known: dict[Hashable, Tensor] = {}  # by the rows that were swept, and the request
         self._shares: dict[int, list[Share]] = {}  # by the backward pass
         self._ready: dict[int, list[Head]] = {}
@@ -86,7 +87,10 @@ class DeferredHead:
 
     def has_read(self, rows: RowSet) -> bool:
         """Whether a sweep for an earlier reader has passed these rows."""
-        return any(not _are_few(logits.rows) or logits.rows.key == rows.key for logits in self.readers)
+        for logits in self.readers[self._indexed_readers :]:  # each once, or a loop would take quadratic time
+            self._read_rows.add(logits.rows.key if _are_few(logits.rows) else None)
+        self._indexed_readers = len(self.readers)
+        return None in self._read_rows or (_are_few(rows) and rows.key in self._read_rows)
 
     def values(self, asked: Sequence[Request], logits: Logits, valid: Tensor | None) -> list[Tensor]:
         """Returns each request's values in the rows of `logits`. The reader ignores those that are not `valid`."""

@@ -145,7 +145,7 @@ class Operation:
         if found.facts and (reader := found.fact(Reader)):
             values = self._differentiable(Reading(reader, self._heads).result(self._operands))
             if reader.name == "logsumexp":
-                next(iter(self._heads.values())).call.logsumexps.append(ordinary.Logsumexp(values, found))
+                next(iter(self._heads.values())).call.logsumexps[values.data_ptr()] = ordinary.Logsumexp(values, found)
             return values
         if meta.shape != result.shape:  # a `keepdim` has yet to come
             raise Needed

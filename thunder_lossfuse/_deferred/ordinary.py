@@ -82,8 +82,9 @@ class Logsumexp:
         self._node = weakref.ref(values.grad_fn) if values.grad_fn else None
 
     def is_unsqueezed_in(self, tensor: Tensor) -> bool:
-        is_same = tensor.data_ptr() == self._values.data_ptr() and torch_internals.versions([tensor]) == self._version
-        if not (is_same and tensor.shape == (*self.known.shape, 1) and tensor.is_contiguous()):
+        """Takes a tensor that starts at the same address."""
+        is_unchanged = torch_internals.versions([tensor]) == self._version
+        if not (is_unchanged and tensor.shape == (*self.known.shape, 1) and tensor.is_contiguous()):
             return False
         node, own = tensor.grad_fn, self._node and self._node()
         has_its_history = own and node and node.name() == "UnsqueezeBackward0" and node.next_functions[0][0] is own
@@ -93,7 +94,8 @@ class Logsumexp:
 def constant(tensor: Tensor, heads: Iterable[DeferredHead]) -> Known:
     """Holds a copy, as it is read later."""
     calls, step = [head.call for head in heads], None
-    if totals := [total for call in calls for total in call.logsumexps if total.is_unsqueezed_in(tensor)]:
+    at_its_address = [call.logsumexps.get(tensor.data_ptr()) for call in calls if call.logsumexps]
+    if totals := [total for total in at_its_address if total and total.is_unsqueezed_in(tensor)]:
         step = Step(Kind.UNSQUEEZE, totals[0].known)
         for call, watched in product(calls, (tensor, torch_internals.viewed(tensor))):
             call.watchers.add_tensor(watched)
