@@ -87,7 +87,9 @@ def _rewrites() -> str:
 def tables() -> dict[str, str]:
     results = stored.results("from_logits") | stored.results("functional")
     names = measured(results)
-    workloads = [[each.name, " × ".join(map(str, each.shape)), each.description] for each in WORKLOADS if each.name in names]
+    workloads = [
+        [each.name, " × ".join(map(str, each.shape)), each.description] for each in WORKLOADS if each.name in names
+    ]
     from_hidden = head_tables.tables() | post_training_tables.tables() | fine_tuning_tables.tables()
     from_hidden |= feature_tables.tables() | small_head_tables.tables()
     return from_hidden | {
