@@ -1,5 +1,6 @@
 import gc
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -72,7 +73,8 @@ def pytest_sessionfinish():
 def _on(request, monkeypatch):
     device, backend = request.param
     monkeypatch.setattr(helpers, "BACKEND", backend)
-    with torch.device(device):
+    # The context is a function mode, which most programs lack and which slows each of torch's calls.
+    with nullcontext() if request.param == ("cpu", "auto") else torch.device(device):
         yield device
 
 

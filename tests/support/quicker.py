@@ -1,4 +1,4 @@
-"""Takes away waits and repeated work in the dependencies, which would be a third of the tests' time."""
+"""Takes away waits and repeated work in the dependencies, which slow the tests."""
 
 import ctypes
 import dis
