@@ -81,7 +81,7 @@ BUDGET_CASES = [
 )
 def test_the_scratch_memory_keeps_the_budget_at_ten_times_the_tokens(default_device, dtype, budget, reduction):
     compiled = compiled_with_lossfuse(partial(head_loss, reduction=reduction), budget=budget)
-    for rows in (256, 2560) if default_device == "cuda" else (64, 640):
+    for rows in (256, 2560) if default_device == "cuda" else (128, 1280):
         hidden, weight, _, labels = head_inputs((rows,), 32, 8191, dtype)
         run = partial(step, compiled, hidden, weight, None, labels)
         run()
@@ -92,7 +92,7 @@ def test_the_scratch_memory_keeps_the_budget_at_ten_times_the_tokens(default_dev
 
 def test_the_default_chunks_do_not_grow_with_the_tokens(default_device):
     compiled, scratch, chunk = compiled_with_lossfuse(head_loss), [], HARDWARE[torch.empty(0).device].chunk_rows
-    for rows in (2 * chunk, 8 * chunk):
+    for rows in (2 * chunk, 20 * chunk):
         args = head_inputs((rows,), classes=4096, ignored=0.0)
         step(compiled, *args)
         scratch.append(peak_bytes(partial(step, compiled, *args)) - args[0].nbytes)

@@ -8,7 +8,6 @@ import sys
 
 import pytest
 
-from tests.support.helpers import extended
 from tests.support.processes import ROOT, run_python
 
 WIDE_LOAD, WIDE_STORE = (re.compile(rf"{access}\.global\S*\.(v4\.b32|v2\.b64)") for access in ("ld", "st"))
@@ -38,28 +37,19 @@ def test_the_heads_binaries():
     assert len(with_matrices) == 4 and all(WIDE_LOAD.search(each["ptx"]) for each in with_matrices)
 
 
-IN_VECTORS = ("llama3", "gpt2", "options", "a chunk of gpt2", "a wide chunk", "softmax", "z-loss", "a teacher")
-EVERY_KERNEL = ("options", "softmax", "across long rows", "distillation", "z-loss")
-
-
-@pytest.mark.parametrize(
-    ("capability", "cases"), [(80, EVERY_KERNEL), extended(80, ()), (90, ())], ids=["80-some", "80-all", "90-all"]
-)
-def test_the_binaries(capability, cases):
-    report = _report("compile_kernels", str(capability), *cases)
-    assert report.keys() >= set(cases or IN_VECTORS)
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_binaries(capability):
+    report = _report("compile_kernels", str(capability))
     for name, binaries in report.items():
         assert binaries, f"{name} compiled nothing"
         for binary in binaries:
             assert f".target sm_{capability}" in binary["ptx"], name
             assert not re.search(r"\b(atom|red)\.", binary["ptx"]), f"{name} may give other bits on another run"
             assert binary["shared"] <= 48 * 1024, f"{name} needs more shared memory than every card has"
-    for name in report.keys() & IN_VECTORS:
+    for name in ("llama3", "gpt2", "options", "a chunk of gpt2", "a wide chunk", "softmax", "z-loss", "a teacher"):
         assert all(WIDE_LOAD.search(each["ptx"]) and WIDE_STORE.search(each["ptx"]) for each in report[name]), name
-    assert all(WIDE_LOAD.search(each["ptx"]) for each in report["distillation"])
-    if not cases:
-        assert WIDE_LOAD.search(report["bert, shifted"][0]["ptx"])
-        assert len(report["new row counts"]) == 4  # one for each kernel that the case calls
+    assert all(WIDE_LOAD.search(each["ptx"]) for each in report["distillation"] + report["bert, shifted"][:1])
+    assert len(report["new row counts"]) == 4  # one for each kernel that the case calls
 
 
 def test_a_gpu_that_triton_cannot_compile_for_gets_torchs_operations():

@@ -111,7 +111,7 @@ CASES = {
 }
 
 
-def main(capability, names):
+def main(capability):
     target, built = GPUTarget("cuda", capability, 32), {}
 
     def compile_only(binary, device):
@@ -121,12 +121,12 @@ def main(capability, names):
     triton.runtime.driver.set_active(SimpleNamespace(get_current_target=lambda: target))
     launch.starter, _kernels.why_unavailable = compile_only, lambda device: None
     report = {}
-    for name in names or CASES:
+    for name, case in CASES.items():
         built.clear()
-        CASES[name]()
+        case()
         report[name] = [{"ptx": each.asm["ptx"], "shared": each.metadata.shared} for each in built.values()]
     json.dump(report, sys.stdout)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2:])
+    main(int(sys.argv[1]))
