@@ -192,7 +192,7 @@ def test_checkpoints(program, has_the_head, reentrant):
     assert is_fused(head) == has_the_head
 
 
-@pytest.mark.parametrize("how", ["retain_grad", "grad", "inputs"])
+@pytest.mark.parametrize("how", ["retain_grad", "grad", "inputs", "inputs of a second pass"])
 @pytest.mark.parametrize("program", [flat_loss, readers.z_loss])
 def test_the_gradient_of_the_logits_after_their_loss(program, how):
     def gradient(head):
@@ -200,7 +200,8 @@ def test_the_gradient_of_the_logits_after_their_loss(program, how):
         if how == "grad":
             return torch.autograd.grad(loss, [logits, *operands])
         logits.retain_grad() if how == "retain_grad" else None
-        loss.backward(inputs=[logits] if how == "inputs" else None)
+        loss.backward(retain_graph=True) if "second" in how else None
+        loss.backward(inputs=[logits] if "inputs" in how else None)
         return logits.grad
 
     *operands, labels = head_inputs((4, 5))

@@ -75,7 +75,7 @@ class HeadCall:
         self.memories: weakref.WeakSet[Memory] = weakref.WeakSet()
         self.backward_passes: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()  # that nodes still hold
         log.add_call(self, operands.weight, trains)
-        self._step = log.steps
+        self._step, self._retains_grad = log.steps, dict[int, bool]()  # by the backward pass
 
     def logits(self, reason: str, view: Tensor | None = None) -> Tensor:
         """Computes them all, or only those that the meta tensor `view` picks from them."""
@@ -104,8 +104,11 @@ class HeadCall:
                 stand_in.fill(_KEPT)
 
     def wants_dense_gradient(self) -> bool:
-        """`backward(inputs=...)` tells no subclass, but sets `retains_grad`."""
-        return bool(self.watchers) or True in [stand_in.retains_grad for stand_in in self._living()]
+        """`backward(inputs=...)` tells no subclass, but sets `retains_grad` before its pass begins."""
+        current = torch_internals.backward_pass()
+        if current not in self._retains_grad:  # each reader asks, and a loop has as many stand-ins as readers
+            self._retains_grad = {current: True in [stand_in.retains_grad for stand_in in self._living()]}
+        return bool(self.watchers) or self._retains_grad[current]
 
     def _living(self) -> list[Lazy]:
         return [each for ref in self.stand_ins if (each := ref()) is not None]
