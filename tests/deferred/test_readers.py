@@ -115,6 +115,18 @@ def test_a_teacher_that_is_not_deferred(name, dtype):
     check(program, *readers.inputs((4, 64), dtype=dtype), steps=2)
 
 
+@pytest.mark.parametrize("name", [*PROGRAMS, *WITH_A_TEACHER])
+def test_a_plain_sum_in_the_steps_that_prepare_its_gradient(name):
+    def summed(*args):
+        results = as_list((PROGRAMS | WITH_A_TEACHER)[name](*args))
+        return sum(result.sum() for result in results if result.is_floating_point())
+
+    if name in WITH_A_TEACHER:
+        check(with_teacher(summed, deferred_layer()), *readers.inputs(), steps=3)
+    else:
+        check(on_head(summed), *head_inputs((4, 5), ignored=0), steps=3)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("budget", BUDGETS)
 @pytest.mark.parametrize("program", [flat_loss, readers.z_loss])

@@ -102,7 +102,7 @@ class Program(random.Random):
         # In eager, a checkpoint's second run would register a hook again, or see the teacher's change.
         self._may_checkpoint = not any("accumulate" in each or "hook(see)" in each for each in setups)
         steps = [self._step()]
-        for _ in range(self.choice([0, 1, 1, 2])):  # a step may repeat, or surprise the head with other readers
+        for _ in range(self.choice([0, 1, 1, 2, 3])):  # a step may repeat, or surprise the head with other readers
             steps.append(steps[-1] if self.random() < 0.5 else self._step())
         late = [f"see({self._reader(each)}, {each})" for each in self.sample(self._names, min(2, len(self._names)))]
         self.source = "\n".join([*setups, *steps, "with torch.no_grad():", *_indented(late or ["pass"])])
@@ -121,7 +121,7 @@ class Program(random.Random):
         return self._filled(self.choice(READERS + ([] if self.has_autocast else CHOICES)), z=name)
 
     def _step(self):
-        lines, names, may_change = ["losses = []"], [], True
+        lines, names, may_change = [f"losses, is_even = [], {self.random() < 0.6}"], [], True
         for _ in range(self.choice([1, 1, 1, 2, 4])):
             lines.append(f"hidden = body(batch({self.choice([(3, 4), (3, 4), (2, 2), (6,)])}))")
             if self._may_checkpoint and self.random() < 0.25:
@@ -277,8 +277,9 @@ def _names(program, prepare, dtype):
         return tensor
 
     def total(losses):
-        """Each element has another upstream gradient."""
-        return sum((each * (0.5 + noise(each))).mean() for each in losses if each.is_floating_point())
+        """Each element has another upstream gradient, or all have the same, for which the next step prepares."""
+        floats = [loss for loss in losses if loss.is_floating_point()]
+        return sum((loss if names["is_even"] else loss * (0.5 + noise(loss))).mean() for loss in floats)
 
     def see_gradients():
         see(*names["losses"], *(each.grad for each in (*parameters, *retained)))

@@ -135,9 +135,7 @@ class DeferredHead:
             prepares = bool(guessed) and guessed.keys() <= group.places.keys()
             readout = self._readout(group, swept, trains=prepares)._replace(valid=mask)
             if prepares:
-                full = partial(torch.full, (rows.count,), dtype=group.query.dtype, device=self.call.device)
-                shares = [guessed[request] for request in group.places if request in guessed]
-                weights = tuple(in_rows(swept, [Column(rows, full(share))]) for share in shares)
+                weights = tuple(self._evenly(own, guessed[own], rows, swept) for own in group.places if own in guessed)
                 readout = readout._replace(query=replace(readout.query, is_summed=True), weights=weights)
                 row_stats, saved, prepared = passes.forward(readout)
                 backward = partial(passes.backward, readout, saved=saved, prepared=prepared)
@@ -154,6 +152,11 @@ class DeferredHead:
                     self._known[swept.key, _key(request._replace(name="logit"))] = row_stats[:, softmax : softmax + 2]
                 if request in wanted:
                     yield wanted[request], own
+
+    def _evenly(self, request: Request, share: float, rows: RowSet, swept: RowSet) -> Tensor:
+        """Returns grad_outputs for the swept rows: the share for each of the request's values, and otherwise 0."""
+        shape = (rows.count, request.width) if request.width else (rows.count,)
+        return in_rows(swept, [Column(rows, torch.full(shape, share, dtype=request.dtype, device=self.call.device))])
 
     def _recalled(self, request: Request, rows: RowSet) -> Tensor | None:
         """Returns what an earlier sweep has found. A logit without a label stands for the max and the excess."""
