@@ -21,5 +21,5 @@ def tables() -> dict[str, str]:
             )
     return {
         "short_steps": table(short_steps, ["workload", *_CONTENDERS]),
-        "against_eager": table(sweep, ["logits", "H", "eager", "defer_logits", "fused"]),
+        "against_eager": table(sweep, ["logits", "H", "loss in", "eager", "defer_logits", "fused"]),
     }

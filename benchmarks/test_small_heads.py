@@ -16,12 +16,16 @@ pytestmark = pytest.mark.gpu
 
 SMALL = heads.Head("small", 1024, 256, 32000, ignored=0.3)
 SHORT_STEPS = [SMALL, *(head for head in heads.HEADS if head.name in ("lce-bert", "lce-short"))]
-# The base-2 logarithm of the number of logits, and the hidden size.
-SIZES = list(itertools.product((20, 23, 25, 26, 27, 28, 30, 33), (256, 2048)))
+# The loss's dtype, the base-2 logarithm of the number of logits, and the hidden size.
+SIZES = [
+    *itertools.product(["float32"], (20, 23, 25, 26, 27, 28, 30, 33), (256, 2048)),
+    *itertools.product(["bfloat16"], (27, 28, 29), (256, 2048)),
+]
 
 
-def _with_head(head, hidden, weight, labels):
-    return F.cross_entropy(head(hidden, weight).float(), labels)
+def _with_head(head, hidden, weight, labels, upcasts=True):
+    logits = head(hidden, weight)
+    return F.cross_entropy(logits.float() if upcasts else logits, labels)
 
 
 def _deferred(**options):
@@ -56,15 +60,15 @@ def test_a_short_step(benchmark, head):
     assert "whole" not in explain(fused)
 
 
-@pytest.mark.parametrize(("logits", "width"), SIZES)
-def test_defer_logits_against_eager(benchmark, logits, width):
-    classes = 2 ** min(logits // 2 + 2, 17)
+@pytest.mark.parametrize(("dtype", "logits", "width"), SIZES)
+def test_defer_logits_against_eager(benchmark, dtype, logits, width):
+    classes, loss = 2 ** min(logits // 2 + 2, 17), partial(_with_head, upcasts=dtype == "float32")
     inputs, head = heads.Head("", 2**logits // classes, width, classes).inputs(), _deferred()
-    eager = partial(_with_head, Layer())
+    eager = partial(loss, Layer())
     if 14 * 2**logits > torch.cuda.get_device_properties().total_memory:
         eager = partial(_in_parts, eager)
-    functions = {"eager": eager, "defer_logits": partial(_with_head, head)}
-    figures = _timed(benchmark, f"2^{logits}, {width}", functions, inputs)
+    functions = {"eager": eager, "defer_logits": partial(loss, head)}
+    figures = _timed(benchmark, f"2^{logits}, {width}, {dtype}", functions, inputs)
     figures["defer_logits"]["is_fused"] = "whole" not in explain(head)
     torch.cuda.empty_cache()
 

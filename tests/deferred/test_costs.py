@@ -5,10 +5,12 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from benchmarks.measure import python_calls
 from tests.support.deferred import Layer, check, deferred_layer, is_fused
 from tests.support.heads import flat_loss, gemm_count, head_inputs, peak_bytes, step, tune
+from tests.support.helpers import assert_matches_eager
 from tests.support.readers import at
 from thunder_lossfuse import explain
 
@@ -56,3 +58,30 @@ def test_eager_runs_a_small_head_and_explain_says_so(eager_device, monkeypatch):
         logits = head(*operands)
         torch.testing.assert_close(flat_loss(logits, labels), flat_loss(F.linear(*operands), labels))
         assert is_fused(head) if fuses else type(logits) is torch.Tensor and "eager is quicker" in explain(head)
+
+
+# Each with its rows, and whether its later steps are fused too.
+IN_HALF_PRECISION = {
+    "alone": (lambda head, y: flat_loss(head(), y), 95, False),
+    "of a larger head": (lambda head, y: flat_loss(head(), y), 96, True),
+    "after an upcast": (lambda head, y: flat_loss(head().float(), y), 95, True),
+    "for each token": (lambda head, y: flat_loss(head(), y, reduction="none").sum(), 95, True),
+    "beside another reader": (lambda head, y: flat_loss(z := head(), y) + z.logsumexp(-1).mean(), 95, True),
+    "before another call's reader": (lambda head, y: flat_loss(head(), y) + head().logsumexp(-1).mean(), 95, True),
+    "in a checkpoint": (lambda head, y: checkpoint(lambda: flat_loss(head(), y), use_reentrant=False), 95, True),
+}
+
+
+@pytest.mark.filterwarnings("error:thunder_lossfuse")
+@pytest.mark.parametrize("name", IN_HALF_PRECISION)
+def test_eager_takes_over_a_larger_head_whose_loss_is_in_half_precision(eager_device, monkeypatch, name):
+    tune(monkeypatch, fewest_deferred_logits=24 * 43)
+    loss, rows, stays_fused = IN_HALF_PRECISION[name]
+
+    def program(head, hidden, weight, bias, labels):
+        return loss(partial(head, hidden, weight, bias), labels)
+
+    head = check(program, *(args := head_inputs((rows,), dtype=torch.bfloat16)))
+    for _ in range(2):
+        assert_matches_eager(partial(program, head), partial(program, Layer()), *args, scale=1.0, norm=2)
+        assert is_fused(head) if stays_fused else "eager is quicker" in explain(head)

@@ -97,6 +97,7 @@ class DeferredHead:
         rows, is_first, forecast = logits.rows, not self.readers, self.call.forecast
         is_later = self.has_read(rows)
         self.readers.append(logits)
+        forecast.predictor.has_only_narrow_losses = False
         if is_later:
             forecast.note_later(asked)
         found = {request: self._recalled(request, rows) for request in asked}

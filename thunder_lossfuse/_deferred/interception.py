@@ -30,6 +30,7 @@ GRAPH_BREAK = "defer_logits needs a graph break at the head. Use fullgraph=False
 _PRODUCTS = ("linear", "matmul", "mm", "addmm", "einsum")
 _SMALL = "they are so few that eager is quicker. A memory_budget below their size fuses them"
 _EAGER_BYTES = 12  # that each logit takes at the peak of a cross-entropy in fp32
+_NARROW_SPEEDUP = 4  # of eager's passes over the logits, if its cross-entropy is in half precision instead
 _FEW_ROWS = 1 / 32  # of the hidden size. Copying the weight would take longer than all that eager does with so few.
 
 
@@ -72,7 +73,7 @@ class Interception(TorchFunctionMode):
         wanted = [operand.requires_grad for operand in given]
         trains, self.has_product = (self._has_gradients or has_grad) and any(wanted), True
         self.log.begin_call()
-        is_small = _is_quicker_in_eager(hidden, weight, self._budget)
+        is_small = self._is_quicker_in_eager(hidden, weight, trains)
         if reason := _SMALL if is_small else self._why_not_here() or _why_not(given, trains):
             self.log.note_whole(reason, warns=trains and not is_small)
             return None
@@ -84,6 +85,14 @@ class Interception(TorchFunctionMode):
             hidden, grad_dtypes = hidden.clone(), Head(*given).grad_dtypes(dtype, wanted if has_grad else ())
             call = HeadCall(owned_head(hidden, weight, bias, dtype), grad_dtypes, self._budget, self.log, trains)
             return layers.stand_in(DeferredLogits, call, hidden, weight, bias)
+
+    def _is_quicker_in_eager(self, hidden: Tensor, weight: Tensor, trains: bool) -> bool:
+        """A checkpoint's second run must do what its first did, so inside one the earlier steps do not count."""
+        logits = math.prod(hidden.shape[:-1]) * math.prod(weight.shape[:1])
+        may_guess = trains and self.log.steps > 0 and self._saved_tensor_hooks is None
+        is_narrow = may_guess and self.log.predictor.has_only_narrow_losses
+        fewest = HARDWARE[hidden.device].fewest_deferred_logits * (_NARROW_SPEEDUP if is_narrow else 1)
+        return logits < fewest and _EAGER_BYTES * logits <= (self._budget or math.inf)
 
     def _why_not_here(self) -> str | None:
         if self._has_gradients and not torch.is_grad_enabled():
@@ -107,11 +116,6 @@ def _as_linear(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, 
                 head = operands_of(found.linear)
                 return head.hidden, head.weight, head.bias
     return None
-
-
-def _is_quicker_in_eager(hidden: Tensor, weight: Tensor, budget: int | None) -> bool:
-    logits = math.prod(hidden.shape[:-1]) * math.prod(weight.shape[:1])
-    return logits < HARDWARE[hidden.device].fewest_deferred_logits and _EAGER_BYTES * logits <= (budget or math.inf)
 
 
 def _why_not(operands: Sequence[Tensor], trains: bool) -> str | None:

@@ -176,6 +176,8 @@ class ClassLoss:
         self._readout = Readout(query, head.operands, labels=(self._labels,), class_weights=self._weight)
         result, self._saved, self._prepared = passes.forward(self._readout)
         head.readers.append(logits)
+        is_narrow = self._loss.dtype.itemsize < 4
+        head.call.log.predictor.has_only_narrow_losses &= is_narrow and self._is_first and query.is_summed
         _note(name, [logits], {logits.root: head})
         return result if query.is_summed else logits.to_operand_rows(result).contiguous()
 

@@ -18,6 +18,8 @@ class Predictor:
         # What readers requested after a call's first reader had swept the logits, by whether the call trains.
         self.later_requests: dict[bool, dict[Request, None]] = {False: {}, True: {}}
         self.shares_backward = False  # the gradient was not a cross-entropy's alone, so that should not prepare it
+        # So far, no call has had another reader than one reduced cross-entropy in half precision.
+        self.has_only_narrow_losses = True
         # Empty unless the last losses were plain sums of their statistics, so that a gradient can be prepared.
         self.expected_shares: Shares = {}
         self._shares: Shares = {}
