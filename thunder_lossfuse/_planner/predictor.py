@@ -1,4 +1,4 @@
-"""Guesses what a step will do from what the last steps did. A wrong guess costs time, and never changes a result."""
+"""Guesses what a step will do from what the last steps did. A wrong guess costs only time or memory."""
 
 import math
 from collections.abc import Mapping, Sequence
