@@ -14,7 +14,7 @@ import transformers
 
 from benchmarks import measure, models
 from thunder_lossfuse import defer_logits, explain
-from thunder_lossfuse._deferred import interception
+from thunder_lossfuse._deferred import products
 
 CONTENDERS = ("eager", "torch.compile", "Liger", "defer_logits", "no copy", "no head")
 STEPS_A_TURN = 6
@@ -65,7 +65,7 @@ def _without_head(model: Any) -> Any:
 
 def _without_copy(model: Any) -> Any:
     """What late reads cost. Logits that were read after the optimizer's step would be wrong here."""
-    interception.snapshot = lambda weight, cast: cast.detach()
+    products.snapshot = lambda weight, cast: cast.detach()
     return defer_logits(model)
 
 

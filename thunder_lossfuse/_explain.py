@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from thunder_lossfuse._deferred.hooks import deferrals
+from thunder_lossfuse._deferred.linear import deferred_linear
 from thunder_lossfuse._deferred.models import explain_deferred
 from thunder_lossfuse._trl.seams import explain_trainer
 
@@ -20,8 +21,8 @@ def explain(fn: Callable[..., Any]) -> str:
 
     Args:
         fn: what `thunder.jit`, `thunder.compile`, `thunderfx` or `loss_only` returned, or the `ThunderCompiler` given
-            to `torch.compile`; or a model under `defer_logits`, for its last step. It must have been called. Or a
-            trainer of TRL's, for all calls since `patch_trl`.
+            to `torch.compile`; or a model under `defer_logits`, or `functional.deferred_linear`, for the last step.
+            It must have been called. Or a trainer of TRL's, for all calls since `patch_trl`.
 
     Raises:
         TypeError: if it is none of these.
@@ -31,6 +32,8 @@ def explain(fn: Callable[..., Any]) -> str:
     compiled = importlib.import_module("thunder_lossfuse._thunder.report") if has_thunder else None
     if found := explain_deferred(fn) or explain_trainer(fn) or (compiled and compiled.explain_compiled(fn)):
         return found
+    if fn is deferred_linear:
+        raise RuntimeError("deferred_linear has not been called. Run a step before explain")
     if deferrals(fn):
         raise RuntimeError(_NOT_CALLED)
     raise TypeError(f"explain takes the result of thunder.jit, thunderfx or defer_logits, not a {type(fn).__name__}")

@@ -16,7 +16,8 @@ from torch import Tensor
 from thunder_lossfuse import _kernels
 from thunder_lossfuse._core import tensors
 from thunder_lossfuse._core.tensors import FLOATS, compute_dtype, torch_dtype
-from thunder_lossfuse._ops import checks, definitions, from_hidden, from_logits, head_calls, sharded
+from thunder_lossfuse._deferred.linear import deferred_linear
+from thunder_lossfuse._ops import checks, definitions, from_hidden, from_logits, head_calls, sharded, sharded_logits
 from thunder_lossfuse._ops.checks import REDUCTIONS, cast_dtype
 from thunder_lossfuse._ops.definitions import Inputs, classes_second
 from thunder_lossfuse._platform import torch_internals
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 __all__ = [
     "TokenStatistics",
     "cross_entropy",
+    "deferred_linear",
     "kl_div",
     "linear_cross_entropy",
     "linear_js_div",
@@ -48,10 +50,10 @@ def _in_graph(function: _Function) -> _Function:
 
 def _in_graph_unless_sharded(function: _Function) -> _Function:
     in_graph = _in_graph(function)
-    outside_graph = torch.compiler.disable(function, reason="the ranks exchange the sizes of their shards")
+    outside_graph = torch.compiler.disable(function, reason="the ranks compare their arguments")
 
     @wraps(function)
-    def call(*args: Any, process_group: Any = None, **kwargs: Any) -> Tensor:
+    def call(*args: Any, process_group: Any = None, **kwargs: Any) -> Any:
         if process_group is not None or sharded.has_dtensor((*args, *kwargs.values())):
             return outside_graph(*args, process_group=process_group, **kwargs)
         return in_graph(*args, **kwargs)
@@ -59,7 +61,7 @@ def _in_graph_unless_sharded(function: _Function) -> _Function:
     return cast(_Function, call)
 
 
-_statistics = _in_graph(head_calls.linear_statistics)
+_statistics = _in_graph_unless_sharded(head_calls.linear_statistics)
 
 
 @_in_graph_unless_sharded
@@ -84,10 +86,10 @@ def cross_entropy(
     ignore_index, label_smoothing = checks.constants(ignore_index, label_smoothing)
     ordinary = size_average is None and reduce is None and checks.are_ordinary(ignore_index, reduction, label_smoothing)
     settings = ignore_index, reduction, label_smoothing
-    if process_group is not None or (ordinary and sharded.splits_classes(input, target, weight)):
+    if process_group is not None or (ordinary and sharded_logits.splits_classes(input, target, weight)):
         if not ordinary:
             raise ValueError(f"with a process_group, ignore_index, reduction and label_smoothing cannot be {settings}")
-        return sharded.cross_entropy(input, target, weight, *settings, process_group)
+        return sharded_logits.cross_entropy(input, target, weight, *settings, process_group)
     if ordinary and (dtype := checks.cross_entropy_dtype(input, target, weight, ignore_index)):
         return from_logits.cross_entropy(input, target, weight, *settings[:2], float(label_smoothing), dtype, 1.0)
     return F.cross_entropy(input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing)
@@ -114,7 +116,7 @@ def linear_cross_entropy(
 
     Args:
         input: hidden states of shape (..., H).
-        linear_weight: of shape (V, H). It may be a DTensor that is sharded over V.
+        linear_weight: of shape (V, H). It may be a DTensor that is sharded over V, here and in all functions below.
         target: int64 labels of shape (...).
         adapter: adds `F.linear(*adapter)` to the logits, as LoRA does. Its shapes are (..., R) and (V, R).
         weight: class weights, of shape (V,).
@@ -122,15 +124,15 @@ def linear_cross_entropy(
         scale: multiplies the logits.
         softcap: then makes them `softcap * tanh(logits / softcap)`.
         memory_budget: bytes of scratch memory. Less is slower; None takes what full speed needs.
-        process_group: its ranks hold consecutive shards of the weight and the bias, and all else alike.
+        process_group: its ranks hold consecutive shards of the weights and the bias, and all else alike.
     """
     inputs = Inputs(*checks.head_of(input, linear_weight, linear_bias, adapter), labels=target, class_weights=weight)
     options = ignore_index, reduction, label_smoothing, scale, softcap, memory_budget
     settings, suits_head = head_calls.cross_entropy_settings(inputs, *options)
     if suits_head and process_group is None and not torch_internals.derivatives_are_transformed():
         return from_hidden.operator(*inputs, *settings)
-    if process_group is not None or sharded.splits_head(linear_weight):
-        return sharded.linear_cross_entropy(inputs, settings, process_group)
+    if process_group is not None or sharded.split_of(linear_weight, 0):
+        return head_calls.split_cross_entropy(inputs, settings, process_group)
     return definitions.cross_entropy(inputs, settings)
 
 
@@ -174,10 +176,9 @@ def linear_log_probs(
         "adapter": adapter,
         "ignore_index": ignore_index,
         "memory_budget": memory_budget,
+        "process_group": process_group,
     }
     if isinstance(temperature, Tensor):
-        if process_group is not None:
-            raise NotImplementedError("With a process_group, temperature must be a number")
         return _statistics(input, linear_weight, target, temperature=temperature, softcap=softcap, **shared)[0]
     temperature, softcap, memory_budget = checks.constants(temperature, softcap, memory_budget)
     checks.check_temperature(temperature)
@@ -189,7 +190,6 @@ def linear_log_probs(
         reduction="none",
         scale=1 / temperature,
         softcap=None if softcap is None else softcap / temperature,
-        process_group=process_group,
         **shared,
     )
 
@@ -220,6 +220,7 @@ def linear_statistics(
     ignore_index: int = -100,
     softcap: float | None = None,
     memory_budget: int | None = None,
+    process_group: "ProcessGroup | None" = None,
 ) -> TokenStatistics:
     """Statistics of each token's logits, after the cap and the temperature, from one pass in chunks.
 
@@ -233,11 +234,12 @@ def linear_statistics(
     asked = [target is not None, entropy, logsumexp, mean_logit, top_k, top_k]
     options: dict[str, Any] = {"temperature": temperature, "ignore_index": ignore_index, "softcap": softcap}
     head: dict[str, Any] = {"linear_bias": linear_bias, "adapter": adapter, "memory_budget": memory_budget}
+    head["process_group"] = process_group
     found = list(_statistics(input, linear_weight, target, entropy, logsumexp, mean_logit, top_k, **options, **head))
     return TokenStatistics(*[found.pop(0) if is_asked else None for is_asked in asked])
 
 
-@_in_graph
+@_in_graph_unless_sharded
 def linear_kl_div(
     input: Tensor,
     linear_weight: Tensor,
@@ -252,6 +254,7 @@ def linear_kl_div(
     reverse: bool = False,
     reduction: str = "mean",
     memory_budget: int | None = None,
+    process_group: "ProcessGroup | None" = None,
 ) -> Tensor:
     """Each token's KL(teacher ‖ student) from both models' hidden states, in chunks. The teacher gets no gradient.
 
@@ -264,14 +267,15 @@ def linear_kl_div(
         reverse: gives KL(student ‖ teacher).
         reduction: "mean" over the tokens that are not masked, "sum" or "none". The result is at least fp32.
         memory_budget: bytes of scratch memory. Less is slower; None takes what full speed needs.
+        process_group: as for `linear_cross_entropy`. The teacher's head is split alike, or whole.
     """
     student = checks.head_of(input, linear_weight, linear_bias, adapter)
     inputs = Inputs(*student, None, teacher_input, teacher_weight, teacher_bias, mask=mask)
     beta = float(bool(*checks.constants(reverse)))
-    return head_calls.divergence("linear_kl_div", inputs, temperature, beta, reduction, memory_budget)
+    return head_calls.divergence("linear_kl_div", inputs, temperature, beta, reduction, memory_budget, process_group)
 
 
-@_in_graph
+@_in_graph_unless_sharded
 def linear_js_div(
     input: Tensor,
     linear_weight: Tensor,
@@ -286,6 +290,7 @@ def linear_js_div(
     temperature: float | Tensor = 1.0,
     reduction: str = "mean",
     memory_budget: int | None = None,
+    process_group: "ProcessGroup | None" = None,
 ) -> Tensor:
     """Each token's β·KL(teacher ‖ m) + (1 - β)·KL(student ‖ m) for m = β·teacher + (1 - β)·student, in chunks.
 
@@ -299,7 +304,9 @@ def linear_js_div(
         raise ValueError(f"beta must be a number from 0 to 1, not {beta!r}")
     student = checks.head_of(input, linear_weight, linear_bias, adapter)
     inputs = Inputs(*student, None, teacher_input, teacher_weight, teacher_bias, mask=mask)
-    return head_calls.divergence("linear_js_div", inputs, temperature, float(beta), reduction, memory_budget)
+    return head_calls.divergence(
+        "linear_js_div", inputs, temperature, float(beta), reduction, memory_budget, process_group
+    )
 
 
 @_in_graph

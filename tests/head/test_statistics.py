@@ -35,4 +35,5 @@ def test_merged_parts_give_the_whole_rows_values(sizes, scaling, seed):
     divergence = (log_t.exp() * (log_t - log_p)).sum(1)
     entropies = [-(weights.exp() * log_p).sum(1) for weights in (log_p, log_t)]
     expected = z.logsumexp(1), z.argmax(1), log_p.sum(1), z[at], log_p[at], *entropies, divergence, divergence
-    torch.testing.assert_close(query.results(merge_row_stats(query, stacked, [labels], sizes)), expected)
+    bounds = torch.tensor([0, *accumulate(sizes)])
+    torch.testing.assert_close(query.results(merge_row_stats(query, stacked, [labels], bounds)), expected)

@@ -153,7 +153,7 @@ def test_what_the_stand_in_asks_of_operations_and_modules():
     aten, model = torch.ops.aten, torch.nn.Sequential(torch.nn.Tanh())
     assert [torch_internals.writes(each) for each in (aten.add_.Tensor, aten.add.out, aten.add.Tensor)] == [1, 1, 0]
     assert [torch_internals.is_composite(each) for each in (aten.reshape.default, aten.view.default)] == [1, 0]
-    assert torch_internals.versions([torch.ones(1).add_(1)]) == [1] and not torch_internals.is_ddp_output(None)
+    assert torch_internals.versions([torch.ones(1).add_(1)]) == [1] and not torch_internals.function_of(None)
     assert torch_internals.child(model, "0") is model[0] and torch_internals.child(model, "1") is None
 
 

@@ -3,26 +3,15 @@
 import operator
 from collections.abc import Mapping, Sequence
 from functools import reduce
-from itertools import accumulate
+from typing import Any
 
-import torch
-
-from thunder_lossfuse._core.query import (
-    FIRST_VALUE_COLUMN,
-    MASS_COLUMN,
-    RESCALED_STUDENT,
-    STUDENT,
-    TEACHER,
-    Query,
-    Readout,
-)
+from thunder_lossfuse._core.query import FIRST_VALUE_COLUMN, MASS_COLUMN, STUDENT, TEACHER, Query, Readout
 from thunder_lossfuse._core.statistics import DEFINITIONS, RowSoftmax, Shards, SoftmaxParts
 from thunder_lossfuse._core.tensors import Tensor
 
 
 def _softmaxes(readout: Readout, columns: Sequence[Tensor] = ()) -> dict[int, RowSoftmax]:
-    used = sorted({STUDENT}.union(*((statistic.p, statistic.q or STUDENT) for statistic in readout.query.statistics)))
-    return {which: RowSoftmax(readout, which, columns[2 * which : 2 * which + 2]) for which in used}
+    return {which: RowSoftmax(readout, which, columns[2 * which : 2 * which + 2]) for which in readout.query.softmaxes}
 
 
 def row_stats(readout: Readout, positions: Tensor) -> list[Tensor]:
@@ -38,13 +27,30 @@ def row_stats(readout: Readout, positions: Tensor) -> list[Tensor]:
         definition = DEFINITIONS[statistic.name](statistic, readout, softmaxes, positions)
         value, overlap = definition.value(mass), definition.overlap() if statistic.mixture else zeros
         if statistic.tangent is not None:
-            definition.add_grad(zeros + 1, value, mass, overlap)
-            slopes = {which: softmax.take_grad() for which, softmax in softmaxes.items()}[statistic.tangent]
-            slopes = zeros if slopes is None else slopes
-            value = (slopes * softmaxes[statistic.tangent].before_row_scale).masked_fill(slopes == 0, 0.0).sum(-1, True)
+            value = _tangent(definition, softmaxes, zeros, value, mass, overlap)
         values.append(value if readout.valid is None else value.masked_fill(~readout.valid.unsqueeze(-1), 0))
         overlaps.append(overlap)
     return (columns + values + overlaps)[: query.narrow_columns]
+
+
+def _tangent(definition: Any, softmaxes: Mapping[int, RowSoftmax], zeros: Tensor, *own: Tensor) -> Tensor:
+    """Takes the statistic's value, the mass and the overlap."""
+    definition.add_grad(zeros + 1, *own)
+    which = definition.statistic.tangent
+    slopes = {each: softmax.take_grad() for each, softmax in softmaxes.items()}[which]
+    slopes = zeros if slopes is None else slopes
+    return (slopes * softmaxes[which].before_row_scale).masked_fill(slopes == 0, 0.0).sum(-1, True)
+
+
+def tangents(readout: Readout, positions: Tensor, columns: Sequence[Tensor]) -> list[Tensor]:
+    """Returns these classes' terms of each tangent. In its place, the `columns` have the statistic's value."""
+    softmaxes, statistics, found = _softmaxes(readout, columns), readout.query.statistics, []
+    for column, statistic in enumerate(statistics, FIRST_VALUE_COLUMN):
+        if statistic.tangent is not None:
+            definition = DEFINITIONS[statistic.name](statistic, readout, softmaxes, positions)
+            own = columns[column], columns[MASS_COLUMN], columns[column + len(statistics) * bool(statistic.mixture)]
+            found.append(_tangent(definition, softmaxes, softmaxes[STUDENT].shift * 0, *own))
+    return found
 
 
 def grad_logits(
@@ -79,23 +85,29 @@ def grad_logits(
     return total
 
 
-def merge_row_stats(query: Query, parts: Tensor, labels: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
+def merge_softmax(parts: Tensor, which: int) -> tuple[SoftmaxParts, Tensor, Tensor]:
+    """Takes what `merge_row_stats` does. Also returns the whole rows' max and excess."""
+    part_max, excess = parts[..., 2 * which], parts[..., 2 * which + 1]
+    row_max, first = part_max.max(0, keepdim=True)
+    # NaN if the max is infinite, as in eager. The first part that has it leaves out its 1.
+    row_excess = ((excess + 1).scatter(0, first, excess.gather(0, first)) * (part_max - row_max).exp()).sum(0)
+    return SoftmaxParts(part_max, (part_max - row_max) + (excess.log1p() - row_excess.log1p())), row_max[0], row_excess
+
+
+def merge_row_stats(query: Query, parts: Tensor, labels: Sequence[Tensor], bounds: Tensor) -> Tensor:
     """Takes the row statistics of consecutive parts of the classes, stacked, and returns those of the whole rows.
 
-    The parts have `sizes` classes. The labels count from the first part's start.
+    `bounds` has each part's first class, and then the end of the last.
     """
-    whole, softmaxes = parts.sum(0), []
-    for which in (STUDENT, RESCALED_STUDENT, TEACHER):
-        part_max, excess = parts[..., 2 * which], parts[..., 2 * which + 1]
-        row_max, first = part_max.max(0, keepdim=True)
-        # NaN if the max is infinite, as in eager. The first part that has it leaves out its 1.
-        row_excess = ((excess + 1).scatter(0, first, excess.gather(0, first)) * (part_max - row_max).exp()).sum(0)
-        whole[..., 2 * which], whole[..., 2 * which + 1] = row_max[0], row_excess
-        softmaxes.append(SoftmaxParts(part_max, (part_max - row_max) + (excess.log1p() - row_excess.log1p())))
-    bounds = torch.tensor([0, *accumulate(sizes)], device=parts.device).view(-1, *[1] * (parts.ndim - 2))
-    for statistic, values, merged in zip(query.statistics, query.values(parts), query.values(whole), strict=True):
-        label = bounds[0] if statistic.label is None else labels[statistic.label]
+    whole, softmaxes, bounds = parts.sum(0), {}, bounds.view(-1, *[1] * (parts.ndim - 2))
+    for which in query.softmaxes:
+        softmaxes[which], whole[..., 2 * which], whole[..., 2 * which + 1] = merge_softmax(parts, which)
+    for column, statistic in enumerate(query.statistics, FIRST_VALUE_COLUMN):
+        label = None if statistic.label is None else labels[statistic.label]
+        has_label = None if label is None else (bounds[:-1] <= label) & (label < bounds[1:])
         p, q = softmaxes[statistic.p], softmaxes[statistic.q or STUDENT]
-        shards = Shards(p, q, parts[..., MASS_COLUMN], bounds[:-1], (bounds[:-1] <= label) & (label < bounds[1:]))
-        merged.copy_(DEFINITIONS[statistic.name].merge(values, shards))
+        shards = Shards(p, q, parts[..., MASS_COLUMN], bounds[:-1], has_label)
+        whole[..., column] = DEFINITIONS[statistic.name].merge(parts[..., column], shards)
+        if statistic.mixture:
+            whole[..., column + len(query.statistics)] = p.average(parts[..., column + len(query.statistics)])
     return whole

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 
 from torch import Tensor, UntypedStorage
 
+from thunder_lossfuse._core.split import Split
+
 
 @dataclass
 class Receipt:
@@ -31,6 +33,8 @@ class Receipt:
 
 _receipts: weakref.WeakKeyDictionary[UntypedStorage, Receipt] = weakref.WeakKeyDictionary()
 _holders: weakref.WeakValueDictionary[Hashable, Receipt] = weakref.WeakValueDictionary()
+# The ranks of a split head must all prepare or all wait, whichever of them still holds an earlier loss.
+_until_backward: dict[Split, Receipt] = {}
 
 
 def is_free(grad_buffer_key: Hashable) -> bool:
@@ -42,6 +46,14 @@ def attach(receipt: Receipt, saved: Tensor) -> None:
     _receipts[saved.untyped_storage()] = receipt
     if receipt.is_prepared and receipt.grad_buffer_key is not None:
         _holders[receipt.grad_buffer_key] = receipt
+        if type(receipt.grad_buffer_key) is Split:
+            _until_backward[receipt.grad_buffer_key] = receipt
+
+
+def release(split: Split) -> None:
+    """Any backward pass of a split head lets its next loss prepare."""
+    _holders.pop(split, None)
+    _until_backward.pop(split, None)
 
 
 def receipt_of(saved: Tensor) -> Receipt:

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from thunder_lossfuse._core.split import Split
 from thunder_lossfuse._core.tensors import Dims, Shape, Tensor, cast, compute_dtype, torch_dtype
 
 
@@ -160,10 +161,16 @@ class Query:
     memory_budget: int | None = None  # bytes of scratch memory
     forces_kernels: bool = False  # also on the CPU, under Triton's interpreter
     needs_row_max: bool = False  # the caller reads the columns before the values
+    split: Split | None = None  # the head has only this rank's classes, and the values are those of all classes
 
     @cached_property
     def trained(self) -> tuple[Statistic, ...]:
         return tuple(statistic for statistic in self.statistics if statistic.has_grad)
+
+    @cached_property
+    def softmaxes(self) -> list[int]:
+        """Those that are read."""
+        return sorted({STUDENT}.union(*((statistic.p, statistic.q or STUDENT) for statistic in self.statistics)))
 
     @cached_property
     def narrow_columns(self) -> int:
@@ -214,6 +221,10 @@ class Readout(NamedTuple):
     @property
     def dims(self) -> Dims:
         return (len(self.logits.shape) - 1,)
+
+    @property
+    def classes(self) -> int:
+        return self.query.split.classes if self.query.split else self.logits.shape[-1]
 
     def map_vectors(self, change: Callable[[Tensor], Tensor], **others: Tensor) -> "Readout":
         labels, weights, constants = [tuple(map(change, own)) for own in (self.labels, self.weights, self.constants)]

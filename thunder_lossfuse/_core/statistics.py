@@ -99,6 +99,10 @@ class SoftmaxParts(NamedTuple):
     max: Tensor
     log_shares: Tensor  # of the row's probability
 
+    def average(self, values: Tensor) -> Tensor:
+        """A part whose logits are all -inf has no softmax of its own, and counts for nothing."""
+        return (self.log_shares.exp() * values.where(self.max != -math.inf, 0.0)).sum(0)
+
 
 class Shards(NamedTuple):
     p: SoftmaxParts
@@ -139,7 +143,8 @@ class _Definition:
 
     @staticmethod
     def merge(values: Tensor, shards: Shards) -> Tensor:
-        raise NotImplementedError("The statistic needs the softmax of the whole row first")
+        """Takes the value of each part under that part's own softmax."""
+        raise NotImplementedError
 
 
 class _LogSumExp(_Definition):
@@ -242,7 +247,9 @@ class _DivergenceStatistic(_Definition):
 
     @classmethod
     def merge(cls, values: Tensor, shards: Shards) -> Tensor:
-        return (shards.p.log_shares.exp() * (values + cls.term(shards.p.log_shares, shards.q.log_shares))).sum(0)
+        terms = cls.term(shards.p.log_shares, shards.q.log_shares)
+        # As in eager, a probability of 0 times an infinite term is NaN.
+        return shards.p.average(values + terms) + (0 * terms.where(shards.p.max == -math.inf, 0.0)).sum(0)
 
 
 class _CrossEntropyStatistic(_DivergenceStatistic):
@@ -278,6 +285,11 @@ class _MixtureStatistic(_Definition):
         if self.statistic.trains_q and q is not p:
             q.multiples.append((grad * overlap).masked_fill(is_zero, 0.0))
             q.large.append(-(p.times(grad) * share).masked_fill(is_zero, 0.0))
+
+    @staticmethod
+    def merge(values: Tensor, shards: Shards) -> Tensor:
+        """Each part's a and b must have been multiplied by its shares of p and q."""
+        return shards.p.average(values + shards.p.log_shares)
 
     def _log_ratio_and_share(self) -> tuple[Tensor, Tensor]:
         """Returns log p - log m and b·q / m, and zeros where p is 0."""

@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from thunder_lossfuse._core.query import Head
+from thunder_lossfuse._core.split import Split
 from thunder_lossfuse._deferred.lazy import Lazy
 from thunder_lossfuse._deferred.recipes import Memory, viewed
 from thunder_lossfuse._deferred.step_log import StepLog
+from thunder_lossfuse._head import ranks
 from thunder_lossfuse._planner.predictor import Forecast
 from thunder_lossfuse._platform import torch_internals
 
@@ -24,7 +25,8 @@ _KEPT = "those of an earlier call are still held, and are smaller than the copie
 class Watchers:
     """True if the program looks at a gradient that a fused reader would skip. It holds no node, as those hold it."""
 
-    is_certain: bool = False  # the program has asked a stand-in for its gradient
+    reason: str | None = None  # if the program has asked a stand-in for its gradient
+    has_hooks: bool = False  # on stand-ins, which get a stand-in for the gradient and so do not count here
     _hooks: dict[int, Mapping[int, object]] = field(default_factory=dict)
     _tensors: list[weakref.ref[Tensor]] = field(default_factory=list)
 
@@ -32,7 +34,11 @@ class Watchers:
         held = [each for ref in self._tensors if (each := ref()) is not None]
         # Nothing says which tensors `autograd.grad` was given, but the program must hold them.
         may_be_asked_for = bool(held) and torch_internals.backward_pass_has_inputs()
-        return self.is_certain or may_be_asked_for or any([*self._hooks.values(), *[own.retains_grad for own in held]])
+        return (
+            self.reason is not None
+            or may_be_asked_for
+            or any([*self._hooks.values(), *[own.retains_grad for own in held]])
+        )
 
     def add_node(self, node: Any) -> None:
         """Takes a `grad_fn` that the program has seen, and so may hook."""
@@ -60,44 +66,56 @@ def _nothing(*_: object) -> None:
 
 class HeadCall:
     def __init__(
-        self, operands: Head, grad_dtypes: Head, memory_budget: int | None, log: StepLog, trains: bool
+        self,
+        operands: Head,
+        grad_dtypes: Head,
+        memory_budget: int | None,
+        log: StepLog,
+        trains: bool,
+        split: Split | None,
     ) -> None:
-        """Nothing else writes to the `operands`."""
+        """Nothing else writes to the `operands`. With a `split`, they have only this rank's classes."""
+        self.split, self.shape = split, (*operands.hidden.shape[:-1], split.classes if split else len(operands.weight))
         self.operands, self.grad_dtypes, self.memory_budget = operands, grad_dtypes, memory_budget
         self.log, self.trains, self.device = log, trains, operands.hidden.device
         self.saved_tensor_hooks = torch_internals.saved_tensor_hooks()
         # A checkpoint's second run must save what its first did, whatever has happened between them.
         self.forecast = Forecast(log.predictor, trains, may_prepare=trains and self.saved_tensor_hooks is None)
-        self.is_whole = False  # from then on, everything runs as in eager
+        self.cause: tuple[str, str] | None = None  # the reason and the line from which on everything runs as in eager
         self.watchers = Watchers()
         self.logsumexps: dict[int, Any] = {}  # that have been handed out, by their address
         self.stand_ins: list[weakref.ref[Lazy]] = []
-        self.memories: weakref.WeakSet[Memory] = weakref.WeakSet()
+        # Each with the bytes that its values would take on this device, as far as they are this call's.
+        self.memories: weakref.WeakKeyDictionary[Memory, int] = weakref.WeakKeyDictionary()
         self.backward_passes: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()  # that nodes still hold
         log.add_call(self, operands.weight, trains)
         self._step, self._retains_grad = log.steps, dict[int, bool]()  # by the backward pass
 
     def logits(self, reason: str, view: Tensor | None = None) -> Tensor:
         """Computes them all, or only those that the meta tensor `view` picks from them."""
-        piece = None if view is None else _piece(self.operands, view)
+        piece = None if view is None or self.split else _piece(self.operands, view)
         if piece is not None and reason is _KEPT:
             return piece
-        if not self.is_whole:
-            self.log.note_whole(reason, self.trains and reason is not _KEPT)
-            self.is_whole = True
+        if self.cause is None:
+            self.cause = reason, self.log.note_whole(reason, self.trains and reason is not _KEPT)
         if piece is not None:
             return piece
-        return viewed(F.linear(self.operands.hidden, self.operands.weight, self.operands.bias), view)
+        if self.cause[0] is not _KEPT:
+            self.log.note_setback(self.trains, *self.cause)
+        logits = torch_internals.linear(self.operands.hidden, self.operands.weight, self.operands.bias)
+        return viewed(ranks.side_by_side(self.split, logits) if self.split else logits, view)
 
     def release(self) -> None:
         """Computes what the program still holds of the logits, if that frees larger operands."""
         # A checkpoint's second run would not do the same, so its calls wait for their backward pass to end.
         if self.backward_passes or (self.saved_tensor_hooks is not None and self._step == self.log.steps):
             return
+        if self.split:  # computing them takes all ranks, and the others may hold nothing
+            return
         hidden, weight = self.operands.hidden, self.operands.weight
-        kept = [memory for memory in self.memories if memory.recipe]
+        kept = {memory: size for memory, size in self.memories.items() if memory.recipe}
         operand_bytes = hidden.nbytes + (0 if self.log.is_latest(weight) else weight.nbytes)
-        if sum(memory.recipe.meta.nbytes for memory in kept if memory.recipe) < operand_bytes:
+        if sum(kept.values()) < operand_bytes:
             for held in kept:
                 held.compute(_KEPT)
             for stand_in in self._living():
@@ -127,6 +145,8 @@ def _piece(head: Head, view: Tensor) -> Tensor | None:
     row_shape = [size if stride else 1 for size, stride in zip(shape, row_strides, strict=True)]
     rows = torch.arange(len(hidden), device=hidden.device).as_strided(row_shape, row_strides, first_row)
     own = slice(first_class, first_class + width)
-    logits = F.linear(hidden[rows], head.weight[own], None if head.bias is None else head.bias[own]).contiguous()
+    logits = torch_internals.linear(
+        hidden[rows], head.weight[own], None if head.bias is None else head.bias[own]
+    ).contiguous()
     strides = [own * bool(row) + by for own, row, by in zip(logits.stride(), row_strides, class_strides, strict=False)]
     return logits.as_strided(shape, strides).reshape(view.shape)

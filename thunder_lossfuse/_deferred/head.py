@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import repeat
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -15,9 +16,10 @@ from torch import Tensor
 from thunder_lossfuse._core.query import CLASS_VALUED, NO_GRADS, Head, Readout
 from thunder_lossfuse._core.statistics import scaled
 from thunder_lossfuse._core.tensors import cast, compute_dtype, within
+from thunder_lossfuse._deferred import gradients
 from thunder_lossfuse._deferred.call import HeadCall
 from thunder_lossfuse._deferred.vectors import in_all_rows, in_rows, summed, take
-from thunder_lossfuse._head import passes
+from thunder_lossfuse._head import passes, shards
 from thunder_lossfuse._head.gemms import logits_at
 from thunder_lossfuse._planner.packing import Column, Group, Request, pack
 from thunder_lossfuse._planner.predictor import has_one_label, mirrored, of_first_side
@@ -34,8 +36,9 @@ numbers = itertools.count(1)  # name teachers in keys, which must not keep them 
 class Share:
     """What one reader adds to the gradient. `weighted` gives None if a readout cannot stand in for `alone`."""
 
+    reader: object
     weighted: Callable[[], Weighted | None]
-    alone: Callable[[], Head] | None = None  # quicker, if no other reader has a share
+    alone: Callable[[float], Head] | None = None  # quicker, if no other reader has a share; it takes a factor
     is_first_class_loss: bool = False
 
 
@@ -66,18 +69,26 @@ class DeferredHead:
         self._cuts: dict[tuple[int, int], DeferredHead] = {}
         self._guess: _Guess | None = None
         self.operands, self.grad_dtypes = self.call.operands, self.call.grad_dtypes
+        self.split, self.vocab_size = self.call.split, self.call.shape[-1]
         if self.bias is not None:
             self.operands = self.operands._replace(bias=self.bias)
             self.grad_dtypes = self.grad_dtypes._replace(bias=self.bias.dtype if self.trains_bias else None)
         if self.adapters:
-            dtype, adapters = self.operands.hidden.dtype, [(head.operands, scale) for head, scale in self.adapters]
+            dtype, adapters = self.operands.hidden.dtype, [(self._beside(head), scale) for head, scale in self.adapters]
             self.operands = with_adapters(self.operands, adapters).to(dtype)
             for name in ("hidden", "weight"):
                 wanted = {getattr(head.grad_dtypes, name) for head, _ in self.adapters} - {None}
                 common = (dtype if wanted == {dtype} else compute_dtype(dtype)) if wanted else None
                 self.grad_dtypes = self.grad_dtypes._replace(**{f"adapter_{name}": common})
         if self.classes:
-            self.operands = of_classes(self.operands, self.classes)
+            self.split, self._own_classes = self.split.cut(*self.classes) if self.split else (None, self.classes)
+            self.operands = of_classes(self.operands, self._own_classes)
+            self.vocab_size = self.classes[1] - self.classes[0]
+
+    def _beside(self, adapter: "DeferredHead") -> Head:
+        if self.split and not adapter.split:
+            return adapter.operands.map_classes(itemgetter(self.split.own))
+        return adapter.operands
 
     def cut(self, classes: tuple[int, int] | None) -> "DeferredHead":
         """Returns the head of some of its classes, whose gradients it collects."""
@@ -104,7 +115,7 @@ class DeferredHead:
         if missing := [request for request, values in found.items() if values is None]:
             swept = rows if _are_few(rows) else RowSet(rows.shape)
             guessed = forecast.trained(asked) if is_first and swept is not rows else {}
-            ahead = forecast.ahead(missing, is_later, swept is rows, self.operands.shape[-1])
+            ahead = forecast.ahead(missing, is_later, swept is rows, self.vocab_size)
             is_for_one = not (is_later or ahead or guessed or any(own.mixture or own.name == "top" for own in asked))
             mask = valid if is_for_one else None
             if is_for_one and (mask is not None or swept.count != rows.count):
@@ -174,8 +185,9 @@ class DeferredHead:
     def _at_label(self, request: Request, argmax: Tensor, row_max: Tensor, excess: Tensor) -> Tensor:
         """Takes a dot product for each row, in place of a sweep."""
         (side,), rows, label = request.sides, request.label.rows, request.label.values
-        inside, in_range = within(label, self.operands.shape[-1])
-        logit = scaled(logits_at(self.in_rows(rows), inside, self.call.memory_budget).to(request.dtype), side.scaling)
+        inside, in_range = within(label, self.vocab_size)
+        at_labels = partial(shards.logits_at, self.split) if self.split else logits_at
+        logit = scaled(at_labels(self.in_rows(rows), inside, self.call.memory_budget).to(request.dtype), side.scaling)
         logit = logit if side.row_scale is None else logit * in_rows(rows, [side.row_scale])
         # It may round otherwise than the GEMM did, which a confident label's tiny loss would not survive.
         logit = row_max.where(label == argmax, logit.clamp(max=row_max.nan_to_num(torch.inf))).where(
@@ -193,6 +205,7 @@ class DeferredHead:
             grad_dtypes=self.grad_dtypes if trains else None,
             memory_budget=self.call.memory_budget,
             needs_row_max=any(request.name == "argmax" for request in group.places),
+            split=self.split,
         )
         labels = tuple(in_rows(rows, lane) for lane in group.labels)
         constants = tuple(in_rows(rows, lane, filler=1) for lane in group.constants)
@@ -213,16 +226,19 @@ class DeferredHead:
         """Returns parts of the gradient, which add up to the shares of this backward pass."""
         shares = self._shares.pop(torch_internals.backward_pass(), [])
         parts, together = self._ready.pop(torch_internals.backward_pass(), []), defaultdict[Request, list[Column]](list)
+        flow = gradients.flows.get(torch_internals.backward_pass()) if self.call.watchers.has_hooks else None
         for share in shares:
+            if not (factor := flow.share_of(share.reader) if flow else 1.0):
+                continue
             self.call.forecast.predictor.shares_backward = len(shares) > 1 or not share.is_first_class_loss
             weighted = None if share.alone and len(shares) == 1 else share.weighted()
-            parts += [share.alone()] if share.alone and weighted is None else []
+            parts += [share.alone(factor)] if share.alone and weighted is None else []
             for request, column in weighted or ():
-                together[request].append(column)
+                together[request].append(column if factor == 1 else Column(column.rows, column.values * factor))
         if self.has_class_loss and True not in [share.is_first_class_loss for share in shares]:
             self.call.forecast.first_asked = ()  # the program does not use that loss
-        for (start, end), cut in self._cuts.items():
-            pad = partial(_padded, (start, self.call.operands.shape[-1] - end))
+        for cut in self._cuts.values():
+            pad = partial(_padded, (cut._own_classes[0], self.call.operands.shape[-1] - cut._own_classes[1]))
             parts += [grads.map_classes(pad) for grads in cut.grads()]
         return [*parts, self._grads_together(together)] if together else parts
 

@@ -1,5 +1,6 @@
 """The hooks on a head. They take the module as an argument, so that a copy of a model has a head of its own."""
 
+import sys
 from functools import cache
 from typing import Any
 
@@ -7,7 +8,9 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from thunder_lossfuse._deferred.interception import GRAPH_BREAK, Interception
+from thunder_lossfuse._deferred import engines
+from thunder_lossfuse._deferred.interception import Interception
+from thunder_lossfuse._deferred.products import GRAPH_BREAK
 from thunder_lossfuse._deferred.step_log import StepLog
 from thunder_lossfuse._platform import torch_internals
 
@@ -76,6 +79,8 @@ def _enter(module: nn.Module, args: tuple[Any, ...]) -> None:
     deferral: Deferral | None = vars(module).get(_ATTRIBUTE)
     if deferral is None or not args or not torch_internals.is_real(args[0]):
         return
+    if engines.unpatched.keys() & sys.modules.keys():
+        engines.show_linears_to(Interception)
     for outer in _interceptions():
         outer.is_delegated = True
         if outer.module is module:  # a KeyboardInterrupt has skipped the other hook
@@ -94,8 +99,8 @@ def _leave(module: nn.Module, output: Any) -> None:
     deferral: Deferral | None = vars(module).get(_ATTRIBUTE)
     has_run = output is not None if own else torch_internals.is_real(output)
     if deferral and has_run and not (own and (own.has_product or own.is_delegated)):
-        deferral.log.begin_call()
-        deferral.log.note_whole(_NO_PRODUCT, bool(getattr(output, "requires_grad", False)))
+        deferral.log.begin_call(trains := bool(getattr(output, "requires_grad", False)))
+        deferral.log.note_whole(_NO_PRODUCT, warns=trains)
 
 
 def _interceptions() -> list[Interception]:
@@ -105,7 +110,6 @@ def _interceptions() -> list[Interception]:
 @cache
 def _prepare_torch() -> None:
     register_module_module_registration_hook(_hand_over)
-    torch_internals.let_compiled_autograd_add_none()  # a fused reader sends None through the stand-ins' history
 
 
 def _hand_over(parent: nn.Module, name: str, new: nn.Module | None) -> None:

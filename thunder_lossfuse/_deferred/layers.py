@@ -1,59 +1,100 @@
 """Makes the stand-in for a linear layer's result, with the node that gives the layer's operands their gradients."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from thunder_lossfuse._core.query import Head
+from thunder_lossfuse._core.split import Split
+from thunder_lossfuse._core.tensors import compute_dtype
+from thunder_lossfuse._deferred import gradients
 from thunder_lossfuse._deferred.call import HeadCall
 from thunder_lossfuse._deferred.head import DeferredHead, total
 from thunder_lossfuse._deferred.lazy import Needed
+from thunder_lossfuse._deferred.lineage import Lineage
 from thunder_lossfuse._deferred.nodes import Deferred, with_history_of
 from thunder_lossfuse._deferred.recipes import Memory
 from thunder_lossfuse._deferred.tracked import Tracked
+from thunder_lossfuse._head import ranks
+from thunder_lossfuse._ops import sharded
 from thunder_lossfuse._recognition.layers import DETACHED, why_not_in_chunks
 from thunder_lossfuse._recognition.records import Kind, Known, Linear, Step
 
 
-def stand_in(kind: type[Tracked], call: HeadCall, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tracked:
+def stand_in(
+    of: Callable[..., Tracked], call: HeadCall, hidden: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tracked:
     """`hidden` is the call's own copy, with its history."""
-    head, operands = DeferredHead(call), call.operands
-    meta = torch.empty(operands.shape, dtype=operands.hidden.dtype, device="meta")
-    make = partial(kind.of, Memory(call.logits, meta, call.device), meta)
+    head, operands, lineage = DeferredHead(call), call.operands, Lineage(None, is_in_head=call.trains)
+    meta = torch.empty(call.shape, dtype=operands.hidden.dtype, device="meta")
+    make = partial(of, Memory(call.logits, meta, call.device), meta)
     if call.trains:
-        call.backward_passes.add(differentiate := partial(_differentiate, head, hidden, weight))
+        call.backward_passes.add(differentiate := partial(_differentiate, head, lineage, hidden, weight))
         result = Deferred.apply(make, differentiate, hidden, weight, bias)
     else:
         result = make()
     product = Known(result.described(), not call.trains)
     # The table reads nothing of the hidden states, so the product stands for them.
-    linear = Linear(
-        product, product, Known(operands.weight), False, None if bias is None else Known(operands.bias, True)
-    )
+    layer = operands.map_classes(partial(_of_all_classes, call.split)) if call.split else operands
+    linear = Linear(product, product, Known(layer.weight), False, None if bias is None else Known(layer.bias, True))
     known = Known(meta, not call.trains, linear=linear)
-    return result.track(known, {known: head})
+    return result.track(known, {known: head}, lineage)
 
 
-def _differentiate(head: DeferredHead, hidden: Tensor, weight: Tensor, dense: Tensor | None) -> Sequence[Tensor | None]:
+def _of_all_classes(split: Split, shard: Tensor) -> Tensor:
+    """The table reads only its shape and its dtype."""
+    return shard.new_empty(()).expand(split.classes, *shard.shape[1:])
+
+
+def _gathered(split: Split | None, shard: Any) -> Any:
+    """Joins the ranks' rows of a weight, a bias or their gradient."""
+    return shard if shard is None or not split else ranks.side_by_side(split, shard.movedim(0, -1)).movedim(-1, 0)
+
+
+def _differentiate(
+    head: DeferredHead, lineage: Lineage, hidden: Tensor, weight: Tensor, dense: Tensor | None
+) -> Sequence[Tensor | None]:
     """`dense` is the gradient from whatever has read the whole logits."""
+    parts = head.grads()
+    if head.call.watchers.has_hooks:
+        dense = gradients.completed(lineage, dense)
     head.call.log.end_step()
-    parts, wanted = head.grads(), head.grad_dtypes
-    if dense is not None:
-        if torch.is_grad_enabled():  # a second derivative needs their history
-            weight = with_history_of(weight, head.operands.weight.detach)
-        else:
-            hidden, weight = head.operands.hidden, head.operands.weight
-        rows = dense.reshape(-1, len(weight))
-        grad_hidden = wanted.hidden and rows.mm(weight.to(dense.dtype)).view(hidden.shape)
-        grad_weight = wanted.weight and rows.t().mm(hidden.to(dense.dtype).reshape(len(rows), -1))
-        parts.append(Head(grad_hidden, grad_weight, wanted.bias and rows.sum(0)))
+    if dense is not None and torch.is_grad_enabled():
+        parts.append(_with_history(head, hidden, weight, sharded.whole(dense)))
+    elif dense is not None:
+        dense, split = sharded.whole(dense), head.split
+        grads = _of_dense(head.operands, head.grad_dtypes, dense[..., split.own] if split else dense)
+        if split and grads.hidden is not None:
+            grads = grads._replace(hidden=ranks.summed(split, grads.hidden.to(compute_dtype(dense.dtype))))
+        parts.append(grads)
     grads = parts[0] if len(parts) == 1 else total(parts)
     return grads.hidden, grads.weight, grads.bias
 
 
-def with_addends(result: Tracked, known: Known, heads: Mapping[Known, DeferredHead]) -> Tracked:
+def _of_dense(operands: Head, wanted: Head, dense: Tensor) -> Head:
+    rows, hidden = dense.flatten(0, -2), operands.hidden
+    grad_hidden = wanted.hidden and rows.mm(operands.weight.to(dense.dtype)).view(hidden.shape)
+    grad_weight = wanted.weight and rows.t().mm(hidden.to(dense.dtype).flatten(0, -2))
+    return Head(grad_hidden, grad_weight, wanted.bias and rows.sum(0))
+
+
+def _with_history(head: DeferredHead, hidden: Tensor, weight: Tensor, dense: Tensor) -> Head:
+    """For a second derivative. Each rank of a split head takes all classes, and keeps its own of the results."""
+    if (split := head.split) is None:
+        return _of_dense(Head(hidden, with_history_of(weight, head.operands.weight.detach)), head.grad_dtypes, dense)
+
+    def own(whole: Tensor) -> Tensor:
+        return Deferred.apply(whole[split.own].clone, lambda grad: [_gathered(split, grad)], whole)
+
+    gather = partial(_gathered, split, head.operands.weight)
+    weight = Deferred.apply(gather, lambda grad: [grad if grad is None else grad[split.own]], weight)
+    return _of_dense(Head(hidden, weight), head.grad_dtypes, dense).map_classes(own)
+
+
+def with_addends(result: Tracked, known: Known, heads: Mapping[Known, DeferredHead], lineage: Lineage) -> Tracked:
     """Makes a head of its own for logits with a bias or adapters added, which hands the layers their gradients."""
     linear, by_product = known.linear, {id(root.tensor): root for root in heads}
     assert linear is not None
@@ -67,17 +108,22 @@ def with_addends(result: Tracked, known: Known, heads: Mapping[Known, DeferredHe
         raise Needed
     if known.dtype.itemsize > root.dtype.itemsize:
         if linear.adapters:  # PEFT casts the sum back
-            return result.track(known, heads)
+            return result.track(known, heads, lineage)
         if bias is not None and not bias.requires_grad and not bias.any():
             # BART adds a buffer of zeros, which stays in fp32 under autocast.
-            return result.track(Known(known.tensor, known.is_detached, step=Step(Kind.UPCAST, root)), heads)
+            return result.track(Known(known.tensor, known.is_detached, step=Step(Kind.UPCAST, root)), heads, lineage)
     if reason := why_not_in_chunks(linear, known, knows_gradients=bool(linear.adapters)):
         raise Needed(reason)
     parent = heads[root]
     adapters = [(heads[other], scale) for other, (_, scale) in zip(others, linear.adapters, strict=True)]
     if _stops_a_gradient(linear, known):
         raise Needed(DETACHED)
-    flat_bias = None if bias is None else bias.detach().reshape(-1)
+    split = parent.split
+    if any(adapter.split not in (None, split) for adapter, _ in adapters):
+        raise Needed("their adapter's classes are split otherwise than their own")
+    flat_bias = None if bias is None else bias.detach().reshape(-1)[split.own if split else slice(None)]
+    if id(bias) in lineage.sources:
+        lineage.sources[id(bias)].is_in_head = True
     head = DeferredHead(parent.call, flat_bias, bias is not None and bias.requires_grad, adapters)
 
     def differentiate(dense: Tensor | None) -> Sequence[Tensor | None]:
@@ -88,14 +134,15 @@ def with_addends(result: Tracked, known: Known, heads: Mapping[Known, DeferredHe
         for adapter, scale in adapters:
             own = slice(start, start := start + adapter.operands.weight.shape[1])
             grad_hidden = None if grads.adapter_hidden is None else grads.adapter_hidden[..., own] * scale
-            adapter.add_ready(Head(grad_hidden, None if grads.adapter_weight is None else grads.adapter_weight[:, own]))
-        return dense, None if grads.bias is None or bias is None else grads.bias.view(bias.shape)
+            grad_weight = None if grads.adapter_weight is None else grads.adapter_weight[:, own]
+            adapter.add_ready(Head(grad_hidden, grad_weight if adapter.split else _gathered(split, grad_weight)))
+        return dense, None if grads.bias is None or bias is None else _gathered(split, grads.bias).view(bias.shape)
 
     if not known.is_detached:
         for call in (parent.call, *(adapter.call for adapter, _ in adapters)):
             call.backward_passes.add(differentiate)
         result = Deferred.apply(partial(result.of, result.memory, result.meta), differentiate, result, bias)
-    return result.track(known, {**heads, known: head})
+    return result.track(known, {**heads, known: head}, lineage)
 
 
 def _stops_a_gradient(linear: Linear, known: Known) -> bool:

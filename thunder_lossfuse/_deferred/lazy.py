@@ -188,9 +188,11 @@ def _recorded(operation: object, args: Sequence[object], kwargs: dict[str, Any])
     lazy, traits = leaves(Lazy, tensors), _traits(operation)
     device = lazy[0].device
     recipes = [tensor.memory.recipe for tensor in lazy if tensor.memory.recipe]
-    devices = {kwargs.get("device") or device, *[tensor.device for tensor in tensors if tensor.ndim]}
-    if traits.is_view or len(recipes) < len(lazy) or devices != {device}:
+    if traits.is_view or len(recipes) < len(lazy) or {device, *[own.device for own in tensors if own.ndim]} != {device}:
         raise Needed
+    if kwargs.get("device") not in (None, device):
+        # The program may wait for a copy before it reads it, which is before the copy starts.
+        device, kwargs = torch.empty(0, device=kwargs["device"]).device, kwargs | {"non_blocking": False}
     length, depth = 1 + sum([recipe.length for recipe in recipes]), 1 + max([recipe.depth for recipe in recipes])
     if length > _LONGEST_RECIPE or depth > _DEEPEST_RECIPE:
         raise Needed

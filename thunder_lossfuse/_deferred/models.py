@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from thunder_lossfuse._core.report import Row, table
+from thunder_lossfuse._deferred import engines, linear
 from thunder_lossfuse._deferred.hooks import Deferral, deferrals, hooked_modules
 from thunder_lossfuse._ops.checks import checked_budget
 from thunder_lossfuse._platform import torch_internals
@@ -14,6 +15,10 @@ from thunder_lossfuse._platform import torch_internals
 _Model = TypeVar("_Model", bound=nn.Module)
 _USUAL_NAMES = ("lm_head", "output_projection", "embedding_decoder")  # the last two are FSMT's and Perceiver's
 _HOW = 'Give its last linear layer or that layer\'s name, as in defer_logits(model, head="output")'
+_LIGER = (
+    "fallback: Liger's own fused head takes the loss in training, and never calls the model's. "
+    'Set liger_kernel_config={"fused_linear_cross_entropy": False}'
+)
 
 
 def defer_logits(model: _Model, *, head: nn.Module | str | None = None, memory_budget: int | None = None) -> _Model:
@@ -64,7 +69,11 @@ def _mark_for_dynamo(model: nn.Module, container: type[dict[str, Any]]) -> None:
 
 def explain_deferred(model: object) -> str | None:
     """Returns None unless it is a model with a deferred head that has been called."""
-    steps = [deferral.log.rows for _, deferral in deferrals(model) if deferral.log.is_called]
+    logs = linear.logs.values() if model is linear.deferred_linear else [own.log for _, own in deferrals(model)]
+    steps = [log.rows for log in logs if log.is_called]
+    is_untrained = logs and isinstance(model, nn.Module) and not any(log.has_trained for log in logs)
+    if is_untrained and any(map(engines.has_ligers_head, model.modules())):  # type: ignore[attr-defined]
+        steps.append(Counter([Row("cross_entropy", "-", "-", "Liger", _LIGER)]))
     return table(sum(steps, Counter[Row]()), "Nothing has read the logits of the last step.") if steps else None
 
 

@@ -9,10 +9,11 @@ from torch import Tensor
 from thunder_lossfuse._core.trees import map_arguments
 from thunder_lossfuse._deferred import lazy
 from thunder_lossfuse._deferred.lazy import Lazy
+from thunder_lossfuse._deferred.step_log import Refused
 from thunder_lossfuse._platform import torch_internals
 
 Differentiate = Callable[..., Sequence[Tensor | None]]  # from the results' gradients, or None, to the inputs'
-_ASKED_FOR = "the program asks for their gradient, or for a second derivative"
+_ASKED_FOR = Refused("the program asks for their gradient, or for a second derivative")
 
 
 class Deferred(torch.autograd.Function):
@@ -48,22 +49,23 @@ class Replay:
     """Runs a fused reader again in eager, for a backward pass that needs the gradient of the logits themselves."""
 
     def __init__(
-        self, function: Callable[..., Any], args: Sequence[object], kwargs: dict[str, Any], operands: Sequence[Lazy]
+        self, function: Callable[..., Any], arguments: tuple[Any, Any], autocast: Any, operands: Sequence[Lazy]
     ) -> None:
-        """Keeps lazy copies of the `operands`, which the program may write to before the backward pass."""
-        copies = {id(operand): with_history_of(operand, operand.copied) for operand in operands}
-        self._function, self._operands = function, list(copies.values())
-        self._args, self._kwargs = map_arguments(Lazy, lambda tensor: copies[id(tensor)], args, kwargs)
-        device = operands[0].device.type
-        self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        """Keeps lazy copies of the `operands`, which the program may write to before the backward pass.
 
-    def gradients(self, grad_output: Tensor) -> list[Tensor | None]:
+        Among the `arguments`, each one's meta tensor stands for it.
+        """
+        self._copies = {id(operand.meta): with_history_of(operand, operand.copied) for operand in operands}
+        self._function, self._arguments, self._autocast = function, arguments, autocast
+
+    def gradients(self, grad_output: Tensor, reason: str | None) -> list[Tensor | None]:
         """Returns one for each operand."""
-        again = torch.is_grad_enabled()
-        with lazy.computing(_ASKED_FOR), torch.enable_grad():
+        again, operands = torch.is_grad_enabled(), self._copies.values()
+        args, kwargs = map_arguments(Tensor, lambda tensor: self._copies.get(id(tensor), tensor), *self._arguments)
+        with lazy.computing(reason or _ASKED_FOR), torch.enable_grad():
             with torch.autocast(*self._autocast):
-                result = self._function(*self._args, **self._kwargs)
+                result = self._function(*args, **kwargs)
                 result = (result[0] if isinstance(result, tuple) else result).view_as(grad_output)
-            trained = [operand for operand in self._operands if operand.requires_grad]
+            trained = [operand for operand in operands if operand.requires_grad]
             found = iter(torch.autograd.grad(result, trained, grad_output, create_graph=again, allow_unused=True))
-        return [next(found) if operand.requires_grad else None for operand in self._operands]
+        return [next(found) if operand.requires_grad else None for operand in operands]

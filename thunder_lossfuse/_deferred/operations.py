@@ -1,6 +1,7 @@
 """Feeds one call of torch on stand-ins to the table, and acts on what comes out."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import repeat
 from operator import attrgetter
@@ -12,11 +13,12 @@ from torch import Tensor
 from thunder_lossfuse._core.tasks import ClassOptions
 from thunder_lossfuse._core.tensors import row_shape
 from thunder_lossfuse._core.trees import leaves, map_arguments
-from thunder_lossfuse._deferred import lazy, ordinary
+from thunder_lossfuse._deferred import gradients, lazy, ordinary
 from thunder_lossfuse._deferred.call import HeadCall
 from thunder_lossfuse._deferred.head import DeferredHead
 from thunder_lossfuse._deferred.layers import with_addends
 from thunder_lossfuse._deferred.lazy import Needed
+from thunder_lossfuse._deferred.lineage import Lineage
 from thunder_lossfuse._deferred.nodes import Deferred, Replay
 from thunder_lossfuse._deferred.readers import ClassLoss, Reading, why_no_head
 from thunder_lossfuse._deferred.tracked import Tracked
@@ -29,7 +31,7 @@ from thunder_lossfuse._recognition.signatures import Function
 from thunder_lossfuse._recognition.table import recognize
 from thunder_lossfuse._recognition.values import Reader, Terms
 
-_META, _REQUIRES_GRAD = attrgetter("meta"), attrgetter("requires_grad")
+_META, _REQUIRES_GRAD, _HAS_HOOKS = map(attrgetter, ("meta", "requires_grad", "watchers.has_hooks"))
 
 
 class Operation:
@@ -38,13 +40,18 @@ class Operation:
     def __init__(self, function: Callable[..., Any], args: Sequence[object], kwargs: dict[str, Any]) -> None:
         self._function, self._heads = function, dict[Known, DeferredHead]()
         self._known: dict[int, Known] = {}  # of each argument, and of each stand-in's meta tensor
+        self._sources: dict[int, Lineage] = {}  # of each stand-in's meta tensor, and of each other tensor that trains
         self._operands = list(
             {id(stand_in): stand_in for stand_in in leaves(Tracked, (*args, *kwargs.values()))}.values()
         )
         for operand in self._operands:
             self._known[id(operand)] = self._known[id(operand.meta)] = operand.facts()
             self._heads |= operand.heads
+            self._sources[id(operand.meta)] = operand.lineage
         self._args, self._kwargs = map_arguments(Tensor, self._as_constant, args, kwargs)
+        self._on_meta = map_arguments(Tracked, _META, self._args, self._kwargs)
+        device = self._operands[0].device.type
+        self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
 
     def by_name(self, name: str) -> Any:
         chosen = self._as_indices() if name == "__getitem__" else None
@@ -60,7 +67,7 @@ class Operation:
 
     def top_k(self) -> Any:
         """Its results are ordinary tensors, so only their shapes are worked out first."""
-        args, kwargs = map_arguments(Tracked, _META, self._args, self._kwargs)
+        args, kwargs = self._on_meta
         try:
             metas = self._function(*args, **kwargs)
         except (TypeError, RuntimeError, IndexError) as error:  # eager says it better
@@ -69,9 +76,7 @@ class Operation:
         readers = [reader for known in found if isinstance(known, Known) and (reader := known.fact(Reader))]
         if len(readers) < len(found):
             raise Needed
-        return type(metas)(
-            [self._differentiable(Reading(reader, self._heads).result(self._operands)) for reader in readers]
-        )
+        return type(metas)([self._read(Reading(reader, self._heads), self._lineage()) for reader in readers])
 
     def in_place(self, name: str) -> Tensor:
         """`name` is that of the operation that would make a new tensor."""
@@ -85,7 +90,10 @@ class Operation:
         if not isinstance(found, Known) or not found.before(Kind.SCALE, Kind.ROW_SCALE, Kind.TANH):
             raise Needed
         lazy.recorded(self._function, self._args, self._kwargs)
-        return target.track(found, self._heads)
+        return target.track(found, self._heads, replace(self._lineage(), function=getattr(torch, name)))
+
+    def _lineage(self, place: int = 0) -> Lineage:
+        return Lineage(None, self._sources, self._function, self._on_meta, self._autocast, place)
 
     def _as_known(self) -> tuple[Any, Any]:
         return map_arguments(Tensor, self._known_of, self._args, self._kwargs)
@@ -100,12 +108,12 @@ class Operation:
         if not is_whole or not 0 < mask.ndim < source.ndim or mask.shape != source.shape[: mask.ndim]:
             return None
         self._args = source, (*(indices := mask.nonzero(as_tuple=True)), *rest)
+        self._on_meta = (source.meta, self._args[1]), {}
         return Chosen(indices)
 
     def as_loss(self, function: Function) -> Tensor:
-        on_meta = map_arguments(Tracked, _META, self._args, self._kwargs)
         try:
-            call = function.parse(*on_meta)
+            call = function.parse(*self._on_meta)
         except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:  # eager says it better
             raise Needed from error
         if function.loss in ("cross_entropy", "nll_loss") and not call.plain.args[1].is_floating_point():
@@ -127,7 +135,9 @@ class Operation:
         is_elsewhere = tensor.ndim and tensor.device != self._operands[0].device
         if is_elsewhere or not torch_internals.is_plain_or_traced(tensor):
             raise Needed
-        known = ordinary.constant(tensor, self._heads.values())
+        known, lineage = ordinary.constant(tensor, self._heads.values())
+        if lineage:
+            self._sources[id(known.tensor)] = lineage
         self._known[id(known.tensor)] = known
         return known.tensor
 
@@ -138,22 +148,24 @@ class Operation:
         self, name: str, meta: Tensor, args: Sequence[object], kwargs: dict[str, Any], result: Tracked, place: int = 0
     ) -> Tensor:
         found = recognize(name, meta, ordinary.with_facts_for(name, args), kwargs, place)
+        lineage = Lineage(None, self._sources, self._function, self._on_meta, self._autocast, place)
         if isinstance(found, Refusal):
             if not any(result.memory is operand.memory for operand in self._operands):  # a view can wait
                 raise Needed if found == stands_between(name) else Needed(found.reason)
             found = found.of(meta)
         if found.facts and (reader := found.fact(Reader)):
-            values = self._differentiable(Reading(reader, self._heads).result(self._operands))
+            values = self._read(Reading(reader, self._heads), lineage)
             if reader.name == "logsumexp":
-                next(iter(self._heads.values())).call.logsumexps[values.data_ptr()] = ordinary.Logsumexp(values, found)
+                total = ordinary.Logsumexp(values, found, lineage)
+                next(iter(self._heads.values())).call.logsumexps[values.data_ptr()] = total
             return values
         if meta.shape != result.shape:  # a `keepdim` has yet to come
             raise Needed
         if found.linear:
-            return with_addends(result, found, self._heads)
+            return with_addends(result, found, self._heads, lineage)
         if found.facts and (terms := found.fact(Terms)) and any(known.tensor.is_meta for known in terms.constants):
             raise Needed
-        return result.track(found, self._heads)
+        return result.track(found, self._heads, lineage)
 
     def _other_loss(self, result: Tracked, name: str, *given: Any) -> Tensor:
         *operands, options = given
@@ -199,31 +211,39 @@ class Operation:
 
         if reason := why_no_class_loss(logits):
             if reading := as_reading():
-                return self._differentiable(reading.result(self._operands))
+                return self._read(reading, self._lineage())
             raise Needed(reason)
         is_first_class_loss = trains and not head.has_class_loss
         is_alone = is_first_class_loss and not head.call.forecast.shares_backward if trains else not head.readers
         head.has_class_loss |= trains
         if not is_alone and (reading := as_reading()):
-            return self._differentiable(reading.result(self._operands, is_first_class_loss))
+            return self._read(reading, self._lineage(), is_first_class_loss)
         loss = ClassLoss(logits, head, target, weight, options.as_loss())
         share = partial(loss.share, as_reading, is_first_class_loss) if trains else None
-        return self._differentiable(loss.result(name, trains), share)
+        return self._differentiable(loss, self._lineage(), loss.result(name, trains), share)
 
-    def _differentiable(self, result: Tensor, share: Callable[[Tensor], None] | None = None) -> Tensor:
+    def _read(self, reading: Reading, lineage: Lineage, is_first_class_loss: bool = False) -> Tensor:
+        return self._differentiable(reading, lineage, reading.result(self._operands, is_first_class_loss))
+
+    def _differentiable(
+        self, reader: object, lineage: Lineage, result: Tensor, share: Callable[[Tensor], None] | None = None
+    ) -> Tensor:
         """Adds the node that chooses between the fused gradient and eager's. `share` serves for a history."""
         # A view that is made under no_grad claims a gradient, and so does eager's result of it.
         is_claimed = torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, self._operands))
         if not result.is_floating_point() or not (share or result.requires_grad or is_claimed):
             return result
         calls, count = [head.call for head in self._heads.values()], len(self._operands)
-        replay = Replay(self._function, self._args, self._kwargs, self._operands)
+        replay = Replay(self._function, self._on_meta, self._autocast, self._operands)
 
         def differentiate(grad_output: Tensor | None) -> list[Tensor | None]:
             if grad_output is None:
                 return [None] * (1 + count)
             if any(map(HeadCall.wants_dense_gradient, calls)) or torch_internals.is_beyond_kernels(grad_output):
-                return [None, *replay.gradients(grad_output)]
+                reason = next(filter(None, [call.watchers.reason for call in calls]), None)
+                return [None, *replay.gradients(grad_output, reason)]
+            if any(map(_HAS_HOOKS, calls)):
+                gradients.add_reader(reader, lineage, grad_output)
             return [share(grad_output) if share else grad_output, *[None] * count]
 
         for call in calls:

@@ -4,6 +4,7 @@ import math
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -11,8 +12,11 @@ import torch
 from torch import Tensor
 
 from thunder_lossfuse._core.tensors import compute_dtype
+from thunder_lossfuse._deferred import gradients
 from thunder_lossfuse._deferred.head import DeferredHead, numbers
 from thunder_lossfuse._deferred.lazy import Needed
+from thunder_lossfuse._deferred.lineage import Lineage
+from thunder_lossfuse._deferred.nodes import Deferred
 from thunder_lossfuse._deferred.vectors import in_rows
 from thunder_lossfuse._head.gemms import pieces
 from thunder_lossfuse._planner.packing import Column, Request
@@ -77,7 +81,8 @@ class GivenTeacher:
 class Logsumexp:
     """One that a head has handed out. It may come back in `z - z.logsumexp(...)`."""
 
-    def __init__(self, values: Tensor, known: Known) -> None:
+    def __init__(self, values: Tensor, known: Known, lineage: Lineage) -> None:
+        self.lineage = weakref.ref(lineage)  # its node holds it
         self._values, self._version, self.known = values.detach(), torch_internals.versions([values]), known
         self._node = weakref.ref(values.grad_fn) if values.grad_fn else None
 
@@ -91,15 +96,28 @@ class Logsumexp:
         return tensor.dtype is self._values.dtype and bool(has_its_history or not tensor.requires_grad)
 
 
-def constant(tensor: Tensor, heads: Iterable[DeferredHead]) -> Known:
-    """Holds a copy, as it is read later."""
-    calls, step = [head.call for head in heads], None
+def constant(tensor: Tensor, heads: Iterable[DeferredHead]) -> tuple[Known, Lineage | None]:
+    """Holds a copy, as it is read later. One that trains has a lineage, since a hook may change its gradient."""
+    calls, step, lineage = [head.call for head in heads], None, None
+    trains = tensor.requires_grad and torch.is_grad_enabled()
     at_its_address = [call.logsumexps.get(tensor.data_ptr()) for call in calls if call.logsumexps]
     if totals := [total for total in at_its_address if total and total.is_unsqueezed_in(tensor)]:
-        step = Step(Kind.UNSQUEEZE, totals[0].known)
+        step, copy = Step(Kind.UNSQUEEZE, totals[0].known), _copied(tensor)
         for call, watched in product(calls, (tensor, torch_internals.viewed(tensor))):
             call.watchers.add_tensor(watched)
-    return Known(_copied(tensor), not (tensor.requires_grad and torch.is_grad_enabled()), step=step)
+        if trains and (source := totals[0].lineage()):
+            key = totals[0].known.tensor
+            lineage = Lineage(partial(_given, copy.detach()), {id(key): source}, Tensor.view, ([key, tensor.shape], {}))
+    elif trains:
+        lineage = Lineage(partial(_given, values := tensor.detach().clone()))
+        copy = Deferred.apply(values.detach, lambda grad: [gradients.completed(lineage, grad)], tensor)
+    else:
+        copy = _copied(tensor)
+    return Known(copy, not trains, step=step), lineage
+
+
+def _given(values: Tensor, reason: str) -> Tensor:
+    return values
 
 
 def _copied(tensor: Tensor) -> Tensor:

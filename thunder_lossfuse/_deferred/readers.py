@@ -68,7 +68,11 @@ class Reading(Requester):
             raise Needed(OTHER_ROWS)
         if len({head.call.device for head in heads.values()}) != 1:
             raise Needed
-        return (trained or sorted(sides, key=lambda logits: heads[logits].number if value.parts else 0))[0]
+        sides.sort(key=lambda logits: (not heads[logits].split, heads[logits].number if value.parts else 0))
+        student = (trained or sides)[0]
+        if any(head.split not in (None, heads[student].split) for head in heads.values()):
+            raise Needed("the teacher's classes are split otherwise than the student's")
+        return student
 
     def trains(self, logits: Logits) -> bool:
         return not (self._reader.result.is_detached or logits.is_detached or logits.root.is_detached)
@@ -147,7 +151,7 @@ class Reading(Requester):
             if grad is not None:
                 weighted[_head_of(student, self._heads)].append((request, Column(student.rows, grad)))
         for head, own in weighted.items():
-            head.add(Share(own.copy, is_first_class_loss=is_first_class_loss))
+            head.add(Share(self, own.copy, is_first_class_loss=is_first_class_loss))
         return [None] * operand_count
 
 
@@ -172,6 +176,7 @@ class ClassLoss:
             grad_dtypes=head.grad_dtypes if trains else None,
             rounding=next(iter(logits.roundings), None),
             memory_budget=head.call.memory_budget,
+            split=head.split,
         )
         self._readout = Readout(query, head.operands, labels=(self._labels,), class_weights=self._weight)
         result, self._saved, self._prepared = passes.forward(self._readout)
@@ -189,8 +194,9 @@ class ClassLoss:
                 self._head.call.forecast.note_later([request for request, _ in weighted])
             return weighted
 
-        self._head.add(Share(weighted, partial(self._grads, grad_output), is_first_class_loss))
+        self._head.add(Share(self, weighted, partial(self._grads, grad_output), is_first_class_loss))
 
-    def _grads(self, grad_output: Tensor) -> Head:
+    def _grads(self, grad_output: Tensor, factor: float) -> Head:
+        grad_output = grad_output if factor == 1 else grad_output.to(self._readout.query.dtype) * factor
         grad_output = grad_output if self._readout.query.is_summed else backwards(self._logits.row_maps, grad_output)
         return passes.backward(self._readout, grad_output, self._saved, self._prepared)

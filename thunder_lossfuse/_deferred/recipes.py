@@ -29,7 +29,7 @@ class Memory:
     def compute(self, reason: str) -> Tensor:
         """The recipe has had its casts, and its history is the lazy tensor's."""
         if self.recipe:
-            with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            with torch.no_grad(), torch_internals.without_autocast():
                 return self.recipe.value(reason)
         assert self.value is not None
         return self.value
@@ -64,7 +64,8 @@ class Operand(NamedTuple):
     meta: Tensor
 
     def value(self, reason: str) -> Tensor:
-        return self.recipe.value(reason, self.meta)
+        with torch.no_grad(), torch_internals.without_autocast():
+            return self.recipe.value(reason, self.meta)
 
 
 def run(operation: Any, operands: tuple[Any, Any], result: Tensor, reason: str, view: Tensor | None) -> Tensor:

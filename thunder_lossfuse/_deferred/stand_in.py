@@ -1,21 +1,28 @@
 """The tensor that a deferred head returns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from types import BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from thunder_lossfuse._core.trees import leaves, map_arguments
 from thunder_lossfuse._deferred import lazy
+from thunder_lossfuse._deferred.gradients import Hook
 from thunder_lossfuse._deferred.lazy import Needed
 from thunder_lossfuse._deferred.operations import Operation
+from thunder_lossfuse._deferred.setbacks import WatchedLogits
+from thunder_lossfuse._deferred.step_log import Asked, Refused
 from thunder_lossfuse._deferred.tracked import Tracked
 from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._recognition.records import RULES
 from thunder_lossfuse._recognition.signatures import FUNCTIONS
+from thunder_lossfuse._recognition.steps import CASTS
+from thunder_lossfuse._recognition.terms import mixture_of
 
 _BUILT_IN = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
 _BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
@@ -23,6 +30,9 @@ _IN_PLACE = {f"{name}_": name for name in ("mul", "div", "true_divide", "tanh")}
     "__idiv__": "div",
     "__imul__": "mul",
 }
+_JOINS = ("cat", "concat", "concatenate", "stack")
+_PASSING = frozenset((*_JOINS, *CASTS, "cpu", "cuda"))
+_OTHERS = _PASSING.union(_IN_PLACE)
 
 
 class DeferredLogits(Tracked):
@@ -32,6 +42,8 @@ class DeferredLogits(Tracked):
     @torch.compiler.disable
     def __torch_function__(cls, function: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        if WatchedLogits in types:
+            return WatchedLogits.__torch_function__(function, types, args, kwargs)
         if len(types) > 1 and not all(map(partial(issubclass, cls), types)):
             args, kwargs = map_arguments(
                 cls, lambda tensor: tensor.as_ordinary("another subclass reads them"), args, kwargs
@@ -45,27 +57,60 @@ class DeferredLogits(Tracked):
         if function in _BACKWARD_PASSES:
             return _backward_pass(function, args, kwargs)
         with torch_internals.without_subclass_functions(), torch_internals.unseen_by_checkpoints():
-            loss = FUNCTIONS.get(function)
-            if (
-                not (loss or ((name in RULES or name in _IN_PLACE) and is_torchs(function, name)))
-                or kwargs.get("out") is not None
-            ):
+            if kwargs.get("out") is not None or not is_in_table(function, name):
                 return _with_watchers(function, name, args, kwargs)
             try:
-                operation = Operation(function, args, kwargs)
-                if name in _IN_PLACE:
-                    return operation.in_place(_IN_PLACE[name])
-                return (
-                    operation.as_loss(loss)
-                    if loss
-                    else operation.top_k()
-                    if name == "topk"
-                    else operation.by_name(name)
-                )
+                with _UNSEEN_BY_OFFLOADING if torch_internals.is_offloading() else _AS_IT_IS:
+                    return _fused(function, name, args, kwargs)
             except Needed as needed:
                 reason = needed.args[0] if needed.args else f"{name.strip('_')} reads them"
-            with lazy.computing(reason):
+            with lazy.computing(reason if isinstance(reason, Asked) else Refused(reason)):
                 return function(*args, **kwargs)
+
+
+def is_in_table(function: object, name: str) -> bool:
+    return function in FUNCTIONS or ((name in RULES or name in _OTHERS) and is_torchs(function, name))
+
+
+def _fused(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    may_pass = name in _PASSING and (name not in CASTS or name == "to" or getattr(args and args[0], "carries", True))
+    if may_pass and (result := _passed_along(function, name, args, kwargs)) is not None:
+        return result
+    operation = Operation(function, args, kwargs)
+    if name in _IN_PLACE:
+        return operation.in_place(_IN_PLACE[name])
+    if loss := FUNCTIONS.get(function):
+        return operation.as_loss(loss)
+    return operation.top_k() if name == "topk" else operation.by_name(name)
+
+
+def _passed_along(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tracked | None:
+    """Engines move and join a model's outputs, which few programs then read. Returns None if the table must decide."""
+    tensors = leaves(Tensor, given := (*args, *kwargs.values()))
+    sources = leaves(Tracked, tensors)
+    names_a_device = name in ("cpu", "cuda") or not {str, int, torch.device}.isdisjoint(map(type, given))
+    is_mixture = name == "stack" and all(source.known and mixture_of(source.known, True) for source in sources)
+    if len(sources) < len(tensors) or is_mixture or not (name in _JOINS or names_a_device or sources[0].carries):
+        return None
+    result = lazy.recorded(function, args, kwargs)
+    if result is sources[0]:
+        return result
+    if name in _JOINS or sources[0].carries:
+        result.origin = name if name in _JOINS else sources[0].origin
+    elif result.device != sources[0].device:
+        result.origin = "a move to another device"
+    else:
+        return None
+    return result.carry(sources)
+
+
+def _kept(tensor: Tensor) -> Tensor:
+    return tensor.copied() if isinstance(tensor, Tracked) and tensor.memory.recipe else tensor.detach()
+
+
+# Hooks that offload would compute each stand-in that a step saves, and save a few vectors for the readers.
+_UNSEEN_BY_OFFLOADING = torch.autograd.graph.saved_tensors_hooks(_kept, lambda tensor: tensor)
+_AS_IT_IS = nullcontext()
 
 
 def is_torchs(function: object, name: str) -> bool:
@@ -88,9 +133,10 @@ def _max_by_argmax(
 
 def _with_watchers(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Runs a function that the table does not know, and notes if it gives the program a way to see a gradient."""
+    if function is Tensor.register_hook:
+        return _register_hook(*args, **kwargs)
     result, attribute = function(*args, **kwargs), function.__self__ if name == "__get__" else None
-    is_hook = name == "register_hook" and not torch_internals.is_fsdp_hook([*args, *kwargs.values()][-1])
-    if is_hook or function is Tensor.retain_grad or attribute is Tensor.output_nr:  # the last is for a `GradientEdge`
+    if function is Tensor.retain_grad or attribute is Tensor.output_nr:  # the last is for a `GradientEdge`
         _watch(args[:1])
     elif attribute is Tensor.grad_fn:
         for watchers in args[0].watchers():
@@ -98,9 +144,23 @@ def _with_watchers(function: Any, name: str, args: Sequence[Any], kwargs: dict[s
     return result
 
 
+def _register_hook(stand_in: Tracked, hook: Callable[[Any], Any]) -> RemovableHandle:
+    try:
+        stand_in.facts()
+    except Needed:
+        handle = stand_in.register_hook(hook)
+        _watch([stand_in])
+        return handle
+    for watchers in stand_in.watchers():
+        watchers.has_hooks = True
+    return stand_in.register_hook(Hook(hook, stand_in.lineage, stand_in.meta, stand_in.device))
+
+
 def _watch(tensors: Sequence[object]) -> None:
     for watchers in (watchers for stand_in in leaves(Tracked, tensors) for watchers in stand_in.watchers()):
-        watchers.is_certain = True
+        if watchers.reason is None:
+            watchers.reason = reason = Asked("the program asks for their gradient")
+            reason.line = torch_internals.callers_line()
 
 
 def _backward_pass(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

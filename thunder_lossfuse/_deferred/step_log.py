@@ -1,23 +1,32 @@
 """What a head's last step did, for `explain` and for the warning; and its calls that are still held."""
 
-import inspect
 import os
 import threading
 import warnings
 import weakref
 from collections import Counter, deque
 from collections.abc import Iterable
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from thunder_lossfuse._core.report import Row
+from thunder_lossfuse._deferred.setbacks import Setback
 from thunder_lossfuse._planner.predictor import Predictor
 from thunder_lossfuse._platform import torch_internals
 
 _REVISITED = 2  # earlier calls at each new one, so that none waits long and a long list of them costs no time
+
+
+class Refused(str):
+    """The reason for logits that became whole at a line that would also read them if they could stay deferred."""
+
+
+class Asked(str):
+    """The reason for logits that become whole later than the line that is the cause."""
+
+    line: str
 
 
 class _History(threading.local):
@@ -34,14 +43,19 @@ class StepLog:
         self.rows, self.is_called = Counter[Row](), False
         self.steps = 0  # that have ended in a backward pass
         self.predictor = Predictor()
+        self.has_trained = False
+        self.setbacks: dict[bool, Setback] = {}  # by whether the call trains
+        self._frozen_calls = 0
+        torch_internals.let_compiled_autograd_add_none()  # a fused reader sends None through the stand-ins' history
         self._awaits_backward = False
         self._history = _History()
         self._warned: set[str] = set()
 
-    def begin_call(self) -> None:
+    def begin_call(self, trains: bool) -> None:
         """A step lasts until a backward pass, or for one call that needs none."""
         is_recomputed = torch_internals.backward_pass() >= 0
-        self.is_called = True
+        self.is_called, self.has_trained = True, self.has_trained or trains
+        self._frozen_calls += not trains
         if not (self._awaits_backward or is_recomputed):
             self.rows.clear()
         if not is_recomputed and self._history.earlier_calls:
@@ -61,6 +75,23 @@ class StepLog:
     def end_step(self) -> None:
         self.steps, self._awaits_backward = self.steps + 1, False
 
+    def end_step_with(self, logits: Tensor) -> None:
+        """For logits that eager has computed."""
+        self._awaits_backward = True
+        logits.register_hook(lambda _: self.end_step())
+
+    def note_setback(self, trains: bool, reason: str, line: str) -> None:
+        step, earlier = self.steps if trains else self._frozen_calls, self.setbacks.get(trains)
+        if not (earlier and earlier.quiet < earlier.wait):
+            self.setbacks[trains] = Setback.after(earlier, str(reason), line, type(reason) is not Refused, step)
+
+    def setback_now(self, trains: bool) -> Setback | None:
+        """A checkpoint's second run must do what its first did, so inside one the earlier steps do not count."""
+        setback = self.setbacks.get(trains)
+        if setback is None or torch_internals.is_in_checkpoint() or torch_internals.backward_pass() >= 0:
+            return None
+        return setback if setback.holds_in(self.steps if trains else self._frozen_calls) else None
+
     def _release_earlier_calls(self) -> None:
         """The latest is spared, since a loop holds its output until the next call returns."""
         calls, alive = self._history.earlier_calls, list[weakref.ref[Any]]()
@@ -73,18 +104,13 @@ class StepLog:
 
     def note_fused(self, loss: str, steps: Iterable[str], device: torch.device) -> None:
         backend = "torch" if device.type == "cpu" else "Triton"
-        self.rows[Row(loss, os.path.basename(_users_line()), ", ".join(steps), backend)] += 1
+        self.rows[Row(loss, os.path.basename(torch_internals.callers_line()), ", ".join(steps), backend)] += 1
 
-    def note_whole(self, reason: str, warns: bool) -> None:
-        line = _users_line()
+    def note_whole(self, reason: str, warns: bool, line: str | None = None) -> str:
+        """Returns the line."""
+        line = line or getattr(reason, "line", None) or torch_internals.callers_line()
         self.rows[Row("logits", os.path.basename(line), "-", "torch", f"made whole: {reason}")] += 1
         if warns and line not in self._warned:
             self._warned.add(line)
             warnings.warn(f"thunder_lossfuse: the logits were made whole at {line}: {reason}", stacklevel=1)
-
-
-def _users_line() -> str:
-    frame: FrameType | None = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "thunder_lossfuse"):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "the backward pass"
+        return line

@@ -1,21 +1,24 @@
 """A lazy tensor, with what the table knows of it."""
 
 import weakref
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
+from thunder_lossfuse._deferred import engines
 from thunder_lossfuse._deferred.call import HeadCall, Watchers
 from thunder_lossfuse._deferred.head import DeferredHead
 from thunder_lossfuse._deferred.lazy import Lazy, Needed
+from thunder_lossfuse._deferred.lineage import Lineage
+from thunder_lossfuse._deferred.recipes import Operand
 from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._recognition.records import Kind, Known, stands_between
 
-_WATCHED = "the program asks for their gradient"
 _WRITTEN = "they were changed in place through another view. Read the tensor that was written"
-_IN_A_CHECKPOINT = "they are read in a checkpoint, or under saved-tensor hooks. Call the head there too"
+_IN_A_CHECKPOINT = "they are read in a checkpoint. Call the head there too"
 
 
 class Tracked(Lazy):
@@ -24,19 +27,36 @@ class Tracked(Lazy):
     known: Known | None = None
     heads: Mapping[Known, DeferredHead] = {}  # that it is made from, by what is known of their results
     calls: Sequence[weakref.ref[HeadCall]] = ()  # of those heads, which it lets go once it has its values
+    lineage: Any = None
     node: Any = None  # the `grad_fn` for which `known` holds
     recipe: object = None  # of its memory, likewise
+    # If it is only passed along, the calls that it keeps alive, each with the bytes that it has of their logits.
+    carries: Mapping[weakref.ref[HeadCall], int] = {}
 
     def described(self) -> Tensor:
         """Returns the tensor that the table sees."""
         return self.meta.requires_grad_() if self.grad_fn else self.meta
 
-    def track(self, known: Known, heads: Mapping[Known, DeferredHead]) -> "Tracked":
-        self.known, self.heads, self.node, self.recipe = known, heads, self.grad_fn, self.memory.recipe
+    def track(self, known: Known, heads: Mapping[Known, DeferredHead], lineage: Lineage) -> "Tracked":
+        recipe = self.memory.recipe
+        assert recipe
+        self.known, self.heads, self.lineage, self.node, self.recipe = known, heads, lineage, self.grad_fn, recipe
+        lineage.value, lineage.trains = Operand(recipe, self.meta).value, not known.is_detached
         self.calls = [weakref.ref(head.call) for head in heads.values()]
         for head in heads.values():
             head.call.stand_ins.append(weakref.ref(self))
-            head.call.memories.add(self.memory)
+            head.call.memories[self.memory] = recipe.meta.nbytes
+        return self
+
+    def carry(self, sources: Sequence["Tracked"]) -> "Tracked":
+        """Makes it one that no loss can read. Its calls may compute it if that frees more than it takes."""
+        self.carries = carries = Counter[weakref.ref[HeadCall]]()
+        for source in sources:
+            for ref, size in (source.carries or dict.fromkeys(source.calls, source.meta.nbytes)).items():
+                carries[ref] += size if source.device == self.device else 0
+        for ref, size in carries.items():
+            if (call := ref()) is not None:
+                call.memories[self.memory] = size
         return self
 
     def facts(self) -> Known:
@@ -47,17 +67,18 @@ class Tracked(Lazy):
             raise Needed(stands_between(self.origin).reason)
         hooks = torch_internals.saved_tensor_hooks()
         for head in self.heads.values():
-            if head.call.watchers.is_certain:
-                raise Needed(_WATCHED)
-            if head.call.is_whole:
+            if head.call.watchers.reason:
+                raise Needed(head.call.watchers.reason)
+            if head.call.cause:
                 raise Needed("the teacher's or the student's are whole already")
-            if hooks != head.call.saved_tensor_hooks and hooks is not None:
+            if hooks != head.call.saved_tensor_hooks and torch_internals.is_in_checkpoint():
                 raise Needed(_IN_A_CHECKPOINT)
         if self.recipe is not self.memory.recipe:
             raise Needed(_WRITTEN)
         node = self.grad_fn
-        if node is not self.node and torch_internals.is_ddp_output(node) and (source := self.known.before(Kind.SAME)):
+        if node is not self.node and (source := self.known.before(Kind.SAME)) and engines.passes_on(node):
             self.known, self.node = replace(self.known, is_detached=source.is_detached), node
+            self.lineage = replace(self.lineage, function=_same, trains=not source.is_detached)
         if node is not self.node or (node is None and self.requires_grad and self._is_leaf_by_choice()):
             raise Needed(stands_between("a custom autograd function, or requires_grad_,").reason)
         return self.known
@@ -72,4 +93,8 @@ class Tracked(Lazy):
 
     def fill(self, reason: str) -> None:
         super().fill(reason)
-        self.known, self.heads, self.node, self.recipe = None, {}, None, None
+        self.known, self.heads, self.lineage, self.node, self.recipe = None, {}, None, None, None
+
+
+def _same(tensor: Tensor, *_: object) -> Tensor:
+    return tensor

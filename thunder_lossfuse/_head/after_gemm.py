@@ -1,7 +1,7 @@
 """The back ends that make a tile's logits in memory, and then pass over them: in torch's operations, or in Triton."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -12,13 +12,11 @@ from thunder_lossfuse import _kernels
 from thunder_lossfuse._core import formulas
 from thunder_lossfuse._core.query import FIRST_VALUE_COLUMN, STUDENT, Head, Readout
 from thunder_lossfuse._core.tasks import CrossEntropy
-from thunder_lossfuse._head import gemms, picks
+from thunder_lossfuse._head import gemms, picks, shards
 from thunder_lossfuse._head.backend import Backend, RowResults, Tile
-from thunder_lossfuse._head.rows import ALL, cut
+from thunder_lossfuse._head.rows import ALL, cut, pieces_of
 from thunder_lossfuse._planner.hardware import BIAS_COLUMNS, TILE_CLASSES
 from thunder_lossfuse._planner.schedule import round_up
-
-_TEMPORARIES = 4  # of a piece's size, that torch's operations hold at any time
 
 
 class ForBlocks(NamedTuple):
@@ -31,6 +29,8 @@ class ForBlocks(NamedTuple):
 
 
 class AfterGemm(Backend):
+    has_loss_kernel: bool  # without one, a cross-entropy is a weighted sum of its query's statistics
+
     @abstractmethod
     def forward_tile(self, tile: Readout, grad_output: Tensor | None, out: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the values and the row statistics. Given `grad_output`, it writes the gradient, perhaps in place."""
@@ -42,6 +42,10 @@ class AfterGemm(Backend):
     def __post_init__(self) -> None:
         walk, head, query = self.walk, self.head, self.readout.query
         self._vocab_size, self._padded, self._found = head.weight.shape[0], head, list[tuple[Tensor, ...]]()
+        self._first_class, self._loss_weights = query.split.start if query.split else 0, None
+        if query.loss and (query.split or not self.has_loss_kernel):
+            self.readout = _as_statistics(self.readout)
+            self._loss_weights = torch.stack(self.readout.weights, 1)
         if walk.copies_weight:
             self._padded = head._replace(weight=_padded(head.weight), bias=_padded(head.bias))
             self.head = head._replace(weight=self._padded.weight[: self._vocab_size])
@@ -59,7 +63,7 @@ class AfterGemm(Backend):
         if self.grad_output is not None and not query.is_summed:
             self.grad_output = self.grad_output.expand(self.rows.count).contiguous()
         if walk.from_row_stats and any(statistic.width for statistic in query.statistics):
-            self.readout = picks.narrowed(self.readout, self._vocab_size)
+            self.readout = picks.narrowed(self.readout)
             self.row_stats = self.row_stats._replace(row_stats=self.row_stats.row_stats[:, : query.narrow_columns])
 
     def tile(self, part: slice, classes: slice) -> Tile | None:
@@ -77,7 +81,7 @@ class AfterGemm(Backend):
         if self.grad_output is None:
             return None
         if walk.from_row_stats and self.row_stats.labels is not None:
-            labels = self.row_stats.labels[part] - (classes.start or 0)
+            labels = self.row_stats.labels[part] - (self._first_class + (classes.start or 0))
             places = torch.arange(count, device=tile.device).unsqueeze(1) * tile.stride(0) + labels
             places = places.where((labels >= 0) & (labels < width), len(self._buffer) - 1)
             self._buffer.index_put_((places,), self.row_stats.grad_at_labels[part])
@@ -100,22 +104,32 @@ class AfterGemm(Backend):
         if isinstance(readout.teacher, Tensor):
             given["teacher"] = self.rows.matrix(part, readout.teacher[..., classes])
         tile = readout._replace(**given) if part is ALL else readout.map_vectors(itemgetter(part), **given)
+        forward_tile = self._across_ranks if readout.query.split else self.forward_tile
         grad_output = self.grad_output if part is ALL else cut(self.grad_output, part)
         if self.walk.from_row_stats:
-            labels = tuple(labels - classes.start for labels in tile.labels) if classes.start else tile.labels
-            tile = tile._replace(labels=labels, class_weights=cut(tile.class_weights, classes))
+            tile = shards.with_labels_from(self._first_class + (classes.start or 0), tile)
+            tile = tile._replace(class_weights=cut(tile.class_weights, classes))
             self.backward_tile(tile, row_stats := self.row_stats.row_stats[part], grad_output, out)
             found = row_stats, row_stats
         elif tile.query.columns > tile.query.narrow_columns:
-            found = picks.forward(self.forward_tile, tile, grad_output, out)
+            found = picks.forward(forward_tile, tile, grad_output, out)
         else:
-            found = self.forward_tile(tile, grad_output, out)
+            found = forward_tile(tile, grad_output, out)
         if self.walk.blocks_follow:
             labels = tile.labels if tile.query.loss else tile.with_top_labels(tile.query.results(found[0])).labels
             columns = torch.column_stack(labels) if labels else out.new_empty(len(out), 0, dtype=torch.int64)
-            self._found.append((*found, columns, out.gather(1, columns.clamp(0, out.shape[1] - 1))))
+            inside = (columns - self._first_class).clamp_(0, out.shape[1] - 1)
+            self._found.append((*found, columns, out.gather(1, inside)))
         elif not self.walk.block_sum_dtype:
             self._found.append(found[:1])
+
+    def _across_ranks(self, tile: Readout, grad_output: Tensor | None, out: Tensor) -> tuple[Tensor, Tensor]:
+        """Does what `forward_tile` does. The logits wait in the tile while the ranks merge their statistics."""
+        assert tile.query.split
+        row_stats = shards.whole_row_stats(tile.query.split, tile, lambda own: self.forward_tile(own, None, out)[1])
+        if grad_output is not None:
+            self.backward_tile(shards.with_labels_from(self._first_class, tile), row_stats, grad_output, out)
+        return row_stats, row_stats
 
     def product_buffer(self, part: slice, grad: Tensor) -> Tensor:
         matrix = grad if grad.ndim == 2 else grad.view(-1, grad.shape[-1])
@@ -130,7 +144,23 @@ class AfterGemm(Backend):
 
     def results(self) -> RowResults:
         values, *others = self._found[0] if len(self._found) == 1 else map(torch.cat, zip(*self._found, strict=True))
+        if self._loss_weights is not None:
+            values = (values[:, FIRST_VALUE_COLUMN:] * self._loss_weights).sum(1)
         return RowResults(values, ForBlocks(*others) if others else None)
+
+
+def _as_statistics(readout: Readout) -> Readout:
+    """Takes a cross-entropy in flat rows."""
+    query, loss = readout.query, readout.query.loss
+    assert loss
+    ones = torch.ones_like(readout.labels[0], dtype=query.dtype)
+    weights = (loss.smoothing - 1) * (*readout.weights, ones)[0], -loss.smoothing / readout.classes * ones
+    return readout._replace(
+        query=replace(query, loss=None),
+        weights=weights[: len(query.statistics)],
+        valid=None if readout.valid is None else readout.valid != 0,
+        class_weights=readout.class_weights if loss.smoothing else None,
+    )
 
 
 def _padded(operand: Tensor | None) -> Any:
@@ -145,6 +175,8 @@ def _padded(operand: Tensor | None) -> Any:
 
 class CublasBackend(AfterGemm):
     """A cross-entropy has a kernel of its own, and any other query the readout's."""
+
+    has_loss_kernel = True
 
     def forward_tile(self, tile: Readout, grad_output: Tensor | None, out: Tensor) -> tuple[Tensor, Tensor]:
         kernels = _kernels.module("cross_entropy" if tile.query.loss else "readout.passes")
@@ -175,48 +207,29 @@ class CublasBackend(AfterGemm):
 
 
 class TorchBackend(AfterGemm):
-    """For the CPU. A cross-entropy is a weighted sum of its query's statistics."""
+    """For the CPU."""
+
+    has_loss_kernel = False
 
     def forward_tile(self, tile: Readout, grad_output: Tensor | None, out: Tensor) -> tuple[Tensor, Tensor]:
-        tile = self._with_weights(tile)
         row_stats = row_stats_in_torch(tile)
         if grad_output is not None:
             grad_in_torch(tile, row_stats, grad_output, out)
-        if not tile.query.loss:
-            return row_stats, row_stats
-        return (row_stats[:, FIRST_VALUE_COLUMN:] * torch.stack(tile.weights, 1)).sum(1), row_stats
+        return row_stats, row_stats
 
     def backward_tile(self, tile: Readout, row_stats: Tensor, grad_output: Tensor, out: Tensor) -> None:
-        grad_in_torch(self._with_weights(tile), row_stats, grad_output, out)
-
-    def _with_weights(self, tile: Readout) -> Readout:
-        if (loss := tile.query.loss) is None:
-            return tile
-        ones = tile.logits.new_ones(len(tile.logits), dtype=tile.query.dtype)
-        weights = (loss.smoothing - 1) * (*tile.weights, ones)[0], -loss.smoothing / self._vocab_size * ones
-        valid = None if tile.valid is None else tile.valid != 0
-        if not loss.smoothing:
-            return tile._replace(weights=weights[:1], valid=valid, class_weights=None)
-        return tile._replace(weights=weights, valid=valid)
+        grad_in_torch(tile, row_stats, grad_output, out)
 
 
 def row_stats_in_torch(readout: Readout) -> Tensor:
     """Takes flat rows, as does `grad_in_torch`."""
     row_stats = readout.logits.new_empty(len(readout.logits), readout.query.columns, dtype=readout.query.dtype)
-    for part, piece, positions in _pieces(readout):
+    for part, piece, positions in pieces_of(readout):
         torch.cat(formulas.row_stats(piece, positions), 1, out=row_stats[part])
     return row_stats
 
 
 def grad_in_torch(readout: Readout, row_stats: Tensor, grad_output: Tensor, out: Tensor) -> None:
-    for part, piece, positions in _pieces(readout):
+    for part, piece, positions in pieces_of(readout):
         factor = cut(grad_output, part).reshape(-1, 1)
         out[part].copy_(formulas.grad_logits(piece, positions, row_stats[part].split(1, 1), factor))
-
-
-def _pieces(readout: Readout) -> Iterator[tuple[slice, Readout, Tensor]]:
-    (rows, classes), logits = readout.logits.shape, readout.logits
-    positions = torch.arange(classes, device=logits.device)
-    for part in gemms.pieces(rows, _TEMPORARIES * classes, rows * classes):
-        piece = readout.map_vectors(itemgetter(part), logits=logits[part], teacher=cut(readout.teacher, part))
-        yield part, piece, positions

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from thunder_lossfuse import _kernels
 from thunder_lossfuse._core.query import NO_GRADS, Head, Readout
-from thunder_lossfuse._head import gemms
+from thunder_lossfuse._core.split import Split
+from thunder_lossfuse._head import gemms, ranks, shards
 from thunder_lossfuse._head.after_gemm import CublasBackend, TorchBackend
 from thunder_lossfuse._head.backend import Backend, RowResults
 from thunder_lossfuse._head.rows import ALL, ActiveRows
@@ -20,8 +21,18 @@ from thunder_lossfuse._planner.schedule import Walk, bucket, schedule
 
 def plan_of(readout: Readout) -> Plan:
     head, teacher = readout.logits, readout.teacher
-    teacher_shape = None if teacher is None else _shape_of(teacher)
-    return make_plan(readout.query, _shape_of(head), teacher_shape, HARDWARE[head.hidden.device])
+    shape, teacher_shape = _shape_of(head), None if teacher is None else _shape_of(teacher)
+    if split := readout.query.split:
+        shape = _on_any_rank(split, shape)
+        teacher_shape = teacher_shape and _on_any_rank(split, teacher_shape)._replace(is_contiguous=False)
+    return make_plan(readout.query, shape, teacher_shape, HARDWARE[head.hidden.device])
+
+
+def _on_any_rank(split: Split, shape: HeadShape) -> HeadShape:
+    """The ranks meet after each chunk, so their plan must not depend on a shard's own size or layout."""
+    is_aligned = (shape.hidden_size | shape.rank) * shape.dtype.itemsize % 16 == 0
+    sizes = shape.rows, shape.hidden_size, max(split.sizes)
+    return HeadShape(*sizes, shape.dtype, shape.rank, shape.has_bias, weights_are_aligned=is_aligned)
 
 
 def _shape_of(head: Head | Tensor) -> HeadShape:
@@ -76,7 +87,9 @@ def run(
         values = head.hidden.new_empty((0,) if query.loss else (0, query.columns), dtype=query.dtype)
         return RowResults(values), head.empty_like(wanted, lambda like, dtype: like.new_zeros(like.shape, dtype=dtype))
     flags = rows.index is not None, grad_output is not None, row_stats is not None, readout.class_weights is not None
-    readout, results = rows.compact(readout), None
+    readout, results, split = rows.compact(readout), None, query.split
+    if split:
+        head = (readout := shards.of_this_rank(split, readout)).logits
     sums: dict[str, Tensor] = {}  # by the operands' names
     try:
         for walk in schedule(plan, rows.count if rows.index is None else bucket(rows.count), *flags):
@@ -89,6 +102,8 @@ def run(
         grads = []
         for name, dtype in zip(Head._fields, wanted, strict=True):
             total = sums.pop(name).sum(1) if dtype and name == "bias" else sums.pop(name, None)
+            if split and dtype and total is not None:
+                total = _over_ranks(split, total, dtype, rows) if name.endswith("hidden") else total[: split.size]
             grads.append(total if total is None or total.dtype is dtype else total.to(dtype))
     except torch.OutOfMemoryError as error:
         cure = f"A smaller memory_budget (now {readout.query.memory_budget}) bounds its scratch memory, in bytes"
@@ -96,6 +111,11 @@ def run(
         raise
     assert results
     return results, Head(*grads)
+
+
+def _over_ranks(split: Split, grad: Tensor, dtype: torch.dtype, rows: ActiveRows) -> Tensor:
+    """Sums the rows that take part, and only then rounds: the label's term on one rank cancels much of the others'."""
+    return rows.scatter(ranks.summed(split, rows.gather(grad.ndim - 1, grad)).to(dtype), grad.shape[:-1])
 
 
 @lru_cache(1024)

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from thunder_lossfuse._core.query import STUDENT, Head
-from thunder_lossfuse._head import gemms
+from thunder_lossfuse._core.split import Split
+from thunder_lossfuse._head import gemms, ranks
 from thunder_lossfuse._head.backend import Backend, RowResults, Tile
 from thunder_lossfuse._head.rows import ALL, cut
 from thunder_lossfuse._kernels import readable
 from thunder_lossfuse._kernels.head import product
 from thunder_lossfuse._kernels.head.rows import PROGRAM_ROWS, finalize_grads, finalize_loss, gather_label_logits
-from thunder_lossfuse._kernels.head.shared import COEFFICIENTS, LOGIT, ROW_STATS, SHIFT, SUM_EXP, UNIFORM
+from thunder_lossfuse._kernels.head.shared import COEFFICIENTS, LOGIT, MEAN, ROW_STATS, SHIFT, SUM_EXP, UNIFORM
 from thunder_lossfuse._planner.hardware import BIAS_COLUMNS, TILE_CLASSES
 from thunder_lossfuse._planner.schedule import round_up
 
@@ -37,8 +38,9 @@ class InGemm(Backend):
             if self.rows.has_ignored:
                 active = weights != 0 if active is None else (weights != 0) & active
         self._new = partial(head.hidden.new_empty, dtype=torch.float32)
+        split = self._split = query.split
         self._vectors: dict[str, Any] = {
-            "labels": readable(readout.labels[0]),
+            "labels": readable(readout.labels[0] - split.start if split else readout.labels[0]),
             "label_weights": readout.weights[0] if query.loss and readout.weights else None,
             "valid": readout.valid,
             "active": active,
@@ -52,6 +54,8 @@ class InGemm(Backend):
             "bias": readable(head.bias),
             "adapter_weight": head.adapter_weight,
             "vocab_size": head.weight.shape[0],
+            "shard_start": split.start if split else 0,
+            "all_classes": split.classes if split else head.weight.shape[0],
             "hidden_size": head.weight.shape[1],
             "weight_stride": head.weight.stride(0),
             "rank": 0 if head.adapter_weight is None else head.adapter_weight.shape[1],
@@ -102,9 +106,12 @@ class InGemm(Backend):
         named["overflowed"] = self._new((), dtype=torch.int32)
         is_gathered = "all_hidden" in named
         gather_label_logits(*self._grid, named if is_gathered else named | {"all_hidden": hidden, "has_index": 0})
-        tile_sums, epilogue = product.exponentials(named, chunk, self.walk.epilogue)
+        if split := self._split:
+            _share_label_logits(split, named)
+        agree = partial(_share_sums, split, named) if split else None
+        tile_sums, epilogue = product.exponentials(named, chunk, self.walk.epilogue, agree)
         if epilogue:
-            self._epilogues.append({name: _of_whole_rows(name, tiles) for name, tiles in epilogue.items()})
+            self._epilogues.append({name: _of_whole_rows(name, tiles, split) for name, tiles in epilogue.items()})
         own = {"tile_sums": tile_sums, "num_tiles": tile_sums.shape[0], "chunk_stride": 0}
         if chunk is None:
             finalize_loss(*self._grid, named | own)
@@ -173,7 +180,7 @@ class InGemm(Backend):
             elif statistic.name == "log_prob":
                 values.sub_(losses)
             elif statistic.name == "log_prob_sum":
-                torch.sub(sums["log_prob_sum"], shift + sum_exp.log(), alpha=len(self.head.weight), out=values)
+                torch.sub(sums["log_prob_sum"], shift + sum_exp.log(), alpha=self.readout.classes, out=values)
             else:
                 moment = sums["cross_entropy"] + (logit - shift) * (logit - shift).exp()
                 torch.sub(sum_exp.log(), moment / sum_exp, out=values)
@@ -181,13 +188,37 @@ class InGemm(Backend):
         return RowResults(columns if valid is None else columns.masked_fill_(~valid[:, None], 0), row_stats)
 
 
-def _of_whole_rows(name: str, tiles: Tensor) -> Tensor:
+def _share_label_logits(split: Split, named: dict[str, Any]) -> None:
+    """Gives each rank the logit at each row's label, and with it the shift, from the rank that has that class."""
+    row_stats = named["row_stats"]
+    parts = ranks.gathered(split, row_stats)
+    row_stats.copy_(ranks.from_owners(split, parts, (named["labels"] + split.start).unsqueeze(1)))
+    if "smoothing" in named:
+        shares = ranks.bounds(split, parts.device).diff().unsqueeze(1) / split.classes
+        row_stats[:, MEAN.value] = (parts[..., MEAN.value] * shares).sum(0)
+
+
+def _share_sums(split: Split, named: dict[str, Any], tile_sums: Tensor) -> None:
+    """Adds up the ranks' sums of e under the highest shift of each row, which an overflow may have raised."""
+    own_shift = named["row_stats"][:, SHIFT.value]
+    shifts, sums = ranks.gathered(split, torch.stack((own_shift, tile_sums.sum(0)))).unbind(1)
+    shift = shifts.amax(0)
+    named["all_ranks_sums"] = sums.where(shifts == shift, sums * (shifts - shift).exp()).sum(0)
+    named["overflowed"].copy_((own_shift != shift).any())
+    own_shift.copy_(shift)
+
+
+def _of_whole_rows(name: str, tiles: Tensor, split: Split | None) -> Tensor:
     """Merges what the epilogue has kept of each tile. For an argmax, that gives the first likeliest class."""
     if name != "argmax":
-        return tiles.sum(0)
+        return ranks.gathered(split, tiles.sum(0)).sum(0) if split else tiles.sum(0)
     from_last = tiles.to(torch.uint8)
     tile = tiles.bitwise_right_shift_(_COLUMN_BITS).argmax(0, keepdim=True)
-    return (tile * TILE_CLASSES + (TILE_CLASSES - 1) - from_last.gather(0, tile))[0]
+    best = tile * TILE_CLASSES + (TILE_CLASSES - 1) - from_last.gather(0, tile)
+    if split:
+        keys, classes = ranks.gathered(split, torch.cat((tiles.gather(0, tile), best + split.start))).unbind(1)
+        best = classes.gather(0, keys.argmax(0, keepdim=True))
+    return best[0]
 
 
 def _add_uniform_rows(

@@ -60,7 +60,7 @@ def forward(readout: Readout, keeps_grads: bool = True) -> Forward:
         rows = select(readout, plan, readout.valid)
     readout, divisor = _with_label_terms(readout, rows)
     receipt, saved = ownership.Receipt(valid_count=None if rows.has_ignored else rows.count), None
-    receipt.grad_buffer_key = head.weight.data_ptr() if trains_weight and keeps_grads else None
+    receipt.grad_buffer_key = (query.split or head.weight.data_ptr()) if trains_weight and keeps_grads else None
     if plan.preparing and ownership.is_free(receipt.grad_buffer_key):
         results, grad_scale, prepared = _prepare(plan.preparing, readout, rows, divisor)
         receipt.is_prepared, receipt.is_read_only = keeps_grads, is_captured(head.hidden.get_device())
@@ -91,6 +91,8 @@ def backward(
 ) -> Head:
     """`grad_output` is that of a loss, or the factor of a summed query's weights. Any other query has only weights."""
     query, receipt = readout.query, ownership.Receipt() if saved is None else ownership.receipt_of(saved)
+    if query.split:
+        ownership.release(query.split)
     if grad_output is not None and grad_output.dtype is not query.dtype:
         grad_output = grad_output.to(query.dtype)
     if query.is_summed and receipt.is_prepared:

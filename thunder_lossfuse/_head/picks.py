@@ -14,13 +14,14 @@ from torch import Tensor
 from thunder_lossfuse._core import formulas
 from thunder_lossfuse._core.query import FIRST_VALUE_COLUMN, TEACHER, Readout, Statistic
 from thunder_lossfuse._core.statistics import ScaledLogits
+from thunder_lossfuse._head import ranks, shards
 
 _GROUP = 128  # classes
 
 
-def narrowed(readout: Readout, classes: int) -> Readout:
+def narrowed(readout: Readout) -> Readout:
     """Returns the kernel's readout. Its rows are flat."""
-    weights, statistics = list(readout.weights), list(readout.query.statistics)
+    weights, statistics, classes = list(readout.weights), list(readout.query.statistics), readout.classes
     labels = [vector if vector.ndim == 1 else vector[:, 0] for vector in readout.labels]
     for place, statistic in enumerate(readout.query.statistics):
         if not statistic.width:
@@ -42,16 +43,19 @@ def forward(
     forward_tile: Callable[..., tuple[Tensor, Tensor]], readout: Readout, grad_output: Tensor | None, out: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Does what a back end's `forward_tile` does."""
-    classes, all_statistics = readout.logits.shape[1], readout.query.statistics
+    split, all_statistics = readout.query.split, readout.query.statistics
+    first = split.start if split else 0
     wide = {place: statistic for place, statistic in enumerate(all_statistics) if statistic.width}
     top_classes, labels, inside, picked = cache(partial(_top_classes, readout)), {}, {}, {}
     for place, statistic in wide.items():
         is_at_top = statistic.label is None
         labels[place] = top_classes(statistic.p, statistic.width) if is_at_top else readout.labels[statistic.label or 0]
-        inside[place] = labels[place].clamp(0, classes - 1)
-        picked[place] = ScaledLogits(_raw(readout, statistic.p).gather(1, inside[place]), readout, statistic.p)
+        inside[place] = (labels[place] - first).clamp_(0, readout.logits.shape[1] - 1)
+        raw = _raw(readout, statistic.p).gather(1, inside[place])
+        raw = ranks.from_owners(split, ranks.gathered(split, raw), labels[place]) if split else raw
+        picked[place] = ScaledLogits(raw, readout, statistic.p)
     trained = [place for place, statistic in wide.items() if statistic.has_grad and grad_output is not None]
-    narrow = narrowed(readout, classes)
+    narrow = narrowed(readout)
     if trained:
         columns = torch.cat([inside[place] for place in trained], 1)
         at_columns = _in_columns(narrow, columns)
@@ -61,11 +65,13 @@ def forward(
         # Where the two parts cancel, they must meet before they are rounded.
         factor = grad_output.reshape(-1, 1)
         statistics = [wide[place] for place in trained]
+        positions = columns + first
+        is_here = torch.cat([labels[place] for place in trained], 1) == positions
         own = {
-            which: _at_labels(readout, statistics, which, columns, factor)
+            which: _at_labels(readout, statistics, which, columns, factor.where(is_here, 0.0))
             for which in {statistic.p for statistic in statistics}
         }
-        grad = formulas.grad_logits(at_columns, columns, row_stats.split(1, 1), factor, own)
+        grad = formulas.grad_logits(at_columns, positions, row_stats.split(1, 1), factor, own)
         out.scatter_(1, columns, grad.to(out.dtype))
     values = [
         _value(
@@ -95,7 +101,9 @@ def _top_classes(readout: Readout, which: int, count: int) -> Tensor:
         starts = best.topk(count, sorted=False).indices.unsqueeze(2) * _GROUP
         candidates = torch.cat(((starts + torch.arange(_GROUP, device=raw.device)).flatten(1), candidates), 1)
     logits = ScaledLogits(raw.gather(1, candidates), readout, which).logits
-    return candidates.gather(1, logits.topk(count).indices)
+    logits, places = logits.topk(min(count, classes))
+    top, split = candidates.gather(1, places), readout.query.split
+    return shards.top_classes(split, logits, top, count) if split else top
 
 
 def _in_columns(readout: Readout, columns: Tensor) -> Readout:
@@ -138,5 +146,5 @@ def _value(
         value = (picked.logits - row_max) - excess.log1p().masked_fill(row_max.isinf(), math.nan)
     else:
         value = picked.logits
-    value = value.masked_fill((labels < 0) | (labels >= readout.logits.shape[1]), math.nan)
+    value = value.masked_fill((labels < 0) | (labels >= readout.classes), math.nan)
     return value if readout.valid is None else value.masked_fill_(~readout.valid.unsqueeze(1), 0.0)

@@ -1,8 +1,10 @@
 """The rows that take part: those whose label is not ignored, or that have a gradient."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -11,15 +13,26 @@ from torch import Tensor
 from thunder_lossfuse import _kernels
 from thunder_lossfuse._core.query import Readout
 from thunder_lossfuse._core.tensors import Shape
+from thunder_lossfuse._head import gemms, ranks
 from thunder_lossfuse._kernels import is_captured, readable
 from thunder_lossfuse._planner.plan import Plan
 
 ALL = slice(None)
+_TEMPORARIES = 4  # of a piece's size, that torch's operations hold at any time
 
 
 def cut(values: Any, part: slice) -> Any:
     """Slices the rows of a tensor that has any. A view takes the host almost as long as a launch."""
     return values if part is ALL or not getattr(values, "ndim", 0) else values[part]
+
+
+def pieces_of(readout: Readout) -> Iterator[tuple[slice, Readout, Tensor]]:
+    """Cuts flat rows of logits for torch's operations. Each piece comes with the numbers of the classes."""
+    (rows, classes), logits = readout.logits.shape, readout.logits
+    positions = torch.arange(classes, device=logits.device)
+    for part in gemms.pieces(rows, _TEMPORARIES * classes, rows * classes):
+        piece = readout.map_vectors(itemgetter(part), logits=logits[part], teacher=cut(readout.teacher, part))
+        yield part, piece, positions
 
 
 @dataclass(frozen=True)
@@ -79,7 +92,9 @@ def select(readout: Readout, plan: Plan, mask: Tensor | None, count: int | None 
     Without a `count` this syncs the host, and checks a loss's labels. A CUDA graph allows no sync, and a small head is
     not worth one, so there all rows take part.
     """
-    loss, total = readout.query.loss, plan.shape.rows
+    loss, total, split = readout.query.loss, plan.shape.rows, readout.query.split
+    if split and count is None:
+        ranks.compare(split, readout, mask)
     if mask is None and loss is None:
         return ActiveRows(total)
     if plan.is_small or is_captured(readout.logits.hidden.get_device()):
@@ -92,7 +107,7 @@ def select(readout: Readout, plan: Plan, mask: Tensor | None, count: int | None 
     if count is None:
         count, *extremes = summary.tolist()
         for label in extremes:
-            if not 0 <= label < plan.shape.vocab_size:
+            if not 0 <= label < (split.classes if split else plan.shape.vocab_size):
                 raise IndexError(f"Target {label} is out of bounds.")
     return ActiveRows(count) if count == total else ActiveRows(count, index, labels)
 

@@ -108,6 +108,7 @@ class Settings(NamedTuple):
     teacher_dtype: torch.dtype | None = None
     beta: float = 0.0  # the teacher's share of the mixture; 0 and 1 stand for the two KL divergences
     learns_scale: bool = False
+    split: str | None = None  # a `Split` as text
 
     @property
     def dtype(self) -> torch.dtype:

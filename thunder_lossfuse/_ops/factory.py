@@ -26,8 +26,9 @@ class Loss(ABC):
     `wanted` says which of the tensors among the `parameters` need a gradient.
     """
 
-    # From a task and its `saved` tensor, makes a task that later writes to the arguments do not reach.
-    shielded: Callable[[Any, Tensor], Any] | None = None
+    # From a task and its `saved` tensor, makes a task that later writes to the arguments do not reach. The last
+    # argument says that autograd checks none of them.
+    shielded: Callable[[Any, Tensor, bool], Any] | None = None
 
     def __init__(self, name: str, parameters: str) -> None:
         self._tensor_count, schema = parameters.count("Tensor"), f"bool[] wanted, {parameters}) -> Tensor[]"
@@ -122,11 +123,13 @@ class _Eager(torch.autograd.Function):
         saved_args, saved_result = loss.to_save(args, result)
         # The task has the operands as autocast has made them, so the backward pass casts and counts nothing again.
         task = task if saved_args is args else loss.task(saved_args, wanted)
-        shielded, ctx.unchecked = loss.shielded and loss.shielded(task, saved), None
-        # Only a second derivative reads the arguments themselves. Under saved-tensor hooks autograd checks nothing.
-        if shielded is not None and torch_internals.saved_tensor_hooks() is None:
+        has_hooks = loss.shielded is not None and torch_internals.saved_tensor_hooks() is not None
+        is_offloading = has_hooks and torch_internals.is_offloading()
+        shielded, ctx.unchecked = loss.shielded and loss.shielded(task, saved, is_offloading), None
+        # Only a second derivative reads the arguments themselves. A checkpoint makes them again.
+        if shielded is not None and (is_offloading or not has_hooks):
             ctx.unchecked, saved_args = (args, torch_internals.versions(tensors)), ()
-        save(ctx, saved_args, shielded or task, saved_result, saved, *prepared)
+        (keep if is_offloading else save)(ctx, saved_args, shielded or task, saved_result, saved, *prepared)
         return result
 
     @staticmethod
@@ -165,5 +168,15 @@ def save(ctx: Any, *state: object) -> None:
     ctx.save_for_backward(*places)
 
 
+def keep(ctx: Any, *state: object) -> None:
+    """Passes saved-tensor hooks by, which would copy a head's weight and its gradient to the host and back."""
+    ctx.state, ctx.kept = None, state
+
+
 def restore(ctx: Any) -> Any:
+    if ctx.state is None:
+        if (state := ctx.kept) is None:
+            raise RuntimeError("Trying to backward through the graph a second time. Specify retain_graph=True")
+        ctx.kept = state if torch_internals.keeps_graph() else None
+        return state
     return map_leaves(_Place, ctx.saved_tensors.__getitem__, ctx.state, _RECORDS)

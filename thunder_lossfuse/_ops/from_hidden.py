@@ -22,6 +22,7 @@ from thunder_lossfuse._core.query import (
     Statistic,
     label_loss_query,
 )
+from thunder_lossfuse._core.split import split_from_text
 from thunder_lossfuse._core.tensors import checked
 from thunder_lossfuse._head import passes
 from thunder_lossfuse._head.passes import saved_shape
@@ -38,7 +39,7 @@ _PARAMETERS = (
     "Tensor? teacher_hidden, Tensor? teacher_weight, Tensor? teacher_bias, Tensor? labels, Tensor? class_weights, "
     "Tensor? mask, str outputs, ScalarType operand_dtype, int? memory_budget, float scale, float? softcap, "
     "str reduction, int ignore_index, float smoothing, int top_k, ScalarType? teacher_dtype, float beta, "
-    "bool learns_scale"
+    "bool learns_scale, str? split"
 )
 _TENSOR_COUNT, _ROW_SCALE = len(Inputs._fields), Inputs._fields.index("row_scale")
 
@@ -76,6 +77,7 @@ def query_for(settings: Settings, grad_dtypes: Head | None, label_count: int | N
     """`label_count` is None for one label a token, in no dimension of its own."""
     scaling = Scaling(settings.scale / (settings.softcap or 1), settings.softcap)
     head: dict[str, Any] = {"operand_dtype": settings.operand_dtype, "memory_budget": settings.memory_budget}
+    head["split"] = split_from_text(settings.split) if settings.split else None
     if settings.outputs == "loss":
         loss = LabelLoss(settings.dtype, settings.reduction, settings.ignore_index, settings.smoothing)
         return label_loss_query(loss, scaling, grad_dtypes=grad_dtypes, **head)
@@ -128,6 +130,8 @@ class _FromHidden(Loss):
 
     def in_torch(self, args: Arguments) -> Tensor:
         inputs, settings = Inputs(*args[:_TENSOR_COUNT]), Settings(*args[_TENSOR_COUNT:])
+        if settings.split:
+            raise RuntimeError("A head whose classes are split has no second derivative, and no batch of gradients")
         if settings.outputs == "loss":
             return definitions.cross_entropy(inputs, settings)
         found, query = values(inputs, settings, is_fused=False), _query_of(inputs, settings)
@@ -141,7 +145,7 @@ class _FromHidden(Loss):
     def forward(self, task: Readout, wanted: Sequence[bool], in_operator: bool = True) -> Tensors:
         query = task.query
         for labels in () if query.loss else task.labels:
-            checked(labels, task.logits.shape[-1], ignore_index=0)
+            checked(labels, task.classes, ignore_index=0)
         result, saved, prepared = passes.forward(task, keeps_grads=not in_operator)
         if query.is_summed and not query.loss:
             result = (torch.stack(query.values(result)) * torch.stack(task.weights)).sum()
@@ -198,7 +202,8 @@ def _empty_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def _prepared_in_operator(task: Readout, wanted: Sequence[bool]) -> Head | None:
     """Returns the dtypes of the gradients that the operator prepares. The sizes may be symbolic."""
     head, rank = task.logits, 0 if task.logits.adapter_weight is None else task.logits.adapter_weight.shape[1]
-    shape = HeadShape(math.prod(head.shape[:-1]), head.weight.shape[1], head.shape[-1], head.hidden.dtype, rank)
+    classes = max(task.query.split.sizes) if task.query.split else head.shape[-1]
+    shape = HeadShape(math.prod(head.shape[:-1]), head.weight.shape[1], classes, head.hidden.dtype, rank)
     preparing = preparing_query(task.query, shape, HARDWARE[head.hidden.device])
     return preparing.grad_dtypes if preparing and not wanted[_ROW_SCALE] else None
 

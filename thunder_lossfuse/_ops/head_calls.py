@@ -8,7 +8,7 @@ from torch import Tensor
 
 from thunder_lossfuse._core.query import MOST_CLASSES_FOR_ARGMAX, is_moderate
 from thunder_lossfuse._core.tensors import FLOATS, compute_dtype
-from thunder_lossfuse._ops import checks, definitions, from_hidden
+from thunder_lossfuse._ops import checks, definitions, from_hidden, sharded
 from thunder_lossfuse._ops.checks import REDUCTIONS
 from thunder_lossfuse._ops.definitions import Inputs, Settings, functions
 
@@ -59,14 +59,31 @@ def _checked_cross_entropy(
     ) and is_moderate(softcap or 1)
 
 
+def split_cross_entropy(inputs: Inputs, settings: Settings, group: object) -> Tensor:
+    given, (inputs, split) = inputs.hidden, sharded.localized(inputs, group)
+    assert split
+    head, classes = inputs.student, inputs.weight.shape[:1]
+    if head.weight.shape != (*classes, *head.hidden.shape[-1:]) or (
+        head.bias is not None and head.bias.shape != classes
+    ):
+        shapes = [tuple(operand.shape) for operand in checks.layer_of(head)]
+        raise ValueError(f"The hidden states and this rank's shard of the head do not fit: their shapes are {shapes}")
+    if not checks.are_ordinary(*(options := (settings.ignore_index, settings.reduction, settings.smoothing))):
+        raise ValueError(f"ignore_index, reduction and label_smoothing cannot be {options}")
+    sharded.check_labels_of(head.hidden.shape[:-1], inputs.labels)
+    sharded.check_class_weights(inputs.class_weights, split)
+    return sharded.like(given, from_hidden.operator(*inputs, *settings._replace(split=split.as_text())))
+
+
 def _is_learned(row_scale: Tensor | None) -> bool:
     """Under Thunder, the passes find that out."""
     return isinstance(row_scale, Tensor) and row_scale.requires_grad
 
 
 def divergence(
-    name: str, inputs: Inputs, temperature: float | Tensor, beta: float, reduction: str, budget: object
+    name: str, inputs: Inputs, temperature: float | Tensor, beta: float, reduction: str, budget: object, group: object
 ) -> Tensor:
+    given, (inputs, split) = inputs.hidden, sharded.localized(inputs, group)
     layers, mask = [checks.layer_of(head) for head in (inputs.student, inputs.teacher)], inputs.mask
     checks.check_tensors(name, *layers[0], *layers[1], *checks.given(mask))
     budget = checks.checked_budget(budget)
@@ -81,16 +98,19 @@ def divergence(
     checks.check_adapter(inputs.student)
     dtype, teacher_dtype = map(checks.operand_dtype, layers)
     settings = Settings("divergence", dtype, budget, 1.0, reduction=reduction, teacher_dtype=teacher_dtype, beta=beta)
+    temperature = sharded.whole(temperature) if split else temperature
     scale, row_scale = checks.inverse_of(temperature, inputs.hidden, settings.dtype)
-    settings = settings._replace(scale=scale, learns_scale=_is_learned(row_scale))
+    settings = settings._replace(scale=scale, learns_scale=_is_learned(row_scale), split=split and split.as_text())
     frozen = {name: own for name, own in inputs._asdict().items() if name.startswith(("teacher", "mask"))}
     inputs = inputs._replace(
         row_scale=row_scale, **{name: own.detach() for name, own in frozen.items() if own is not None}
     )
-    is_fused = checks.runs_in_chunks(*inputs)
+    is_fused = split is not None or checks.runs_in_chunks(*inputs)
     if is_fused and reduction != "none" and not settings.learns_scale:  # such a sum prepares its gradient
-        return from_hidden.operator(*inputs, *settings)
-    return definitions.reduced(from_hidden.values(inputs, settings, is_fused), inputs.mask, settings)
+        return sharded.like(given, from_hidden.operator(*inputs, *settings))
+    return sharded.like(
+        given, definitions.reduced(from_hidden.values(inputs, settings, is_fused), inputs.mask, settings)
+    )
 
 
 def linear_statistics(
@@ -104,16 +124,20 @@ def linear_statistics(
     ignore_index: int,
     softcap: float | None,
     memory_budget: int | None,
+    process_group: object = None,
 ) -> tuple[Tensor, ...]:
     """Returns those that are asked for, since a node of a graph gives only tensors."""
     entropy, logsumexp, mean_logit, top_k = checks.constants(*asked or (False, False, False, 0))
     ignore_index, (softcap, budget) = checks.ignored_label(ignore_index), checks.constants(softcap, memory_budget)
-    inputs = Inputs(*checks.head_of(input, linear_weight, linear_bias, adapter))
+    inputs, given = Inputs(*checks.head_of(input, linear_weight, linear_bias, adapter)), input
+    inputs, split = sharded.localized(inputs, process_group)
+    if split:
+        input, target, temperature = inputs.hidden, sharded.whole(target), sharded.whole(temperature)
     layer = checks.layer_of(inputs.student)
     checks.check_tensors("linear_statistics", *layer, *checks.given(target))
     checks.check_settings(1.0, softcap, budget)
     checks.check_head("layer's", inputs.student, inputs.student)
-    rows, vocab_size = tuple(input.shape[:-1]), linear_weight.shape[0]
+    rows, vocab_size = tuple(input.shape[:-1]), split.classes if split else linear_weight.shape[0]
     if type(top_k) is not int or not 0 <= top_k <= vocab_size:
         raise ValueError(f"top_k must be an integer from 0 to the {vocab_size} classes, not {top_k!r}")
     if type(ignore_index) is not int:
@@ -135,12 +159,15 @@ def linear_statistics(
     computed = wanted | {"logsumexp": logsumexp or mean_logit}
     outputs = [name.replace("mean_logit", "log_prob_sum") for name in _RESULTS if computed[name]]
     settings = Settings(" ".join(outputs), dtype, budget, scale, softcap and softcap * scale, top_k=top_k)
-    inputs, settings = inputs._replace(row_scale=row_scale), settings._replace(learns_scale=_is_learned(row_scale))
-    is_fused = checks.runs_in_chunks(*inputs) and is_moderate(settings.softcap or 1)
-    values = from_hidden.values(inputs, settings, is_fused and vocab_size <= MOST_CLASSES_FOR_ARGMAX)
+    settings = settings._replace(learns_scale=_is_learned(row_scale), split=split and split.as_text())
+    inputs, is_plain = inputs._replace(row_scale=row_scale), vocab_size <= MOST_CLASSES_FOR_ARGMAX
+    if split and top_k and not is_plain:
+        raise ValueError(f"A split head has top_k for at most {MOST_CLASSES_FOR_ARGMAX} classes")
+    is_plain = is_plain and is_moderate(settings.softcap or 1) and checks.runs_in_chunks(*inputs)
+    values = from_hidden.values(inputs, settings, is_plain or split is not None)
     found = dict(zip(outputs, values, strict=True))
     if target is not None and is_wide:
         found["log_probs"] = found["log_probs"].masked_fill(is_ignored, 0.0)
     if mean_logit:
         found["mean_logit"] = found["log_prob_sum"] / vocab_size + found["logsumexp"]
-    return tuple(found[name] for name in _RESULTS if wanted[name])
+    return tuple(sharded.like(given, found[name]) for name in _RESULTS if wanted[name])

@@ -65,7 +65,7 @@ def schedule(
     needs_grad = with_grads or plan.prepares or query.is_summed
     if has_epilogue and (plan.has_grad_in_gemm or not needs_grad) and (walks := scheduler.in_gemm(has_row_stats)):
         return walks if with_grads else (scheduler.values_in_gemm(),)
-    return scheduler.after_gemm(with_grads, has_row_stats and query.needs_row_max)
+    return scheduler.after_gemm(with_grads)
 
 
 class _Scheduler:
@@ -76,21 +76,23 @@ class _Scheduler:
         # A bias's and an adapter weight's gradients are small, so they are always added up in fp32.
         bias, adapter = (dtype and compute_dtype(dtype) for dtype in (self._wanted.bias, self._wanted.adapter_weight))
         self._sums = self._wanted._replace(bias=bias, adapter_weight=adapter)
+        if plan.query.split:  # so are the hidden states', until the ranks have summed them
+            self._sums = self._sums.map_rows(compute_dtype)
         self._is_wide = plan.query.widens_logits and plan.shape.dtype.itemsize < 4
         names = () if plan.query.loss else [statistic.name for statistic in plan.query.statistics]
         self._epilogue = tuple(name for name in _IN_EPILOGUE if name in names)
 
-    def after_gemm(self, with_grads: bool, from_row_stats: bool) -> tuple[Walk, ...]:
+    def after_gemm(self, with_grads: bool) -> tuple[Walk, ...]:
         """Chunks; and under a small budget, blocks for the weight's gradient, of which only one need be in fp32."""
         if copies_weight := self._copies_weight():
             self._budget = self._budget and self._budget - self._padded_weight_bytes()
-        logit_bytes, hidden_bytes = self._bytes(self._wanted.hidden, _TEACHER_PARTS)
+        logit_bytes, hidden_bytes = self._bytes(self._sums.hidden, _TEACHER_PARTS)
         rows, sum_dtype = self._chunks(logit_bytes, hidden_bytes)
         walk = self._walk("cublas" if self._has_kernels else "torch", rows, self._shape.vocab_size)
         walk = walk._replace(inner_rows=self._inner_rows(rows), copies_weight=copies_weight)
         if not with_grads:
             return (walk,)
-        walk = walk._replace(grad_dtypes=self._sums._replace(weight=sum_dtype), from_row_stats=from_row_stats)
+        walk = walk._replace(grad_dtypes=self._sums._replace(weight=sum_dtype))
         if sum_dtype or not self._wanted.weight:
             return (walk,)
         rows, classes, sum_dtype = self._blocks()

@@ -5,7 +5,7 @@ import inspect
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +18,7 @@ DispatchMode = _python_dispatch.TorchDispatchMode
 _NO_DATA = "Cannot access data pointer of deferred logits. Pass logits.as_subclass(torch.Tensor), which computes them"
 _CHUNKED_LOSSES = [f"torch_nn::_linear_cross_entropy_batch_chunked{end}" for end in ("", "_no_reduction")]
 _TRACED = frozenset((torch._subclasses.FakeTensor, torch._subclasses.functional_tensor.FunctionalTensor))
+_ENGINES = tuple(f"torch.distributed.{name}." for name in ("fsdp", "pipelining", "tensor.parallel"))
 _library = torch.library.Library("aten", "IMPL")
 _Tensor = TypeVar("_Tensor", bound=torch.Tensor)
 
@@ -30,6 +31,17 @@ def dynamo_settings(most_graphs: int) -> AbstractContextManager[None]:
     names = ("recompile_limit", "accumulated_recompile_limit")
     limits = {name: max(most_graphs, getattr(torch._dynamo.config, name)) for name in names}
     return torch._dynamo.config.patch(limits | {"specialize_float": True, "skip_nnmodule_hook_guards": False})
+
+
+@torch.compiler.assume_constant_result
+def is_compiling_one_graph() -> bool:
+    """Whether Dynamo, which runs this, traces for an export or for Thunder."""
+    backend = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.compiler_fn
+    while inner := getattr(backend, "_torchdynamo_orig_backend", None) or getattr(backend, "compiler_fn", None):
+        backend = inner
+    return torch.compiler.is_exporting() or any(
+        kind.__module__.startswith("thunder.") for kind in type(backend).__mro__
+    )
 
 
 def fsdp_members(model: torch.nn.Module) -> dict[str, Any]:
@@ -101,6 +113,7 @@ def viewed(tensor: torch.Tensor) -> torch.Tensor:
 
 
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+without_autocast = torch._C._DisableAutocast
 without_subclass_dispatch = torch._C._DisableTorchDispatch
 no_subclass_function: Any = torch._C._disabled_torch_function_impl
 function_modes = torch.overrides._get_current_function_mode_stack
@@ -108,7 +121,46 @@ function_modes = torch.overrides._get_current_function_mode_stack
 backward_pass = torch._C._current_graph_task_id
 # Those that are active, as inside a checkpoint, or None.
 saved_tensor_hooks = partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
+# DeepSpeed's ZeRO-3 replaces `F.linear` for the whole process.
+linear = torch._C._nn.linear
+assert_on_device = torch._assert_async
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+
+
+def process_group(name: Any) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    """As `to_local`, after any collective that is still making it."""
+    local = dtensor.to_local()
+    return local if is_plain_or_traced(local) else local.clone()
+
+
+def is_in_checkpoint() -> bool:
+    """Whether the saved-tensor hooks are those of a checkpoint, which runs its code again. Others move tensors."""
+    pack = (saved_tensor_hooks() or [None])[0]
+    name = f"{getattr(pack, '__module__', '')} {getattr(pack, '__qualname__', '')}".lower()
+    return any(word in name for word in ("checkpoint", "remat", "recompute"))
+
+
+def is_offloading() -> bool:
+    """Whether there are saved-tensor hooks, and they are no checkpoint's."""
+    return saved_tensor_hooks() is not None and not is_in_checkpoint()
+
+
+def after_backward_pass(callback: Callable[[], object]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def callers_line() -> str:
+    """The innermost line outside torch and this package. torch's distributed engines count as callers."""
+    frame = inspect.currentframe()
+    while frame and (name := frame.f_globals.get("__name__", "")).partition(".")[0] in ("torch", "thunder_lossfuse"):
+        if name.startswith(_ENGINES):
+            break
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "the backward pass"
 
 
 def backward_pass_has_inputs() -> bool:
@@ -116,6 +168,7 @@ def backward_pass_has_inputs() -> bool:
     return not torch.autograd._is_checkpoint_valid()
 
 
+@cache
 def let_compiled_autograd_add_none() -> None:
     """Older releases give two gradients of a tensor to `torch.add`, also if a custom function has returned None."""
     compiled_autograd: Any = importlib.import_module("torch._dynamo.compiled_autograd")
@@ -197,15 +250,9 @@ def is_composite(operation: Any) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), "CompositeImplicitAutograd")
 
 
-def is_ddp_output(node: object) -> bool:
-    """Whether this `grad_fn` is the one that DDP puts on a model's outputs. It passes each gradient on as it is."""
-    return type(node) is torch.nn.parallel.distributed._DDPSink._backward_cls
-
-
-def is_fsdp_hook(hook: object) -> bool:
-    """Whether FSDP has put this hook on a tensor, to gather weights. It does not read the gradient."""
-    function = getattr(hook, "func", hook)
-    return str(getattr(function, "__module__", "")).startswith("torch.distributed.fsdp.")
+def function_of(node: object) -> Any:
+    """The custom autograd function that has made this `grad_fn`, or None."""
+    return getattr(node, "_forward_cls", None)
 
 
 def has_backward_hooks(module: torch.nn.Module) -> bool:

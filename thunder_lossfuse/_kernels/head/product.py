@@ -183,11 +183,12 @@ def _launcher(named: dict[str, Any], first_class: int) -> tuple[Callable[[dict[s
 
 
 def exponentials(
-    named: dict[str, Any], out: Tensor | None, epilogue: Sequence[str]
+    named: dict[str, Any], out: Tensor | None, epilogue: Sequence[str], agree: Callable[[Tensor], None] | None = None
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Writes e. Returns its sum in each tile and row, and what the `epilogue` keeps there for each statistic.
 
     The last two launches find nothing to do, unless a logit lies far above its label's. So the host never waits.
+    `agree` takes the sums. It may raise shifts to those of other ranks and set `overflowed`, for one more such launch.
     """
     launch, arguments = _launcher(named, 0)
     tile_sums = named["row_stats"].new_empty(-(-named["vocab_size"] // TILE_CLASSES), named["num_rows"])
@@ -199,6 +200,9 @@ def exponentials(
     arguments["is_retry"] = 1
     launch(arguments)
     launch(arguments | outputs)
+    if agree:
+        agree(tile_sums)
+        launch(arguments | outputs)
     return tile_sums, kept
 
 

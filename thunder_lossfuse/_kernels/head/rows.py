@@ -165,12 +165,17 @@ def finalize_loss(
     scale: tl.tensor,
     cap: tl.tensor,
     smoothing: tl.tensor,
+    shard_start: tl.int32,
+    all_classes: tl.int32,
+    all_ranks_sums: tl.tensor,
 ) -> None:
     """With `tile_sums` it completes the row statistics and writes the losses. It may also write `coefficients`.
 
-    It then makes a `chunk` of e and the scaled operands the factors of the weight's and the bias's gradients.
+    It then makes a `chunk` of e and the scaled operands the factors of the weight's and the bias's gradients. Of a
+    split head it has `vocab_size` classes, from whose start the labels count, and the ranks have added up their sums.
     """
-    row, exists, label, in_range = _own_rows(labels, num_rows, vocab_size)
+    row, exists, label, is_here = _own_rows(labels, num_rows, vocab_size)
+    in_range = (label >= -shard_start) & (label < all_classes - shard_start)
     own = row_stats + row * ROW_STATS
     logit = tl.load(own + LOGIT, exists)
     label_weight = 1.0 if label_weights is None else tl.load(label_weights + row, exists).to(tl.float32)
@@ -178,6 +183,8 @@ def finalize_loss(
         sum_others, sum_exp = tl.load(own + SUM_OTHERS, exists), tl.load(own + SUM_EXP, exists)
     else:
         sum_others, top_sum, top_tile = _summed(tile_sums, row, num_rows, num_tiles)
+        if all_ranks_sums is not None:
+            sum_others = tl.load(all_ranks_sums + row, exists)
         shifted = logit - tl.load(own + SHIFT, exists)
         sum_exp = sum_others + tl.where(in_range, exp(shifted), 0.0)
         tl.store(own + SUM_OTHERS, sum_others, exists)
@@ -209,11 +216,11 @@ def finalize_loss(
         at_label = -sum_others
         if smoothing is not None:
             at_label += smoothing * sum_exp
-            uniform = tl.where(is_active, weighted * (-smoothing / vocab_size), 0.0)
+            uniform = tl.where(is_active, weighted * (-smoothing / all_classes), 0.0)
             tl.store(coefficients + row * COEFFICIENTS + UNIFORM, uniform, exists)
         if cap is not None:
             factor, at_label = factor * cap, at_label * slope(logit, cap)
-        factor, at_label = tl.where(is_active, factor, 0.0), tl.where(is_active, at_label, 0.0)
+        factor, at_label = tl.where(is_active, factor, 0.0), tl.where(is_active & is_here, at_label, 0.0)
         exact = factor * at_label
         remainder, unique_label_grad = exact, tl.zeros_like(exact)
         if scaled_hidden is not None or scaled_ones is not None:
@@ -221,7 +228,7 @@ def finalize_loss(
             # is added afterwards. Labels that share a class go through the GEMM, which sums them in a fixed order.
             is_unique = _is_unique(labels, label, num_rows)
             stored = tl.where(is_unique, 0.0, at_label).to(chunk.dtype.element_ty)
-            tl.store(chunk + row * chunk_stride + label, stored, in_range)
+            tl.store(chunk + row * chunk_stride + label, stored, is_here)
             rounded = stored.to(tl.float32)
             remainder, unique_label_grad = factor * (at_label - rounded), tl.where(is_unique, exact, 0.0)
             # The other classes take on the error of that rounding, as they weigh less.

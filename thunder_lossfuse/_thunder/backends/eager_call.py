@@ -26,7 +26,7 @@ class EagerCall:
 
     def __init__(
         self,
-        function: Callable[..., Tensor],
+        function: Callable[..., Any],  # returns a tensor, or a tuple of them
         autocast: torch.dtype | None,
         uses_kernels: bool = False,
         is_random: bool = False,
@@ -35,11 +35,15 @@ class EagerCall:
         self.function, self.autocast, self.like = function, autocast, like
         self.uses_kernels, self.is_random = uses_kernels, is_random
 
-    def __call__(self, *tensors: Tensor) -> Tensor:
+    def __call__(self, *tensors: Tensor) -> Any:
         device = tensors[0].device.type
         is_as_wanted = self.autocast is None and not torch.is_autocast_enabled(device)
         with nullcontext() if is_as_wanted else torch.autocast(device, self.autocast, self.autocast is not None):
             return self.function(*tensors)
+
+
+def _each(change: Callable[[Any], Any], result: Any) -> Any:
+    return tuple(map(change, result)) if isinstance(result, tuple) else change(result)
 
 
 def _recorded(call: EagerCall, tensors: Sequence[Tensor], trained: Sequence[bool]) -> tuple[Tensor, list[Tensor]]:
@@ -75,13 +79,16 @@ def _recorded_again(call: EagerCall, tensors: Sequence[Tensor], trained: Sequenc
 def _forward(*tensors: Tensor, call: EagerCall, trained: tuple[bool, ...]) -> tuple[Tensor, Tensor]:
     token = _new_token(call, tensors[0].device)
     result, _ = _graphs[token.untyped_storage()] = _recorded(call, tensors, trained)
-    return result.detach(), token
+    return _each(Tensor.detach, result), token
 
 
-def _backward(grad_output: Tensor, *tensors: Tensor, saved: Tensor, call: EagerCall, trained: tuple[bool, ...]) -> Any:
+def _backward(grad_output: Any, *tensors: Tensor, saved: Tensor, call: EagerCall, trained: tuple[bool, ...]) -> Any:
     """A second backward pass records the call again, and so does one whose token a saved-tensor hook has copied."""
     result, leaves = _graphs.pop(saved.untyped_storage(), None) or _recorded_again(call, tensors, trained, saved)
     wanted = [leaf for leaf in leaves if leaf.requires_grad]
+    if isinstance(result, tuple):
+        pairs = [pair for pair in zip(result, grad_output, strict=True) if pair[0].requires_grad]
+        result, grad_output = [own for own, _ in pairs], [grad for _, grad in pairs]
     found = iter(torch.autograd.grad(result, wanted, grad_output, materialize_grads=True))
     return tuple(_placed_like(leaf, next(found)) if leaf.requires_grad else None for leaf in leaves)
 
@@ -96,7 +103,7 @@ def _placed_like(operand: object, gradient: Any) -> Tensor:
 
 def _forward_meta(*tensors: TensorProxy, call: EagerCall, trained: tuple[bool, ...]) -> tuple[TensorProxy, TensorProxy]:
     if call.like is None:
-        result = internals.proxy_of(internals.on_fake_tensors(call, *tensors))
+        result = _each(internals.proxy_of, internals.on_fake_tensors(call, *tensors))
     else:
         result = TensorProxy(like=call.like)
     token = _new_token(call, devices.to_torch_device(tensors[0].device))
@@ -112,7 +119,8 @@ def _differentiate(*tensors: TensorProxy, call: EagerCall, trained: tuple[bool, 
     """Asks for every gradient. `passes.kernel_gradients` withdraws those that nothing reads."""
     trained = tuple(dtypes.is_float_dtype(tensor.dtype) for tensor in tensors)
     result, token = FORWARD(*tensors, call=call, trained=trained)
-    gradients = BACKWARD(prims.get_grad(result), *tensors, saved=token, call=call, trained=trained)
+    grad_output = _each(lambda own: prims.get_grad(own) if dtypes.is_float_dtype(own.dtype) else None, result)
+    gradients = BACKWARD(grad_output, *tensors, saved=token, call=call, trained=trained)
     for tensor, gradient in zip(tensors, gradients, strict=True):
         if gradient is not None:
             prims.put_grad(tensor, gradient)
@@ -123,5 +131,5 @@ FORWARD = opaque("lossfuse_eager_call", _forward_meta, _forward, _differentiate)
 BACKWARD = opaque("lossfuse_eager_call_backward", _backward_meta, _backward)
 
 
-def trace(call: EagerCall, tensors: Sequence[TensorProxy]) -> TensorProxy:
+def trace(call: EagerCall, tensors: Sequence[TensorProxy]) -> Any:
     return FORWARD(*tensors, call=call, trained=(False,) * len(tensors))[0]

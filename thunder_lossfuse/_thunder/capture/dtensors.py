@@ -1,8 +1,9 @@
-"""Calls on DTensors. A cross-entropy over sharded classes runs as in `functional`, and all else as in torch."""
+"""Calls on DTensors. A loss over sharded classes runs as in `functional`, and all else as in torch."""
 
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch.nn.functional as F
@@ -11,7 +12,9 @@ from thunder.core.trace import get_tracectx
 from torch import Tensor
 
 from thunder_lossfuse import _kernels, functional
+from thunder_lossfuse._core.trees import leaves, map_arguments
 from thunder_lossfuse._ops import sharded
+from thunder_lossfuse._ops.sharded_logits import splits_classes
 from thunder_lossfuse._recognition.logits import Logits
 from thunder_lossfuse._recognition.records import Kind
 from thunder_lossfuse._thunder import internals
@@ -22,24 +25,24 @@ from thunder_lossfuse._thunder.traces.knowledge import Knowledge
 from thunder_lossfuse._thunder.traces.registry import is_gpu, requested_budget
 from thunder_lossfuse._thunder.traces.sites import Site
 
-_FALLBACK = "an operand is a DTensor, and it is no cross-entropy with labels over sharded classes"
+_FALLBACK = "an operand is a DTensor, and it is no cross-entropy over sharded classes, nor functional's loss of them"
 _OPTIONS = ("weight", "ignore_index", "reduction", "label_smoothing")
 
 
 def sharded_call(callee: Callable[..., Any], args: Sequence[object], kwargs: dict[str, Any]) -> dict[str, Any] | None:
-    """Returns the arguments by name if this is a cross-entropy of fake or real tensors over sharded classes."""
-    if callee is not F.cross_entropy and not (callee in OWN_FUNCTIONS and callee.__name__.endswith("cross_entropy")):
+    """Returns the arguments by name if this is a loss of fake or real tensors that runs over sharded classes."""
+    if callee is not F.cross_entropy and callee not in OWN_FUNCTIONS:
         return None
     bound = inspect.signature(callee).bind(*args, **kwargs)
     bound.apply_defaults()
     named = bound.arguments
     if "linear_weight" in named:
-        return named if sharded.splits_head(named["linear_weight"]) else None
-    is_legacy = named["size_average"] is not None or named["reduce"] is not None
-    return named if not is_legacy and sharded.splits_classes(named["input"], named["target"], named["weight"]) else None
+        return named if sharded.split_of(named["linear_weight"], 0) else None
+    is_plain = callee.__name__ == "cross_entropy" and named["size_average"] is None and named["reduce"] is None
+    return named if is_plain and splits_classes(named["input"], named["target"], named["weight"]) else None
 
 
-def trace(callee: Callable[..., Any], site: Site, args: Sequence[object], kwargs: dict[str, Any]) -> TensorProxy:
+def trace(callee: Callable[..., Any], site: Site, args: Sequence[object], kwargs: dict[str, Any]) -> Any:
     args, kwargs = pinned(args), {name: pinned(value) for name, value in kwargs.items()}
     function = callee if callee in OWN_FUNCTIONS else CAUGHT[callee].eager
     device = next(arg.device for arg in (*args, *kwargs.values()) if internals.is_dtensor_proxy(arg))
@@ -47,28 +50,29 @@ def trace(callee: Callable[..., Any], site: Site, args: Sequence[object], kwargs
     if not internals.on_fake_tensors(lambda *fakes, **named: sharded_call(function, fakes, named), *args, **kwargs):
         site.fallback = _FALLBACK
     else:
-        args, kwargs = (), inspect.signature(function).bind(*args, **kwargs).arguments
-        function = getattr(functional, function.__name__)
-        if "linear_weight" not in kwargs and not autocast and (head := _head_of(kwargs["input"])):
-            options = {name: kwargs[name] for name in _OPTIONS if name in kwargs}
-            function, args, kwargs = _from_head, (*head, kwargs["target"]), options
+        if function.__name__ == "cross_entropy":
+            args, kwargs = (), inspect.signature(function).bind(*args, **kwargs).arguments
+            function = functional.cross_entropy
+            if not autocast and (head := _head_of(kwargs["input"])):
+                options = {name: kwargs[name] for name in _OPTIONS if name in kwargs}
+                function, args, kwargs = _from_head, (*head, kwargs["target"]), options
         if function is not functional.cross_entropy:
             site.fused.append("linear")
             kwargs["memory_budget"] = kwargs.get("memory_budget") or requested_budget()
         site.fused.append("sharded classes")
-    given = dict(enumerate(args)) | kwargs
-    tensors = {key: value for key, value in given.items() if isinstance(value, TensorProxy)}
-    of_tensors = partial(_call, function, given | dict.fromkeys(tensors), list(tensors))
+    tensors, places = leaves(TensorProxy, (*args, *kwargs.values())), map(_Place, count())
+    of_tensors = partial(_call, function, map_arguments(TensorProxy, lambda _: next(places), args, kwargs))
     uses_kernels = is_gpu(device) and not _kernels.why_no_triton()
-    return eager_call.trace(eager_call.EagerCall(of_tensors, autocast, uses_kernels), list(tensors.values()))
+    return eager_call.trace(eager_call.EagerCall(of_tensors, autocast, uses_kernels), tensors)
 
 
-def _call(function: Callable[..., Tensor], given: dict[Any, Any], keys: list[Any], *tensors: Tensor) -> Tensor:
-    """Positional arguments have their places as keys."""
-    given = given | dict(zip(keys, tensors, strict=True))
-    positional = [value for key, value in given.items() if isinstance(key, int)]
-    with sharded.shapes_only():
-        return function(*positional, **{key: value for key, value in given.items() if isinstance(key, str)})
+class _Place(int):
+    """Stands for the tensor at this place."""
+
+
+def _call(function: Callable[..., Any], arguments: tuple[Any, Any], *tensors: Tensor) -> Any:
+    args, kwargs = map_arguments(_Place, tensors.__getitem__, *arguments)
+    return function(*args, **kwargs)
 
 
 def _head_of(logits: TensorProxy) -> tuple[Any, ...] | None:
@@ -84,7 +88,9 @@ def _head_of(logits: TensorProxy) -> tuple[Any, ...] | None:
     ):
         return None
     operands = tuple(known and known.tensor for known in (layer.hidden, layer.weight, layer.bias))
-    return operands if internals.on_fake_tensors(sharded.splits_head, operands[1]) else None
+    return (
+        operands if internals.on_fake_tensors(lambda weight: bool(sharded.split_of(weight, 0)), operands[1]) else None
+    )
 
 
 def _from_head(hidden: Tensor, linear_weight: Tensor, bias: Tensor | None, target: Tensor, **options: Any) -> Tensor:

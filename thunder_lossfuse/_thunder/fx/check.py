@@ -101,7 +101,7 @@ def _is_sharded_loss(node: torch.fx.Node) -> bool:
     """It must be reduced: Thunder refuses a DTensor as grad_output unless it has the result's strides."""
     examples: Any = torch.fx.map_arg((node.args, node.kwargs), example_of)
     named = dtensors.sharded_call(callee_of(node), *examples)
-    return named is not None and named["reduction"] != "none"
+    return named is not None and named.get("reduction", "none") != "none"
 
 
 def _spreads_beyond_thunder(node: torch.fx.Node) -> bool:
