@@ -25,7 +25,7 @@ LOSSES = {
 
 
 def assert_trains_alike(mesh, model, wrap, loss, tolerance=1e-4):
-    """Three steps, so that a stale weight would show. The logits are read again after each."""
+    """Three steps, so that a stale weight would show. The logits of each are read after the last."""
 
     def backward(module, ids, labels):
         output = module(input_ids=ids, labels=None if loss == "outside" else labels)
@@ -34,7 +34,7 @@ def assert_trains_alike(mesh, model, wrap, loss, tolerance=1e-4):
         return logits
 
     alone, wrapped, rank = copy.deepcopy(model), wrap(defer_logits(model)), mesh.get_rank()
-    optimizers = [torch.optim.SGD(each.parameters(), lr=0.5, foreach=False) for each in (model, alone)]
+    kept, optimizers = [], [torch.optim.SGD(each.parameters(), lr=0.5, foreach=False) for each in (model, alone)]
     for ids, labels in tokens(3, 2, mesh.size(), 2, 6):
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "thunder_lossfuse")
@@ -46,8 +46,10 @@ def assert_trains_alike(mesh, model, wrap, loss, tolerance=1e-4):
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        kept.append((logits, expected))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for logits, expected in kept:
             assert (logits - expected).norm() <= tolerance * expected.norm()
 
 

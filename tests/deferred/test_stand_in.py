@@ -79,7 +79,7 @@ def _reshaped_in_place(z, y):
 
 
 def _hooked(z, y):
-    z.register_hook(lambda gradient: gradient * 3)
+    z.register_hook(lambda gradient: gradient.clamp(max=0.01))
     return flat_loss(z, y)
 
 
@@ -137,7 +137,7 @@ WHOLE = {
         lambda z, y: F.kl_div(z.log_softmax(-1), _ramp(z), size_average=False, reduction="batchmean"),
         "kl_div reads them",
     ),
-    "a cat": (lambda z, y: torch.cat([z, z * 2]), "cat reads them"),
+    "a cat": (lambda z, y: flat_loss(torch.cat([z, z * 2]), y.repeat(2, 1)), "cat stands between"),
     "a long chain": (lambda z, y: flat_loss(_chain(z), y), "mul reads them"),
     "another subclass": (lambda z, y: (z + torch.ones(1).as_subclass(Counted)).as_subclass(torch.Tensor), "subclass"),
     "sub_": (lambda z, y: flat_loss(z.sub_(_ramp(z)), y), "sub reads them"),
@@ -153,8 +153,8 @@ WHOLE = {
     "one that returns its input": (lambda z, y: flat_loss(Halved.apply(z, lambda x: x), y), "stands between"),
     "one that clones": (lambda z, y: flat_loss(Halved.apply(z, torch.clone), y), "a custom autograd function"),
     "a checkpoint": (lambda z, y: checkpoint(flat_loss, z, y, use_reentrant=False), "read in a checkpoint"),
-    "a hook": (_hooked, "asks for their gradient"),
-    "a hook after the loss": (_hooked_after_the_loss, "asks for their gradient"),
+    "a hook": (_hooked, "a hook reads their gradient"),
+    "a hook after the loss": (_hooked_after_the_loss, "a hook reads their gradient"),
     "a gradient penalty": (_with_gradient_penalty, "asks for their gradient"),
     "a new leaf": (_as_a_leaf, "requires_grad_"),
     "vmap": (lambda z, y: torch.vmap(lambda row: row.logsumexp(-1))(z), "reads them"),
@@ -350,9 +350,9 @@ def test_one_warning_names_the_line():
         warnings.simplefilter("always")
         with torch.no_grad():
             head(*operands).topk(2)
-        for _ in range(3):
+        for reads in (True, False, True):
             flat_loss(logits := head(*operands), labels).backward()
-            logits.std(), logits.median()
+            _ = reads and (logits.std(), logits.median())
     (warning,) = caught
     (line,) = re.findall(r"made whole at .*(test_stand_in.py:\d+): std reads them", str(warning.message))
     assert re.search(rf"cross_entropy +heads.py:\d+ +1 +linear, view.*\nlogits +{line} +1 .*std reads", explain(head))

@@ -11,13 +11,10 @@ from unittest import mock
 import pytest
 import thunder
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, loss_parallel, parallelize_module
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from tests.support import ranks
 from tests.support.heads import head_inputs, head_loss, in_functional, step
@@ -106,40 +103,23 @@ def log_probs_in_bf16(mesh):
         assert_as_accurate(*results, resolution=0.0, norm=2)
 
 
-class _Traffic(TorchDispatchMode):
-    """The elements of each tensor that a collective touches."""
-
-    def __init__(self):
-        super().__init__()
-        self.sizes = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if any(issubclass(each, dist.tensor.DTensor) for each in types):
-            return NotImplemented  # it comes back here as local operations
-        if "c10d" in func.namespace:
-            self.sizes += [each.numel() for each in tree_leaves(args) if isinstance(each, torch.Tensor)]
-        return func(*args, **(kwargs or {}))
-
-
 def _distributed(mesh, *pairs):
     return [distribute_tensor(each.detach(), mesh, [place]).requires_grad_(each.requires_grad) for each, place in pairs]
 
 
 def dtensors_send_only_statistics_and_the_hidden_gradient(mesh):
-    hidden, weight, bias, labels = head_inputs((100,), 16, 1001)
+    hidden, weight, bias, labels = head_inputs((100,), 32, 1001)
     head = _distributed(mesh, (weight, Shard(0)), (bias, Shard(0)))
     logits = F.linear(hidden, weight, bias)
-    with _Traffic() as from_hidden:
-        actual = step(partial(in_functional, label_smoothing=0.1), hidden, *head, labels)
+    run = partial(step, partial(in_functional, label_smoothing=0.1), hidden, *head, labels)
+    actual = run()
     close([*map(ranks.whole, actual)], [*step(partial(head_loss, label_smoothing=0.1), hidden, weight, bias, labels)])
     assert [each.placements for each in actual[2:]] == [(Shard(0),)] * 2
-    assert [size for size in from_hidden.sizes if size > 12 * len(labels)] == [hidden.numel()]
+    assert [name for name, size in ranks.collectives(run) if size > 44 * len(labels)] == ["all_reduce"]
 
-    operands = _distributed(mesh, (logits, Shard(1)), (labels, Replicate()))
-    with _Traffic() as from_logits:
-        actual = step(functional.cross_entropy, *operands)
-    close([*map(ranks.whole, actual)], [*step(F.cross_entropy, logits, labels)])
-    assert max(from_logits.sizes) <= 12 * len(labels)
+    run = partial(step, functional.cross_entropy, *_distributed(mesh, (logits, Shard(1)), (labels, Replicate())))
+    close([*map(ranks.whole, run())], [*step(F.cross_entropy, logits, labels)])
+    assert max(size for _, size in ranks.collectives(run)) == 40 * len(labels)
 
 
 def bad_arguments(mesh):

@@ -181,14 +181,6 @@ def test_no_token(eager_device):
     assert not weight.grad.any()
 
 
-def test_a_weight_that_deepspeed_shards_is_left_to_trl():
-    hidden, weight, bias, labels = head_inputs(ignored=0)
-    weight.ds_id = 0
-    with pytest.warns(UserWarning, match="TRL's own head runs, as DeepSpeed"):
-        result = ours()[0].apply(hidden, weight, bias, labels, 1.0, 16)[0]
-    assert result.grad_fn.name().startswith("ChunkedLogProbFunction")
-
-
 class OtherParameters(torch.autograd.Function):
     @staticmethod
     def forward(ctx, hidden, weight):

@@ -89,7 +89,8 @@ class HeadCall:
         self.memories: weakref.WeakKeyDictionary[Memory, int] = weakref.WeakKeyDictionary()
         self.backward_passes: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()  # that nodes still hold
         log.add_call(self, operands.weight, trains)
-        self._step, self._retains_grad = log.steps, dict[int, bool]()  # by the backward pass
+        self._step, self._frozen_call = log.steps, log.frozen_calls
+        self._retains_grad: dict[int, bool] = {}  # by the backward pass
 
     def logits(self, reason: str, view: Tensor | None = None) -> Tensor:
         """Computes them all, or only those that the meta tensor `view` picks from them."""
@@ -101,7 +102,7 @@ class HeadCall:
         if piece is not None:
             return piece
         if self.cause[0] is not _KEPT:
-            self.log.note_setback(self.trains, *self.cause)
+            self.log.note_setback(self.trains, self._step if self.trains else self._frozen_call, *self.cause)
         logits = torch_internals.linear(self.operands.hidden, self.operands.weight, self.operands.bias)
         return viewed(ranks.side_by_side(self.split, logits) if self.split else logits, view)
 

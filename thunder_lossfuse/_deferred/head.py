@@ -226,7 +226,7 @@ class DeferredHead:
         """Returns parts of the gradient, which add up to the shares of this backward pass."""
         shares = self._shares.pop(torch_internals.backward_pass(), [])
         parts, together = self._ready.pop(torch_internals.backward_pass(), []), defaultdict[Request, list[Column]](list)
-        flow = gradients.flows.get(torch_internals.backward_pass()) if self.call.watchers.has_hooks else None
+        flow = gradients.flows.get(torch_internals.backward_pass())
         for share in shares:
             if not (factor := flow.share_of(share.reader) if flow else 1.0):
                 continue

@@ -81,10 +81,11 @@ def _enter(module: nn.Module, args: tuple[Any, ...]) -> None:
         return
     if engines.unpatched.keys() & sys.modules.keys():
         engines.show_linears_to(Interception)
-    for outer in _interceptions():
-        outer.is_delegated = True
-        if outer.module is module:  # a KeyboardInterrupt has skipped the other hook
-            torch_internals.remove_function_mode(outer)
+    for outer in torch_internals.function_modes():
+        if isinstance(outer, Interception):
+            outer.is_delegated = True
+            if outer.module is module:  # a KeyboardInterrupt has skipped the other hook
+                torch_internals.remove_function_mode(outer)
     inner = [] if isinstance(module, nn.Linear) else _widest_layers(module)
     classes = inner[-1].out_features if inner else None
     Interception(module, args[0], classes, deferral.log, deferral.memory_budget).__enter__()
@@ -93,18 +94,15 @@ def _enter(module: nn.Module, args: tuple[Any, ...]) -> None:
 @torch.compiler.disable(reason=GRAPH_BREAK)
 def _leave(module: nn.Module, output: Any) -> None:
     """The `output` is None if the head has raised."""
-    own = {mode.module: mode for mode in _interceptions()}.get(module)
-    if own is not None:
-        torch_internals.remove_function_mode(own)
+    own = None
+    for mode in torch_internals.function_modes():
+        if isinstance(mode, Interception) and mode.module is module:
+            torch_internals.remove_function_mode(own := mode)
     deferral: Deferral | None = vars(module).get(_ATTRIBUTE)
     has_run = output is not None if own else torch_internals.is_real(output)
     if deferral and has_run and not (own and (own.has_product or own.is_delegated)):
         deferral.log.begin_call(trains := bool(getattr(output, "requires_grad", False)))
         deferral.log.note_whole(_NO_PRODUCT, warns=trains)
-
-
-def _interceptions() -> list[Interception]:
-    return [mode for mode in torch_internals.function_modes() if isinstance(mode, Interception)]
 
 
 @cache

@@ -58,9 +58,7 @@ def _differentiate(
     head: DeferredHead, lineage: Lineage, hidden: Tensor, weight: Tensor, dense: Tensor | None
 ) -> Sequence[Tensor | None]:
     """`dense` is the gradient from whatever has read the whole logits."""
-    parts = head.grads()
-    if head.call.watchers.has_hooks:
-        dense = gradients.completed(lineage, dense)
+    parts, dense = head.grads(), gradients.completed(lineage, dense)
     head.call.log.end_step()
     if dense is not None and torch.is_grad_enabled():
         parts.append(_with_history(head, hidden, weight, sharded.whole(dense)))
@@ -75,9 +73,10 @@ def _differentiate(
 
 
 def _of_dense(operands: Head, wanted: Head, dense: Tensor) -> Head:
-    rows, hidden = dense.flatten(0, -2), operands.hidden
+    hidden = operands.hidden
+    rows = dense.reshape(hidden.shape[:-1].numel(), len(operands.weight))
     grad_hidden = wanted.hidden and rows.mm(operands.weight.to(dense.dtype)).view(hidden.shape)
-    grad_weight = wanted.weight and rows.t().mm(hidden.to(dense.dtype).flatten(0, -2))
+    grad_weight = wanted.weight and rows.t().mm(hidden.to(dense.dtype).reshape(len(rows), -1))
     return Head(grad_hidden, grad_weight, wanted.bias and rows.sum(0))
 
 

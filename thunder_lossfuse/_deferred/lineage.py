@@ -44,13 +44,14 @@ def path_factors(lineage: Lineage, factors: Factors) -> dict[Lineage, set[float]
 def gradient_at(wanted: Lineage, seeds: Sequence[tuple[Lineage, Tensor]], factors: Factors, reason: str) -> Tensor:
     """Runs eager's operations again from there on. Each seed's gradient has passed its own hooks already."""
     assert wanted.value
-    leaf = wanted.value(reason).detach().requires_grad_()
-    with torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad():  # the first turns autograd on inside an operation too
+        leaf = wanted.value(reason).detach().requires_grad_()
         rerun = _Rerun(wanted, {wanted: leaf}, factors, reason)
         pairs = [(rerun.before_hooks(lineage).view_as(grad), grad) for lineage, grad in seeds]
-    del rerun  # and the values that autograd has not saved
-    results, grads = ([pair[at] for pair in pairs if pair[0].requires_grad] for at in (0, 1))
-    return torch.autograd.grad(results, leaf, grads, materialize_grads=True)[0] if results else torch.zeros_like(leaf)
+        del rerun  # and the values that autograd has not saved
+        results, grads = ([pair[at] for pair in pairs if pair[0].requires_grad] for at in (0, 1))
+        found = torch.autograd.grad(results, leaf, grads, materialize_grads=True) if results else None
+    return found[0] if found else torch.zeros_like(leaf)
 
 
 @dataclass

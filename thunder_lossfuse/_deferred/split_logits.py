@@ -56,7 +56,7 @@ class SplitLogits(DeferredLogits, DTensor):  # type: ignore[misc]
         is_plain = device_mesh in (None, self.device_mesh) and not any(map(options.get, options.keys() - {"async_op"}))
         if is_plain and placements and _are_replicated(placements) and isinstance(copy := self.clone(), SplitLogits):
             copy.spread = self.spread._replace(mesh_dim=None)
-            return copy
+            return self._as_itself(copy)
         return self._real("redistribute").redistribute(device_mesh, placements, **options)
 
     def to_local(self, *, grad_placements: Any = None) -> Any:
@@ -64,13 +64,20 @@ class SplitLogits(DeferredLogits, DTensor):  # type: ignore[misc]
             return self._real("to_local").to_local(grad_placements=grad_placements)
         self.of = DeferredLogits.of  # type: ignore[method-assign, assignment]
         try:
-            return super().__torch_function__(Tensor.view, (SplitLogits,), (self, self.shape))
+            return self._as_itself(super().__torch_function__(Tensor.view, (SplitLogits,), (self, self.shape)))
         finally:
             del self.of
 
     def full_tensor(self, *, grad_placements: Any = None) -> Any:
         gathered = self.redistribute(placements=[Replicate()] * self.device_mesh.ndim)
         return gathered.to_local(grad_placements=grad_placements)
+
+    def _as_itself(self, gathered: Any) -> Any:
+        """The table adds a bias or an adapter only to a layer's own result."""
+        known = getattr(gathered, "known", None)
+        if known and self.known and known.is_detached == self.known.is_detached:
+            gathered.known = self.known
+        return gathered
 
     def _real(self, name: str) -> Any:
         """Returns an ordinary DTensor, whose gradient comes back gathered."""

@@ -60,7 +60,8 @@ class DeferredLogits(Tracked):
             if kwargs.get("out") is not None or not is_in_table(function, name):
                 return _with_watchers(function, name, args, kwargs)
             try:
-                with _UNSEEN_BY_OFFLOADING if torch_internals.is_offloading() else _AS_IT_IS:
+                is_offloading = torch_internals.saved_tensor_hooks() and not torch_internals.is_in_checkpoint()
+                with _UNSEEN_BY_OFFLOADING if is_offloading else _AS_IT_IS:
                     return _fused(function, name, args, kwargs)
             except Needed as needed:
                 reason = needed.args[0] if needed.args else f"{name.strip('_')} reads them"

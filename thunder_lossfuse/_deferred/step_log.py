@@ -45,7 +45,7 @@ class StepLog:
         self.predictor = Predictor()
         self.has_trained = False
         self.setbacks: dict[bool, Setback] = {}  # by whether the call trains
-        self._frozen_calls = 0
+        self.frozen_calls = 0  # each of which is a step of its own
         torch_internals.let_compiled_autograd_add_none()  # a fused reader sends None through the stand-ins' history
         self._awaits_backward = False
         self._history = _History()
@@ -55,7 +55,7 @@ class StepLog:
         """A step lasts until a backward pass, or for one call that needs none."""
         is_recomputed = torch_internals.backward_pass() >= 0
         self.is_called, self.has_trained = True, self.has_trained or trains
-        self._frozen_calls += not trains
+        self.frozen_calls += not trains
         if not (self._awaits_backward or is_recomputed):
             self.rows.clear()
         if not is_recomputed and self._history.earlier_calls:
@@ -80,8 +80,8 @@ class StepLog:
         self._awaits_backward = True
         logits.register_hook(lambda _: self.end_step())
 
-    def note_setback(self, trains: bool, reason: str, line: str) -> None:
-        step, earlier = self.steps if trains else self._frozen_calls, self.setbacks.get(trains)
+    def note_setback(self, trains: bool, step: int, reason: str, line: str) -> None:
+        earlier = self.setbacks.get(trains)
         if not (earlier and earlier.quiet < earlier.wait):
             self.setbacks[trains] = Setback.after(earlier, str(reason), line, type(reason) is not Refused, step)
 
@@ -90,7 +90,7 @@ class StepLog:
         setback = self.setbacks.get(trains)
         if setback is None or torch_internals.is_in_checkpoint() or torch_internals.backward_pass() >= 0:
             return None
-        return setback if setback.holds_in(self.steps if trains else self._frozen_calls) else None
+        return setback if setback.holds_in(self.steps if trains else self.frozen_calls) else None
 
     def _release_earlier_calls(self) -> None:
         """The latest is spared, since a loop holds its output until the next call returns."""

@@ -203,7 +203,7 @@ def unseen_by_checkpoints() -> AbstractContextManager[Any]:
     So it must see none that depends on a guess, or that computes logits on the side.
     """
     modes = _python_dispatch._get_current_dispatch_mode_stack()
-    is_selective = "torch.utils.checkpoint" in [type(mode).__module__ for mode in modes]
+    is_selective = modes and "torch.utils.checkpoint" in [type(mode).__module__ for mode in modes]
     return _python_dispatch._disable_current_modes() if is_selective else nullcontext()
 
 

@@ -15,7 +15,8 @@ from torch.autograd.function import once_differentiable
 
 from thunder_lossfuse._core.query import NO_GRADS, Readout
 from thunder_lossfuse._head import passes
-from thunder_lossfuse._ops.factory import restore, save
+from thunder_lossfuse._head.shielding import snapshot
+from thunder_lossfuse._ops.factory import keep, restore, save
 from thunder_lossfuse._planner.predictor import Predictor
 from thunder_lossfuse._platform import torch_internals
 
@@ -36,6 +37,11 @@ def _as_sum(readout: Readout, shares: Sequence[float]) -> Readout:
     return readout._replace(query=replace(readout.query, is_summed=True), weights=tuple(map(full, shares)))
 
 
+def _held(operand: Tensor) -> Tensor:
+    """DeepSpeed's ZeRO-3 frees a parameter that TRL has gathered when the forward pass returns."""
+    return snapshot(operand) if hasattr(torch_internals.viewed(operand), "ds_id") else operand
+
+
 class _Read(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Readout, Sequence[float], Predictor], *_: Tensor | None) -> tuple[Tensor, ...]:
@@ -46,7 +52,11 @@ class _Read(torch.autograd.Function):
         ctx.expected = ctx.predictor.expected_shares if ctx.could_sum else {}
         row_stats, *ctx.from_forward = passes.forward(_as_sum(readout, ctx.shares) if ctx.expected else readout)
         ctx.set_materialize_grads(False)
-        save(ctx, readout)  # and nothing that depends on the guess, as a checkpoint's second run must save the same
+        if any(wanted):
+            teacher = readout.teacher and readout.teacher.map_classes(_held)
+            readout = readout._replace(logits=readout.logits.map_classes(_held), teacher=teacher)
+        # Nothing that depends on the guess, as a checkpoint's second run must save the same.
+        (keep if torch_internals.is_offloading() else save)(ctx, readout)
         values = readout.query.results(row_stats)
         if count > 1:
             return torch.stack([*map(torch.mul, values, ctx.shares)]).sum(0), *values[count:]

@@ -1,11 +1,14 @@
 """Runs one of TRL's functions and ours on tiny tensors, since a release may change what an argument means."""
 
+import importlib
+import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from thunder_lossfuse._core.trees import leaves
 from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._trl.heads import OUTPUTS
 
@@ -51,10 +54,17 @@ def results_and_gradients(
         given = {
             name: value.to(device, copy=True) if isinstance(value, Tensor) else value for name, value in call.items()
         }
+        for tensor in leaves(Tensor, given.values()) if "deepspeed" in sys.modules else ():
+            tensor.ds_status = _gathered()  # type: ignore[attr-defined]
         student = [tensor.requires_grad_() for tensor in list(given.values())[:3]]
         results = function(**{name: value for name, value in given.items() if name in known})
         total = sum(result.sin().sum() for result in results if result is not None and result.requires_grad)
         return results, torch.autograd.grad(total, student)  # type: ignore[arg-type]
+
+
+def _gathered() -> object:
+    """Under ZeRO-3, TRL asks each weight whether it must gather it."""
+    return importlib.import_module("deepspeed.runtime.zero.partition_parameters").ZeroParamStatus.AVAILABLE
 
 
 def are_alike(ours: Results, theirs: Results) -> bool:

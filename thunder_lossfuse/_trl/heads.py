@@ -20,8 +20,9 @@ from thunder_lossfuse._core.query import (
     Statistic,
     is_moderate,
 )
-from thunder_lossfuse._ops import checks
-from thunder_lossfuse._ops.definitions import functions
+from thunder_lossfuse._core.split import Split
+from thunder_lossfuse._ops import checks, sharded
+from thunder_lossfuse._ops.definitions import Inputs, functions
 from thunder_lossfuse._ops.from_hidden import ENTROPY, divergences_for
 from thunder_lossfuse._planner.predictor import Predictor
 from thunder_lossfuse._trl.autograd import read
@@ -47,19 +48,29 @@ def _scaling(scale: float, cap: float | None, temperature: float) -> Scaling:
     return scaling
 
 
-def _check(*operands: Tensor | None) -> None:
-    given = checks.given(*operands)
-    if any(hasattr(tensor, "ds_id") for tensor in given):
-        raise Unsuited("DeepSpeed's ZeRO-3 frees the head's weight before the backward pass")
-    if not checks.runs_in_chunks(*given) or len(given[1]) > MOST_CLASSES_FOR_ARGMAX:
-        raise Unsuited("the head's operands are of a subclass, or on a device without our kernels")
-
-
-def _first_classes(count: int, *operands: Any) -> list[Any]:
-    """Cuts a weight and a bias, which are padded beyond the vocabulary."""
-    if not 0 < count <= len(operands[0]):
+def _operands(given: Inputs, count: int | None, *others: Tensor | None) -> tuple[Head, Head, Split | None]:
+    """Returns this rank's part of the first `count` classes, for the student and any teacher. The rest is padding."""
+    count = len(given.weight) if count is None else count
+    if not all(0 < count <= len(weight) for weight in checks.given(given.weight, given.teacher_weight)):
         raise Unsuited(f"a head has not the {count} classes that are asked for")
-    return [operand if operand is None or len(operand) == count else operand[:count] for operand in operands]
+    teacher = given.teacher
+    inputs, split = sharded.localized(given._replace(teacher_weight=None, teacher_bias=None), None)
+    is_alike = split is not None and sharded.split_of(teacher.weight, 0) == split
+    split, (_, end) = split.cut(0, count) if split else (None, (0, count))
+    student = inputs.student.map_classes(partial(_rows, slice(0, end)))
+    if is_alike:
+        teacher = teacher.map_classes(lambda operand: operand.to_local()[:end])
+    else:
+        teacher = teacher.map_classes(sharded.whole).map_classes(partial(_rows, split.own if split else slice(0, end)))
+    operands = (student.hidden, teacher.hidden) if split else (*student, *teacher)  # a shard may be empty
+    if not checks.runs_in_chunks(*operands, *others) or count > MOST_CLASSES_FOR_ARGMAX:
+        raise Unsuited("the head's operands are of a subclass, or on a device without our kernels")
+    return student, teacher, split
+
+
+def _rows(part: slice, operand: Tensor) -> Tensor:
+    """A slice of all rows would copy their gradient."""
+    return operand if part == slice(0, len(operand)) else operand[part]
 
 
 class Heads:
@@ -82,33 +93,32 @@ class Heads:
         vocab_size: int | None = None,
     ) -> tuple[Tensor | None, ...]:
         """Returns the log-probabilities, entropy, log Σp², mean logit, whether the label wins, and the ids' scores."""
-        _check(hidden, weight, bias, targets, support_ids, score_ids)
+        head, _, split = _operands(Inputs(hidden, weight, bias), vocab_size, targets, support_ids, score_ids)
+        classes = split.classes if split else len(head.weight)
         if unknown := set(outputs) - {"log_probs", *OUTPUTS}:
             raise Unsuited(f"patch_trl does not know the output {min(unknown)}")
-        weight, bias = _first_classes(len(weight) if vocab_size is None else vocab_size, weight, bias)
         scaling = _scaling(logit_scale, final_logit_softcapping, temperature)
         logged = [statistic for name, statistics in _LOGGED.items() if name in outputs for statistic in statistics]
         ids = checks.given(support_ids, score_ids)
-        columns = [targets, *(own.clamp(0, len(weight) - 1) for own in ids)]
+        columns = [targets, *(own.clamp(0, classes - 1) for own in ids)]
         labels = torch.column_stack(columns) if ids else targets
         first = Statistic("log_prob", label=0, weight=None if ids else 0, width=labels.shape[1] if ids else None)
-        head = Head(hidden, weight, bias)
-        readout = Readout(self._query(head, (first, *logged), (scaling,), tile_bytes=2), head, labels=(labels,))
+        readout = Readout(self._query(head, split, (first, *logged), (scaling,), tile_bytes=2), head, labels=(labels,))
         log_probs, *values = read(readout, () if ids else (1.0,), self._predictors[frozenset(outputs), weight.shape])
         found, scores = dict(zip([statistic.name for statistic in logged], values, strict=True)), None
         if ids:
-            log_probs, scores = _among_ids(log_probs, targets, support_ids, score_ids, len(weight))
+            log_probs, scores = _among_ids(log_probs, targets, support_ids, score_ids, classes)
         with torch.no_grad():
-            mean = found["log_prob_sum"] / len(weight) + found["logsumexp"] if "mean_logits" in outputs else None
-            squares = self._log_sum_of_squares(head, scaling) if "log_sum_sq_probs" in outputs else None
+            mean = found["log_prob_sum"] / classes + found["logsumexp"] if "mean_logits" in outputs else None
+            squares = self._log_sum_of_squares(head, split, scaling) if "log_sum_sq_probs" in outputs else None
         wins = found["argmax"] == targets if "is_top1" in outputs else None
         return log_probs, found.get("cross_entropy"), squares, mean, wins, scores
 
-    def _log_sum_of_squares(self, head: Head, scaling: Scaling) -> Tensor:
+    def _log_sum_of_squares(self, head: Head, split: Split | None, scaling: Scaling) -> Tensor:
         """In a pass of its own, so that the log-probabilities have the bits of a reference model's."""
         doubled = replace(scaling, cap=2 * scaling.cap) if scaling.cap else Scaling(2 * scaling.scale)
         statistics = Statistic("logsumexp"), Statistic("logsumexp", RESCALED_STUDENT)
-        readout = Readout(self._query(head, statistics, (scaling, doubled), tile_bytes=2), head)
+        readout = Readout(self._query(head, split, statistics, (scaling, doubled), tile_bytes=2), head)
         plain, of_squares = read(readout, (), Predictor())
         return of_squares - 2 * plain
 
@@ -129,30 +139,33 @@ class Heads:
         vocab_size: int | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Returns each token's divergence, and the student's entropy."""
-        _check(student_hidden, student_weight, student_bias, teacher_hidden, teacher_weight, teacher_bias)
-        classes = len(student_weight) if vocab_size is None else vocab_size
-        student = Head(student_hidden, *_first_classes(classes, student_weight, student_bias))
-        frozen = [
-            None if tensor is None else tensor.detach() for tensor in (teacher_hidden, teacher_weight, teacher_bias)
-        ]
-        teacher = Head(frozen[0], *_first_classes(classes, *frozen[1:]))
+        given = Inputs(student_hidden, student_weight, student_bias)
+        given = given._replace(teacher_hidden=teacher_hidden, teacher_weight=teacher_weight, teacher_bias=teacher_bias)
+        student, teacher, split = _operands(given, vocab_size)
         scaling = _scaling(student_logit_scale, student_final_logit_softcapping, temperature)
         teacher_scaling = _scaling(teacher_logit_scale, teacher_final_logit_softcapping, temperature)
         statistics, shares, numbers = divergences_for(beta := float(beta))
         constants = tuple(map(partial(student_hidden.new_full, student_hidden.shape[:1], dtype=torch.float32), numbers))
-        query = self._query(student, (*statistics, ENTROPY), (scaling, scaling, teacher_scaling), tile_bytes=8)
+        query = self._query(student, split, (*statistics, ENTROPY), (scaling, scaling, teacher_scaling), tile_bytes=8)
         query = replace(query, teacher_dtype=_operand_dtype(teacher), widens_logits=True)
         readout = Readout(query, student, teacher, constants=constants)
         divergence, entropy = read(readout, shares, self._predictors[beta, student_weight.shape])
         return divergence, entropy.detach()
 
     def _query(
-        self, head: Head, statistics: tuple[Statistic, ...], scalings: tuple[Scaling, ...], tile_bytes: int
+        self,
+        head: Head,
+        split: Split | None,
+        statistics: tuple[Statistic, ...],
+        scalings: tuple[Scaling, ...],
+        tile_bytes: int,
     ) -> Query:
         """By default it takes the scratch memory that TRL would: a tile of logits, and the gradients in fp32."""
         tile = min(len(head.hidden), _TILE_TOKENS) * _TILE_CLASSES * tile_bytes
-        budget = self._budget or tile + 4 * (head.weight if head.weight.requires_grad else head.hidden).numel()
-        return Query(statistics, torch.float32, scalings, operand_dtype=_operand_dtype(head), memory_budget=budget)
+        classes, width = max(split.sizes) if split else len(head.weight), head.hidden.shape[1]
+        budget = self._budget or tile + 4 * width * (classes if head.weight.requires_grad else len(head.hidden))
+        dtype = _operand_dtype(head)
+        return Query(statistics, torch.float32, scalings, operand_dtype=dtype, memory_budget=budget, split=split)
 
 
 def _operand_dtype(head: Head) -> torch.dtype:

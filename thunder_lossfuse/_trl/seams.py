@@ -2,18 +2,20 @@
 
 import importlib
 import inspect
+import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
-from types import ModuleType
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cache, partial, wraps
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from thunder_lossfuse._core.report import Row, table
+from thunder_lossfuse._ops import sharded
 from thunder_lossfuse._ops.checks import checked_budget
 from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._platform.versions import series
@@ -67,21 +69,25 @@ class _Replacement:
     def apply(self, *args: Any) -> Any:
         hidden, source = args[0], self.theirs.__name__
         if not len(hidden):  # no token counts
-            return self.theirs.apply(*args)
+            return self._apply_theirs(args)
         self._compare_if_possible(hidden.device)
         try:
             if self._difference:
                 raise Unsuited(self._difference)
-            with torch_internals.unseen_by_checkpoints():
+            with torch_internals.unseen_by_checkpoints(), _gathered(args):
                 result = self._run(self._ours, *args)
         except Unsuited as reason:
             row = Row(self._seam.method, source, "-", "TRL", f"fallback: {reason}")
             if not self.calls[row]:
                 warnings.warn(f"thunder_lossfuse: TRL's own head runs, as {reason}", stacklevel=1)
             self.calls[row] += 1
-            return self.theirs.apply(*args)
-        self.calls[Row(self._seam.method, source, "linear", "Triton" if hidden.is_cuda else "torch")] += 1
+            return self._apply_theirs(args)
+        fused = "linear, sharded classes" if sharded.has_dtensor(args[1:2]) else "linear"
+        self.calls[Row(self._seam.method, source, fused, "Triton" if hidden.is_cuda else "torch")] += 1
         return result
+
+    def _apply_theirs(self, args: tuple[Any, ...]) -> Any:
+        return self.theirs.apply(*map(sharded.whole, args))
 
     def _check_parameters(self) -> None:
         """Each side must have all that the other needs."""
@@ -106,10 +112,7 @@ class _Replacement:
         return (*results, *[None] * (self._result_count - len(results)))[: self._result_count]
 
     def _compare_if_possible(self, device: torch.device) -> None:
-        """Under DeepSpeed's ZeRO-3 TRL takes no plain tensors, and it gets each call anyway."""
-        if self._is_compared or not (self._has_cpu_path or device.type == "cuda"):
-            return
-        if not importlib.import_module("transformers.integrations").is_deepspeed_zero3_enabled():
+        if not self._is_compared and (self._has_cpu_path or device.type == "cuda"):
             self._is_compared, self._difference = True, self._compare(device)
 
     def _compare(self, device: torch.device) -> str | None:
@@ -168,7 +171,41 @@ def patch_trl(enabled: bool = True, *, memory_budget: int | None = None) -> bool
     for (module, name), function in found.items():
         setattr(module, name, function)
     _replaced.update(found)
+    _leave_split_heads_to_us()
     return True
+
+
+def _gathered(args: Sequence[object]) -> AbstractContextManager[Any]:
+    """Under DeepSpeed's ZeRO-3, TRL's divergence gathers its weights itself."""
+    if not (sharded_by_zero := [arg for arg in args if hasattr(arg, "ds_id")]):
+        return nullcontext()
+    return importlib.import_module("trl.trainer.utils").maybe_gather_lm_head_ctx(*sharded_by_zero)
+
+
+@cache
+def _leave_split_heads_to_us() -> None:
+    """Just before it calls one of its two functions, TRL gathers a weight that is a DTensor.
+
+    That is right for FSDP's shards. The ranks of a mesh dimension named "tp" have the same tokens, and keep theirs.
+    """
+    if not torch.distributed.is_available():
+        return
+    stock = sharded.DTENSOR.full_tensor
+
+    @wraps(stock)
+    def full_tensor(self: Any, **options: Any) -> Any:
+        if not torch.compiler.is_compiling() and _is_call_site(sys._getframe(1)) and sharded.split_of(self, 0):
+            names = self.device_mesh.mesh_dim_names or ()
+            if any(name == "tp" and not own.is_replicate() for name, own in zip(names, self.placements, strict=False)):
+                return self
+        return stock(self, **options)
+
+    sharded.DTENSOR.full_tensor = full_tensor
+
+
+def _is_call_site(frame: FrameType) -> bool:
+    is_trls = frame.f_globals.get("__name__", "").startswith("trl.")
+    return is_trls and any(name in frame.f_code.co_names for _, name in _replaced)
 
 
 def _home_of(seam: _Seam) -> ModuleType | None:
