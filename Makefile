@@ -12,7 +12,7 @@ installed = $(VENV)/.installed-$(1)$(if $(EXTRAS),$(comma)$(EXTRAS))
 # pip compiles nothing here, so without a cache each test process would compile torch's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-short test-older test-models lint soak bench figures tables
+.PHONY: setup demo test test-short test-older test-stacks test-models lint soak bench figures tables
 .PRECIOUS: $(VENV)/.installed-%
 
 setup: $(call installed,test) $(call installed,lint)
@@ -35,6 +35,12 @@ test-short:
 test-older:
 	$(MAKE) test-short VENV=.venv-older EXTRAS=older
 
+# Each of these pins releases of its own, and needs none of them for its head.
+ENGINES := litgpt==0.5.13 openrlhf==0.11.2 torchtitan==0.4.0 verl==0.9.1
+
+test-stacks:
+	$(MAKE) .venv-stacks/.engines test VENV=.venv-stacks EXTRAS=$(EXTRAS),stacks ARGS='tests/stacks $(ARGS)'
+
 test-models:
 	$(MAKE) test ARGS='tests/deferred/test_architectures.py -m "" -rs $(ARGS)'
 
@@ -56,6 +62,10 @@ figures tables: $(call installed,test)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.engines: Makefile $(call installed,test)
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps $(ENGINES)
+	touch '$@'
 
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]'

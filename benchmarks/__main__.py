@@ -23,6 +23,7 @@ SUITES = {
     "paths": 2,
     "models": 5,
     "fine_tuning": 7,
+    "stacks": 2,
 }
 
 

@@ -4,7 +4,9 @@ from importlib import metadata
 import pytest
 import torch
 
-_PACKAGES = re.compile("torch|triton|lightning-thunder|nvfuser.*|liger.*|cut-cross-entropy|transformers|trl")
+_PACKAGES = re.compile(
+    "torch|triton|lightning|lightning-thunder|deepspeed|nvfuser.*|liger.*|cut-cross-entropy|transformers|trl"
+)
 
 
 def pytest_runtest_setup(item):

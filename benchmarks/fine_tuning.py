@@ -1,6 +1,7 @@
 """A fine-tuning loop with a new length at each step. Each contender has a process, since Liger patches transformers."""
 
 import random
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,12 +13,14 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks import measure, models
+from benchmarks import engines, measure, models
 from thunder_lossfuse import defer_logits, explain
 from thunder_lossfuse._deferred import products
 
-CONTENDERS = ("eager", "torch.compile", "Liger", "defer_logits", "no copy", "no head")
-STEPS_A_TURN = 6
+BESIDE_LIGER = "Liger's layers, defer_logits"
+CONTENDERS = ("eager", "torch.compile", "Liger", "defer_logits", BESIDE_LIGER, "no copy", "no head")
+STEPS_A_TURN, _TURNS = 6, 5
+Figures = dict[str, Any]
 
 
 def _llama(layers: int) -> torch.nn.Module:
@@ -38,7 +41,7 @@ class Loop:
 
     @property
     def contenders(self) -> list[str]:
-        return [each for each in CONTENDERS if each != "Liger" or self.liger]
+        return [each for each in CONTENDERS if "Liger" not in each or self.liger]
 
     def batches(self, classes: int) -> Iterator[models.Batch]:
         """Each turn starts with the longest. The tokens follow Zipf's law, so that there is something to learn."""
@@ -70,54 +73,82 @@ def _without_copy(model: Any) -> Any:
 
 
 def _built(loop: Loop, contender: str) -> Any:
-    if contender == "Liger":
+    if "Liger" in contender:
         import liger_kernel.transformers
 
-        getattr(liger_kernel.transformers, f"apply_liger_kernel_to_{loop.liger}")()
+        getattr(liger_kernel.transformers, f"apply_liger_kernel_to_{loop.liger}")(
+            fused_linear_cross_entropy=contender == "Liger"
+        )
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = loop.architecture(loop.layers).bfloat16().train()
     changes = {
         "torch.compile": partial(torch.compile, dynamic=True),
         "defer_logits": defer_logits,
+        BESIDE_LIGER: defer_logits,
         "no copy": _without_copy,
         "no head": _without_head,
     }
     return changes[contender](model) if contender in changes else model
 
 
-def _train(model: Any, optimizer: torch.optim.Optimizer, batches: list[models.Batch]) -> float:
+def _train(training: engines.Training, batches: list[models.Batch]) -> float:
     for batch in batches:
-        loss = model(**batch).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        loss = training.model(**batch).loss
+        training.step(loss)
     return loss.item()
 
 
-def serve(loop: Loop, contender: str, parent: Connection) -> None:
+def serve(loop: Loop, contender: str, engine: str, parent: Connection) -> None:
     """On the first request it takes its first step, and on each later one a turn. Between them it holds its weights."""
+
+    def rest() -> None:
+        optimizer.state.clear()
+        torch.cuda.empty_cache()
+
     import triton
 
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans for 100 ms at each new length
     parent.recv()
     model, compiled = _built(loop, contender), []
-    batches = loop.batches(model.config.vocab_size)
-    new_optimizer = partial(torch.optim.AdamW, list(model.parameters()), 1e-4, fused=True)
-    first = [next(loop.batches(model.config.vocab_size))]
+    batches, first = loop.batches(model.config.vocab_size), [next(loop.batches(model.config.vocab_size))]
+    optimizer = torch.optim.AdamW(list(model.parameters()), 1e-4, fused=True)
+    train = partial(_train, engines.ENGINES[engine](model, optimizer))
     torch.cuda.synchronize()
-    seconds = measure.seconds(partial(_train, model, new_optimizer(), first))
-    torch.cuda.empty_cache()
+    seconds = measure.seconds(partial(train, first))
+    rest()
     triton.knobs.compilation.listener = lambda **_: compiled.append(True)
-    parent.send({"first_step_s": seconds, "report": str(explain(model)) if contender == "defer_logits" else ""})
+    parent.send({"first_step_s": seconds, "report": str(explain(model)) if "defer_logits" in contender else ""})
     while parent.recv():
-        optimizer, (longest, *others) = new_optimizer(), [next(batches) for _ in range(1 + STEPS_A_TURN)]
-        _train(model, optimizer, [longest])  # fills the optimizer's state
+        longest, *others = [next(batches) for _ in range(1 + STEPS_A_TURN)]
+        train([longest])  # fills the optimizer's state
         torch.cuda.reset_peak_memory_stats()
-        _train(model, optimizer, [longest])
-        start, loss = time.perf_counter(), _train(model, optimizer, others)
+        train([longest])
+        start, loss = time.perf_counter(), train(others)
         figures = {"wall_ms": 1000 * (time.perf_counter() - start) / STEPS_A_TURN, "loss": loss}
         figures |= {"peak_gib": torch.cuda.max_memory_allocated() / 2**30, "later_compilations": len(compiled)}
-        del optimizer
-        torch.cuda.empty_cache()
+        rest()
         parent.send(figures)
+
+
+def asked(connection: Connection) -> Figures:
+    connection.send(True)
+    return connection.recv()
+
+
+def in_turns(benchmark: Any, connections: dict[str, Connection], figures: dict[str, Figures]) -> None:
+    """Adds to the `figures` of each contender's first step, and checks that all have learned alike."""
+
+    def take_turns() -> None:
+        for name in draw.sample(list(connections), len(connections)):
+            turns[name].append(asked(connections[name]))
+
+    turns, draw = {name: list[Figures]() for name in connections}, random.Random(0)
+    benchmark.pedantic(take_turns, rounds=_TURNS)
+    for name, connection in connections.items():
+        connection.send(False)
+        figures[name] |= turns[name][-1] | {"wall_ms": statistics.median(each["wall_ms"] for each in turns[name])}
+    report = "".join([each.pop("report") for each in figures.values()])
+    benchmark.extra_info["contenders"] = figures
+    assert "linear" in report and "whole" not in report
+    assert all(figures[name]["loss"] < turns[name][0]["loss"] - 0.25 for name in figures if "eager" in name)

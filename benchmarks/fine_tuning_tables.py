@@ -14,6 +14,24 @@ def _headline(results: Results) -> str:
     return table([[model, *(cell(model, each) for each in names)] for model in models], ["model", *names])
 
 
+def _under_engines() -> str:
+    results, rows = stored.results("stacks"), []
+    for engine in dict.fromkeys(name.split(", ")[0] for group, name in results if group == "engines"):
+        eager, ours = (results["engines", f"{engine}, {name}"] for name in ("eager", "defer_logits"))
+        saved = {key: eager[key] - ours[key] for key in ("wall_ms", "peak_gib")}
+        rows.append([engine, *(f"{each['wall_ms']:.1f} / {each['peak_gib']:.1f}" for each in (eager, ours, saved))])
+    return table(rows, ["engine", "eager", "defer_logits", "saved"])
+
+
+def _split_head() -> str:
+    results = {name: own for (group, name), own in stored.results("stacks").items() if group == "split"}
+    rows = [
+        [name, three_digits(own["wall_ms"]), f"{own['wall_ms'] / results['GEMMs']['wall_ms']:.2f}×"]
+        for name, own in results.items()
+    ]
+    return table(rows, ["contender", "wall ms", "over the GEMMs"])
+
+
 def tables() -> dict[str, str]:
     results = stored.results("fine_tuning")
     rows = [
@@ -28,6 +46,8 @@ def tables() -> dict[str, str]:
         for (model, contender), result in results.items()
     ]
     return {
+        "engines": _under_engines(),
+        "split_head": _split_head(),
         "fine_tuning_headline": _headline(results),
         "fine_tuning": table(rows, ["model", "contender", "wall ms", "over eager", "peak GiB", "first step, s"]),
     }

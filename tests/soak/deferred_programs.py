@@ -38,6 +38,7 @@ HOOKS = [
     f"if not {{z}}.is_leaf: {each}"  # torch 2.11 crashes at a hook on a view that was made under no_grad
     for each in (
         *("{z}.register_hook(see)", "{z}.register_hook(lambda g: g * 2)", "retain({z})"),
+        *("{z}.register_hook(lambda g: None)", "{z}.register_hook(lambda g: g / -4)", "{z}.register_hook(torch.sin)"),
         "{z}.grad_fn.register_prehook(lambda g: see(g[0]))",
     )
 ]

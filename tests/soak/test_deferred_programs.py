@@ -1,6 +1,7 @@
 """Seeded programs around a deferred head see the values and the gradients that they see in eager."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -8,10 +9,14 @@ import torch
 from tests.soak.deferred_programs import Program
 from tests.support.helpers import FloatMeansDouble
 from thunder_lossfuse import defer_logits, explain
+from thunder_lossfuse._deferred.hooks import deferrals
+from thunder_lossfuse._deferred.step_log import StepLog
 
 # By default, and in the soak.
 PROGRAMS = {"cpu": (300, 5000), "cuda": (16, 200)}
 A_TEST = {"cpu": 50, "cuda": 1}  # on a GPU, each new mix of readers compiles a kernel
+
+_SETBACK_NOW = StepLog.setback_now
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -53,6 +58,9 @@ def assert_as_in_eager(program, eager, exact):
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), place
         error, eagers = (torch.dist(each.double(), right) for each in (actual, expected))
         assert error <= 4 * eagers + floor * (right.norm() + 0.5), (place, actual, expected)
+    if StepLog.setback_now is _SETBACK_NOW and any(own.log.setbacks for head in heads for _, own in deferrals(head)):
+        with mock.patch.object(StepLog, "setback_now", return_value=None):  # eager may have run all later steps
+            return assert_as_in_eager(program, eager, exact)
     return "linear" in explain(heads[0])
 
 

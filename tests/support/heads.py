@@ -105,14 +105,15 @@ def record_walks(monkeypatch):
     return walks
 
 
-def peak_bytes(run):
+def peak_bytes(run, device=None):
     """Of the tensors that `run` allocates, its results among them."""
-    if torch.get_default_device().type == "cuda":
+    if (device or torch.get_default_device().type) == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         run()
         return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        profiler.toggle_collection_dynamic(False, [ProfilerActivity.CPU])  # of the operations, which would take long
         run()
     changes = Counter()
     for event in profiler.profiler.kineto_results.events():

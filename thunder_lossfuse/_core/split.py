@@ -27,6 +27,10 @@ class Split(NamedTuple):
     def own(self) -> slice:
         return slice(self.start, self.start + self.size)
 
+    def is_like(self, other: "Split | None") -> bool:
+        """Two meshes over the same ranks may have a group each."""
+        return other is not None and (self.rank, self.sizes) == (other.rank, other.sizes)
+
     def cut(self, start: int, end: int) -> tuple["Split", tuple[int, int]]:
         """Returns the split of the classes from `start` to `end`, and where those lie in this rank's shard."""
         bounds, first = [], 0

@@ -118,7 +118,7 @@ def with_addends(result: Tracked, known: Known, heads: Mapping[Known, DeferredHe
     if _stops_a_gradient(linear, known):
         raise Needed(DETACHED)
     split = parent.split
-    if any(adapter.split not in (None, split) for adapter, _ in adapters):
+    if any(adapter.split and not adapter.split.is_like(split) for adapter, _ in adapters):
         raise Needed("their adapter's classes are split otherwise than their own")
     flat_bias = None if bias is None else bias.detach().reshape(-1)[split.own if split else slice(None)]
     if id(bias) in lineage.sources:

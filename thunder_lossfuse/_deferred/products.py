@@ -106,9 +106,8 @@ class Product:
 
 def _split_of(hidden: Any, weight: Any, bias: Any) -> Any:
     split = sharded.split_of(weight, 0)
-    fits = split and type(hidden) is sharded.DTENSOR and hidden.device_mesh == weight.device_mesh
-    fits = fits and all(placement.is_replicate() for placement in hidden.placements)
-    return split if fits and (bias is None or (bias.ndim == 1 and sharded.split_of(bias, 0) == split)) else None
+    fits = split and type(hidden) is sharded.DTENSOR and all(own.is_replicate() for own in hidden.placements)
+    return split if split and fits and (bias is None or split.is_like(sharded.split_of(bias, 0))) else None
 
 
 def _split_stand_ins(weight: Any) -> Any:

@@ -70,7 +70,7 @@ class Reading(Requester):
             raise Needed
         sides.sort(key=lambda logits: (not heads[logits].split, heads[logits].number if value.parts else 0))
         student = (trained or sides)[0]
-        if any(head.split not in (None, heads[student].split) for head in heads.values()):
+        if any(head.split and not head.split.is_like(heads[student].split) for head in heads.values()):
             raise Needed("the teacher's classes are split otherwise than the student's")
         return student
 

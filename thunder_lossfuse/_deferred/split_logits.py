@@ -54,7 +54,10 @@ class SplitLogits(DeferredLogits, DTensor):  # type: ignore[misc]
 
     def redistribute(self, device_mesh: Any = None, placements: Any = None, **options: Any) -> Any:
         is_plain = device_mesh in (None, self.device_mesh) and not any(map(options.get, options.keys() - {"async_op"}))
-        if is_plain and placements and _are_replicated(placements) and isinstance(copy := self.clone(), SplitLogits):
+        wanted = tuple(Shard(own.dim % self.ndim) if type(own) is Shard else own for own in placements or ())
+        if is_plain and wanted == self.placements:
+            return self
+        if is_plain and wanted and _are_replicated(wanted) and isinstance(copy := self.clone(), SplitLogits):
             copy.spread = self.spread._replace(mesh_dim=None)
             return self._as_itself(copy)
         return self._real("redistribute").redistribute(device_mesh, placements, **options)

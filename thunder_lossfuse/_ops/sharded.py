@@ -84,11 +84,13 @@ def localized(inputs: Inputs, group: Any) -> tuple[Inputs, Split | None]:
     return Inputs(**found), split
 
 
-def _shard_beside(weight: Any, operand: Any, split: Split, may_be_whole: bool) -> Any:
-    if isinstance(operand, DTENSOR) and isinstance(weight, DTENSOR) and operand.device_mesh == weight.device_mesh:
+def _shard_beside(weight: Any, operand: Any, split: Split, is_teachers: bool) -> Any:
+    if split.is_like(split_of(operand, 0)):
+        return operand.to_local()
+    if isinstance(operand, DTENSOR) and not is_teachers:
         return operand.redistribute(placements=weight.placements).to_local()
     operand = whole(operand)
-    is_whole = may_be_whole and isinstance(operand, Tensor) and operand.shape[:1] == (split.classes,)
+    is_whole = is_teachers and isinstance(operand, Tensor) and operand.shape[:1] == (split.classes,)
     return operand[split.own] if is_whole else operand
 
 

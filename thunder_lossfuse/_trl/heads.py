@@ -55,7 +55,7 @@ def _operands(given: Inputs, count: int | None, *others: Tensor | None) -> tuple
         raise Unsuited(f"a head has not the {count} classes that are asked for")
     teacher = given.teacher
     inputs, split = sharded.localized(given._replace(teacher_weight=None, teacher_bias=None), None)
-    is_alike = split is not None and sharded.split_of(teacher.weight, 0) == split
+    is_alike = split is not None and split.is_like(sharded.split_of(teacher.weight, 0))
     split, (_, end) = split.cut(0, count) if split else (None, (0, count))
     student = inputs.student.map_classes(partial(_rows, slice(0, end)))
     if is_alike:
