@@ -1,5 +1,6 @@
 """`functional.deferred_linear` is `F.linear`, with the stand-in of `defer_logits` as its result."""
 
+import warnings
 from functools import partial
 
 import pytest
@@ -10,7 +11,7 @@ from tests.support import readers
 from tests.support.deferred import is_fused
 from tests.support.heads import FUSED, flat_loss, head_inputs, peak_bytes, step
 from tests.support.helpers import assert_matches_eager, compiled_with_lossfuse, operators
-from thunder_lossfuse import explain
+from thunder_lossfuse import defer_logits, explain
 from thunder_lossfuse._deferred import linear
 from thunder_lossfuse.functional import deferred_linear
 
@@ -36,6 +37,19 @@ def test_a_head_that_is_no_module(eager_device, program):
             partial(program, deferred_linear), partial(program, F.linear), hidden, weight, labels, norm=2, scale=1.0
         )
         assert is_fused(deferred_linear)
+
+
+def test_a_head_whose_custom_function_is_replaced_by_it():
+    class Head(torch.nn.Linear):
+        def forward(self, hidden):
+            return deferred_linear(hidden, self.weight, self.bias)
+
+    (hidden, *_, labels), head = head_inputs(), Head(16, 43)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        loss = flat_loss(defer_logits(head, head=head)(hidden), labels)
+    torch.testing.assert_close(loss, flat_loss(F.linear(hidden, head.weight, head.bias), labels))
+    assert is_fused(deferred_linear)
 
 
 def test_the_memory_budget(eager_device):

@@ -90,6 +90,15 @@ def test_a_step_with_several_calls_and_an_evaluation_are_counted_apart():
         assert is_fused(head)
 
 
+def test_under_torch_compile():
+    args, head = _inputs(), deferred_layer()
+    program = partial(_program, CAUSES["std reads"])
+    compiled = torch.compile(lambda *given: program(head, *given), backend="aot_eager")
+    for _ in range(3):
+        torch.testing.assert_close(step(compiled, *args), step(partial(program, Layer()), *args))
+    assert "in an earlier step" in explain(head)
+
+
 def test_a_small_piece_is_no_setback():
     (hidden, weight, labels), head = _inputs(), deferred_layer()
     for _ in range(3):

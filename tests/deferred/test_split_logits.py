@@ -122,12 +122,18 @@ def made_whole(mesh):
         (_hooked(lambda grad: grad / 4), None),
     ):
         check(deferred(mesh), _on(program), *args, whole=reason, steps=3)
-    # In a second step torch would run it, whose second derivative through a DTensor is wrong.
-    check(deferred(mesh), lambda head, y, *own: _with_a_penalty(head(*own), y, own[0]), *args, whole="second", steps=1)
+    # torch's own second derivative through a DTensor is wrong: in a second step here, and before 2.16 at `to_local`.
+    if torch.__version__ >= "2.16":
+        check(
+            deferred(mesh), lambda head, y, *own: _with_a_penalty(head(*own), y, own[0]), *args, whole="second", steps=1
+        )
     for program, reason in (
         (lambda z, y: ranks.whole(z.square().sum(-1)), "square reads them"),
         (lambda z, y: ranks.whole(z.clamp_(max=1.0).logsumexp(-1)), "reads them"),
         (lambda z, y: ranks.whole(Halved.apply(z, torch.sin)), "sin reads them"),
+        (lambda z, y: ranks.whole(Halved.apply(z, torch.clone).logsumexp(-1)), "a custom autograd function"),
+        (lambda z, y: ranks.whole(Halved.apply(z, lambda same: same).logsumexp(-1)), "a custom autograd function"),
+        (lambda z, y: ranks.whole(Halved.apply(z.mul_(2), torch.sin)), "sin reads them"),
     ):
         check(deferred(mesh, gathers=False), _on(program), *args, whole=reason)
 
@@ -138,6 +144,13 @@ def made_whole(mesh):
         ).full_tensor()
 
     check(deferred(mesh, False), of_own_shards, *args, whole="to_local", reference=_on(lambda z, y: z.sin()))
+
+
+def pieces_that_a_loop_collects_hold_no_operands(mesh):
+    (hidden, weight, *_), head = head_inputs((4, 5)), deferred(mesh)
+    piece = head(hidden, weight)[:, -1].detach().clone()
+    assert type(piece) is torch.Tensor and "a piece of them is copied" in explain(head)
+    torch.testing.assert_close(piece, F.linear(hidden, weight)[:, -1])
 
 
 def other_dtensors_are_left_to_eager(mesh):
@@ -158,6 +171,7 @@ def quietly(scenario, mesh):
 
 SCENARIOS = [each_reader, each_divergence, beside_operands_with_all_classes, no_logit_crosses_ranks]
 SCENARIOS += [kept_split_under_loss_parallel, made_whole, other_dtensors_are_left_to_eager]
+SCENARIOS += [pieces_that_a_loop_collects_hold_no_operands]
 
 
 @pytest.mark.parametrize("count", [2, extended(3)])

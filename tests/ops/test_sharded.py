@@ -108,7 +108,7 @@ def _distributed(mesh, *pairs):
 
 
 def dtensors_send_only_statistics_and_the_hidden_gradient(mesh):
-    hidden, weight, bias, labels = head_inputs((100,), 32, 1001)
+    hidden, weight, bias, labels = head_inputs((24,), 32, 301)
     head = _distributed(mesh, (weight, Shard(0)), (bias, Shard(0)))
     logits = F.linear(hidden, weight, bias)
     run = partial(step, partial(in_functional, label_smoothing=0.1), hidden, *head, labels)
@@ -119,7 +119,7 @@ def dtensors_send_only_statistics_and_the_hidden_gradient(mesh):
 
     run = partial(step, functional.cross_entropy, *_distributed(mesh, (logits, Shard(1)), (labels, Replicate())))
     close([*map(ranks.whole, run())], [*step(F.cross_entropy, logits, labels)])
-    assert max(size for _, size in ranks.collectives(run)) == 40 * len(labels)
+    assert max(size for _, size in ranks.collectives(run)) == 36 * len(labels)
 
 
 def bad_arguments(mesh):

@@ -1,5 +1,6 @@
 """One call of a head, and the state that all the tensors made from its logits share."""
 
+import math
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -121,6 +122,13 @@ class HeadCall:
                 held.compute(_KEPT)
             for stand_in in self._living():
                 stand_in.fill(_KEPT)
+
+    def must_compute(self, copy: Lazy, is_cast: bool) -> bool:
+        """A split head cannot `release` later what a loop collects, so it gives no stand-in for such a copy."""
+        meta, hidden = copy.meta, self.operands.hidden
+        operand_bytes = hidden.nbytes + self.shape[-1] * hidden.shape[-1] * hidden.itemsize
+        is_piece = meta.numel() < math.prod(self.shape) and meta.nbytes < operand_bytes
+        return copy.device != self.device or (is_piece and not copy.requires_grad and (self.trains or not is_cast))
 
     def wants_dense_gradient(self) -> bool:
         """`backward(inputs=...)` tells no subclass, but sets `retains_grad` before its pass begins."""

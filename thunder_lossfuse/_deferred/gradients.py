@@ -102,6 +102,12 @@ class DeferredGradient(Lazy):
     given: "weakref.ref[DeferredGradient] | None" = None
     factor = 1.0
 
+    def factor_of(self, result: Tensor) -> float:
+        """Returns 0 unless a hook's result is a multiple of this, and neither has been read."""
+        if isinstance(result, DeferredGradient) and result.given is self.given and math.isfinite(result.factor):
+            return result.factor if self.memory.recipe and result.memory.recipe else 0.0
+        return 0.0
+
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, function: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
@@ -136,13 +142,11 @@ class Hook:
         result = given if (returned := self._hook(given)) is None else returned
         if not isinstance(result, Tensor):
             raise TypeError(f"A hook on a gradient must return a tensor or None, not a {type(result).__name__}")
-        is_multiple = isinstance(result, DeferredGradient) and result.given is given.given
-        is_multiple = is_multiple and memory.recipe and result.memory.recipe and math.isfinite(result.factor)
-        factor = result.factor if is_multiple else 0.0
+        factor = given.factor_of(result)
         flow.factors[lineage] = flow.factors.get(lineage, 1.0) * factor
         for seed in seeds:  # what an earlier hook of this tensor has returned
             seed.grad = seed.grad * factor if seed.lineage is lineage else seed.grad
-        if is_multiple:
+        if factor:
             return dense if dense is None or factor == 1 else dense * factor
         result = result.as_ordinary(_READ) if isinstance(result, Lazy) else result
         if dense is not None:

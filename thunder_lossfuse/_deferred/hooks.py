@@ -10,6 +10,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from thunder_lossfuse._deferred import engines
 from thunder_lossfuse._deferred.interception import Interception
+from thunder_lossfuse._deferred.lazy import Lazy
 from thunder_lossfuse._deferred.products import GRAPH_BREAK
 from thunder_lossfuse._deferred.step_log import StepLog
 from thunder_lossfuse._platform import torch_internals
@@ -100,7 +101,7 @@ def _leave(module: nn.Module, output: Any) -> None:
             torch_internals.remove_function_mode(own := mode)
     deferral: Deferral | None = vars(module).get(_ATTRIBUTE)
     has_run = output is not None if own else torch_internals.is_real(output)
-    if deferral and has_run and not (own and (own.has_product or own.is_delegated)):
+    if deferral and has_run and not (own and (own.has_product or own.is_delegated)) and not isinstance(output, Lazy):
         deferral.log.begin_call(trains := bool(getattr(output, "requires_grad", False)))
         deferral.log.note_whole(_NO_PRODUCT, warns=trains)
 

@@ -41,7 +41,9 @@ class Interception(TorchFunctionMode):
         self._classes, self._budget = classes, memory_budget
         self._has_gradients, self._saved_tensor_hooks = torch.is_grad_enabled(), torch_internals.saved_tensor_hooks()
         is_local = not self._has_gradients and engines.takes_local_weight(module)
-        self._split_layer = (module.weight, module.bias) if is_local and sharded.split_of(module.weight, 0) else None
+        self._split_layer: Any = (
+            (module.weight, module.bias) if is_local and sharded.split_of(module.weight, 0) else None
+        )
 
     @torch.compiler.disable(reason=GRAPH_BREAK)
     def __torch_function__(self, function: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:

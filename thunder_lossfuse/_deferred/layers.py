@@ -1,6 +1,6 @@
 """Makes the stand-in for a linear layer's result, with the node that gives the layer's operands their gradients."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,18 +19,15 @@ from thunder_lossfuse._deferred.nodes import Deferred, with_history_of
 from thunder_lossfuse._deferred.recipes import Memory
 from thunder_lossfuse._deferred.tracked import Tracked
 from thunder_lossfuse._head import ranks
-from thunder_lossfuse._ops import sharded
 from thunder_lossfuse._recognition.layers import DETACHED, why_not_in_chunks
 from thunder_lossfuse._recognition.records import Kind, Known, Linear, Step
 
 
-def stand_in(
-    of: Callable[..., Tracked], call: HeadCall, hidden: Tensor, weight: Tensor, bias: Tensor | None
-) -> Tracked:
+def stand_in(kind: type[Tracked], call: HeadCall, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tracked:
     """`hidden` is the call's own copy, with its history."""
     head, operands, lineage = DeferredHead(call), call.operands, Lineage(None, is_in_head=call.trains)
     meta = torch.empty(call.shape, dtype=operands.hidden.dtype, device="meta")
-    make = partial(of, Memory(call.logits, meta, call.device), meta)
+    make = partial(kind.of, Memory(call.logits, meta, call.device), meta)
     if call.trains:
         call.backward_passes.add(differentiate := partial(_differentiate, head, lineage, hidden, weight))
         result = Deferred.apply(make, differentiate, hidden, weight, bias)
@@ -61,9 +58,9 @@ def _differentiate(
     parts, dense = head.grads(), gradients.completed(lineage, dense)
     head.call.log.end_step()
     if dense is not None and torch.is_grad_enabled():
-        parts.append(_with_history(head, hidden, weight, sharded.whole(dense)))
+        parts.append(_with_history(head, hidden, weight, dense))
     elif dense is not None:
-        dense, split = sharded.whole(dense), head.split
+        split = head.split
         grads = _of_dense(head.operands, head.grad_dtypes, dense[..., split.own] if split else dense)
         if split and grads.hidden is not None:
             grads = grads._replace(hidden=ranks.summed(split, grads.hidden.to(compute_dtype(dense.dtype))))

@@ -41,17 +41,20 @@ class Operation:
         self._function, self._heads = function, dict[Known, DeferredHead]()
         self._known: dict[int, Known] = {}  # of each argument, and of each stand-in's meta tensor
         self._sources: dict[int, Lineage] = {}  # of each stand-in's meta tensor, and of each other tensor that trains
-        self._operands = list(
-            {id(stand_in): stand_in for stand_in in leaves(Tracked, (*args, *kwargs.values()))}.values()
-        )
+        tensors = leaves(Tensor, (*args, *kwargs.values()))
+        self._operands = list({id(tensor): tensor for tensor in tensors if isinstance(tensor, Tracked)}.values())
         for operand in self._operands:
             self._known[id(operand)] = self._known[id(operand.meta)] = operand.facts()
             self._heads |= operand.heads
             self._sources[id(operand.meta)] = operand.lineage
-        self._args, self._kwargs = map_arguments(Tensor, self._as_constant, args, kwargs)
+        if len(tensors) > len(self._operands):
+            args, kwargs = map_arguments(Tensor, self._as_constant, args, kwargs)
+        self._args: Sequence[Any] = args
+        self._kwargs = kwargs
         self._on_meta = map_arguments(Tracked, _META, self._args, self._kwargs)
         device = self._operands[0].device.type
         self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        self._lineage = Lineage(None, self._sources, function, self._on_meta, self._autocast)
 
     def by_name(self, name: str) -> Any:
         chosen = self._as_indices() if name == "__getitem__" else None
@@ -76,7 +79,7 @@ class Operation:
         readers = [reader for known in found if isinstance(known, Known) and (reader := known.fact(Reader))]
         if len(readers) < len(found):
             raise Needed
-        return type(metas)([self._read(Reading(reader, self._heads), self._lineage()) for reader in readers])
+        return type(metas)([self._read(Reading(reader, self._heads), self._lineage) for reader in readers])
 
     def in_place(self, name: str) -> Tensor:
         """`name` is that of the operation that would make a new tensor."""
@@ -90,10 +93,7 @@ class Operation:
         if not isinstance(found, Known) or not found.before(Kind.SCALE, Kind.ROW_SCALE, Kind.TANH):
             raise Needed
         lazy.recorded(self._function, self._args, self._kwargs)
-        return target.track(found, self._heads, replace(self._lineage(), function=getattr(torch, name)))
-
-    def _lineage(self, place: int = 0) -> Lineage:
-        return Lineage(None, self._sources, self._function, self._on_meta, self._autocast, place)
+        return target.track(found, self._heads, replace(self._lineage, function=getattr(torch, name)))
 
     def _as_known(self) -> tuple[Any, Any]:
         return map_arguments(Tensor, self._known_of, self._args, self._kwargs)
@@ -108,7 +108,7 @@ class Operation:
         if not is_whole or not 0 < mask.ndim < source.ndim or mask.shape != source.shape[: mask.ndim]:
             return None
         self._args = source, (*(indices := mask.nonzero(as_tuple=True)), *rest)
-        self._on_meta = (source.meta, self._args[1]), {}
+        self._lineage.arguments = self._on_meta = (source.meta, self._args[1]), {}
         return Chosen(indices)
 
     def as_loss(self, function: Function) -> Tensor:
@@ -148,7 +148,7 @@ class Operation:
         self, name: str, meta: Tensor, args: Sequence[object], kwargs: dict[str, Any], result: Tracked, place: int = 0
     ) -> Tensor:
         found = recognize(name, meta, ordinary.with_facts_for(name, args), kwargs, place)
-        lineage = Lineage(None, self._sources, self._function, self._on_meta, self._autocast, place)
+        lineage = replace(self._lineage, place=place) if place else self._lineage
         if isinstance(found, Refusal):
             if not any(result.memory is operand.memory for operand in self._operands):  # a view can wait
                 raise Needed if found == stands_between(name) else Needed(found.reason)
@@ -211,16 +211,16 @@ class Operation:
 
         if reason := why_no_class_loss(logits):
             if reading := as_reading():
-                return self._read(reading, self._lineage())
+                return self._read(reading, self._lineage)
             raise Needed(reason)
         is_first_class_loss = trains and not head.has_class_loss
         is_alone = is_first_class_loss and not head.call.forecast.shares_backward if trains else not head.readers
         head.has_class_loss |= trains
         if not is_alone and (reading := as_reading()):
-            return self._read(reading, self._lineage(), is_first_class_loss)
+            return self._read(reading, self._lineage, is_first_class_loss)
         loss = ClassLoss(logits, head, target, weight, options.as_loss())
         share = partial(loss.share, as_reading, is_first_class_loss) if trains else None
-        return self._differentiable(loss, self._lineage(), loss.result(name, trains), share)
+        return self._differentiable(loss, self._lineage, loss.result(name, trains), share)
 
     def _read(self, reading: Reading, lineage: Lineage, is_first_class_loss: bool = False) -> Tensor:
         return self._differentiable(reading, lineage, reading.result(self._operands, is_first_class_loss))

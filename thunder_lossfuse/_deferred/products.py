@@ -49,7 +49,7 @@ class Product:
         hidden, weight, bias, log, has_grad = self.hidden, self.weight, self.bias, self.log, torch.is_grad_enabled()
         given = [hidden, weight] if bias is None else [hidden, weight, bias]
         wanted = [operand.requires_grad for operand in given]
-        trains, split, make = (self.has_gradients or has_grad) and any(wanted), None, DeferredLogits.of
+        trains, split = (self.has_gradients or has_grad) and any(wanted), None
         log.begin_call(trains)
         if self._is_quicker_in_eager(trains):
             log.note_whole(_SMALL, warns=False)
@@ -60,7 +60,7 @@ class Product:
             return None
         if isinstance(weight, sharded.DTENSOR) or isinstance(hidden, sharded.DTENSOR):
             if split := _split_of(hidden, weight, bias):
-                make, given = _split_stand_ins(weight), [torch_internals.local_tensor(operand) for operand in given]
+                given = [torch_internals.local_tensor(operand) for operand in given]
                 hidden, weight, bias, *_ = Head(*given)
             refusal = refusal if split else _OTHER_SPREAD
         # A shard may be empty, and all ranks must decide alike.
@@ -76,7 +76,8 @@ class Product:
             hidden, grad_dtypes = hidden.clone(), Head(*given).grad_dtypes(dtype, wanted if has_grad else ())
             operands = _owned_head(hidden, weight, bias, dtype)
             call = HeadCall(operands, grad_dtypes, self.memory_budget, log, trains, split)
-            return layers.stand_in(make, call, hidden, weight, bias)
+            logits = layers.stand_in(DeferredLogits, call, hidden, weight, bias)
+        return _spread_of(self.weight).wrapped(logits) if split else logits
 
     def in_eager(self, logits: Tensor, module: nn.Module | None = None) -> Tensor:
         """After a setback, it watches for its cause, and for the end of the step."""
@@ -110,10 +111,10 @@ def _split_of(hidden: Any, weight: Any, bias: Any) -> Any:
     return split if split and fits and (bias is None or split.is_like(sharded.split_of(bias, 0))) else None
 
 
-def _split_stand_ins(weight: Any) -> Any:
+def _spread_of(weight: Any) -> Any:
     split_logits = importlib.import_module("thunder_lossfuse._deferred.split_logits")  # it needs torch.distributed
     mesh_dim = [placement.is_replicate() for placement in weight.placements].index(False)
-    return partial(split_logits.SplitLogits.root, split_logits.Spread(weight.device_mesh, mesh_dim, len(weight)))
+    return split_logits.Spread(weight.device_mesh, mesh_dim, len(weight))
 
 
 def _why_not(operands: Sequence[Tensor], trains: bool) -> str | None:

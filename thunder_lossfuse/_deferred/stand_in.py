@@ -62,7 +62,7 @@ class DeferredLogits(Tracked):
             try:
                 is_offloading = torch_internals.saved_tensor_hooks() and not torch_internals.is_in_checkpoint()
                 with _UNSEEN_BY_OFFLOADING if is_offloading else _AS_IT_IS:
-                    return _fused(function, name, args, kwargs)
+                    return (_copied_or_joined if name in _PASSING else _by_table)(function, name, args, kwargs)
             except Needed as needed:
                 reason = needed.args[0] if needed.args else f"{name.strip('_')} reads them"
             with lazy.computing(reason if isinstance(reason, Asked) else Refused(reason)):
@@ -70,13 +70,23 @@ class DeferredLogits(Tracked):
 
 
 def is_in_table(function: object, name: str) -> bool:
-    return function in FUNCTIONS or ((name in RULES or name in _OTHERS) and is_torchs(function, name))
+    is_known = name in RULES or name in _OTHERS
+    return function in FUNCTIONS or (is_known and (isinstance(function, _BUILT_IN) or is_torchs(function, name)))
 
 
-def _fused(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    may_pass = name in _PASSING and (name not in CASTS or name == "to" or getattr(args and args[0], "carries", True))
-    if may_pass and (result := _passed_along(function, name, args, kwargs)) is not None:
-        return result
+def _copied_or_joined(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    source = args[0] if args and isinstance(args[0], Tracked) else None
+    may_pass = name not in CASTS or name == "to" or (source is not None and source.carries)
+    result = _passed_along(function, name, args, kwargs) if may_pass else None
+    result = _by_table(function, name, args, kwargs) if result is None else result
+    if source is not None and result.memory is not source.memory:
+        for head in source.heads.values():
+            if head.split and head.call.must_compute(result, is_cast=result.dtype is not source.dtype):
+                raise Needed("a split head's logits are moved away, or a piece of them is copied")
+    return result
+
+
+def _by_table(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     operation = Operation(function, args, kwargs)
     if name in _IN_PLACE:
         return operation.in_place(_IN_PLACE[name])

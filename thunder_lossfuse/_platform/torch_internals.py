@@ -149,7 +149,7 @@ def is_offloading() -> bool:
     return saved_tensor_hooks() is not None and not is_in_checkpoint()
 
 
-def after_backward_pass(callback: Callable[[], object]) -> None:
+def after_backward_pass(callback: Callable[[], Any]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
