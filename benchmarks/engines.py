@@ -26,7 +26,7 @@ def _fabric(model: Any, optimizer: Any) -> Training:
     from lightning.fabric import Fabric
     from lightning.fabric.plugins.environments import LightningEnvironment
 
-    fabric = Fabric("cuda", devices=1, precision="bf16-true", plugins=LightningEnvironment())
+    fabric = Fabric(accelerator="cuda", devices=1, precision="bf16-true", plugins=LightningEnvironment())
     return _plain(*fabric.setup(model, optimizer), fabric.backward)
 
 

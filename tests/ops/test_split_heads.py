@@ -140,9 +140,9 @@ def inside_the_gemm(mesh):
         return found.log_probs, *(each.detach() for each in found[1:4])
 
     queries = [QUERIES["a mean"], QUERIES["smoothing"], QUERIES["capped log-probabilities"], logged]
-    with _tuned(widest_in_gemm=2**20, fewest_smoothed_in_gemm=0, chunk_rows=24) as walks:
+    with _tuned(widest_in_gemm=2**20, fewest_smoothed_in_gemm=0, chunk_rows=12) as walks:
         for query, sizes in zip(queries * 2, [*SIZES[mesh.size()][:1] * 4, SIZES[mesh.size()][-1]], strict=False):
-            hidden, weight, bias, labels = head_inputs((60,), 32, CLASSES, torch.bfloat16)
+            hidden, weight, bias, labels = head_inputs((36,), 32, CLASSES, torch.bfloat16)
             hidden.data[:2] = 30 * weight.data[[5, -5]]
             labels[:2] = torch.tensor([CLASSES - 1, 0])
             exact = _results(query, *(each.double() for each in (hidden, weight, bias)), labels, None)
@@ -164,11 +164,11 @@ def the_work_and_the_traffic_of_a_step(mesh):
     loss = partial(functional.linear_cross_entropy, process_group=mesh.get_group())
     run, tokens = partial(step, loss, hidden, shard, labels), rows // 2
     compared, summed = ("all_gather", 528), ("all_reduce", tokens * width * 4)
-    for widest, in_a_chunk in ((2**20, [24, 8]), (-1, [36])):
+    for widest, in_a_chunk in ((2**20, [("all_reduce", 24), ("all_gather", 8)]), (-1, [("all_gather", 36)])):
         with _tuned(widest_in_gemm=widest, chunk_rows=tokens // 2, chunk_stretch=1):
             run()
-            chunks = [("all_gather", size * tokens // 2) for size in in_a_chunk] * 2
-            assert ranks.collectives(run) == [compared, *chunks, summed]
+            chunks = [(name, size * tokens // 2) for name, size in in_a_chunk] * 2
+            assert ranks.collectives(run) == ([*chunks, compared] if labels.is_cuda else [compared, *chunks]) + [summed]
     with _tuned(widest_in_gemm=-1):
         assert gemm_count(run, tokens, shard) == 3
 
@@ -181,6 +181,12 @@ def only_the_first_call_waits(mesh):
     assert synchronisations(run) == 0
     with _tuned():  # a large head counts its rows
         assert synchronisations(run) == 1
+
+
+def a_later_call_with_other_labels_stops_the_gpu(mesh):
+    hidden, weight, _, labels = head_inputs(classes=CLASSES, ignored=0)
+    for shift in (0, mesh.get_rank()):
+        functional.linear_cross_entropy(hidden, weight, labels.roll(shift), process_group=mesh.get_group()).item()
 
 
 def dtensors_in_eager_and_under_thunder(mesh):
@@ -248,6 +254,13 @@ def test_on_the_interpreted_kernels(count):
 @pytest.mark.parametrize("scenario", [*IN_TORCH, *ON_KERNELS])
 def test_two_ranks_on_one_gpu(scenario):
     ranks.run([scenario], 2, "cuda")
+
+
+@pytest.mark.gpu
+def test_the_assertion_on_the_device(capfd):
+    with pytest.raises((torch.multiprocessing.ProcessRaisedException, torch.multiprocessing.ProcessExitedException)):
+        ranks.run([a_later_call_with_other_labels_stops_the_gpu], 2, "cuda")
+    assert "the same labels" in "".join(capfd.readouterr())
 
 
 @pytest.mark.gpu

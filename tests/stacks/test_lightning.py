@@ -30,7 +30,9 @@ def _fabric(precision, mesh):
     from lightning.fabric import Fabric, strategies
 
     options, strategy = _options(precision, mesh)
-    fabric = Fabric(strategy=strategies.DDPStrategy(**strategy), devices=mesh.size(), **options)
+    fabric = Fabric(
+        strategy=strategies.DDPStrategy(**strategy), devices=1 if torch.cuda.is_available() else mesh.size(), **options
+    )
     fabric.launch()
     return fabric
 

@@ -99,6 +99,8 @@ def run(
             results = results or backend.results()
             row_stats = results.row_stats
             del backend  # and its buffers, before the next walk's or the rounded gradients are allocated
+        if split and ranks.compares_on_device(split, head.hidden.device):  # now, while the GPU is busy
+            ranks.compare(split, readout, rows.index)
         grads = []
         for name, dtype in zip(Head._fields, wanted, strict=True):
             total = sums.pop(name).sum(1) if dtype and name == "bias" else sums.pop(name, None)

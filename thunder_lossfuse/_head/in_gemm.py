@@ -18,7 +18,7 @@ from thunder_lossfuse._head.rows import ALL, cut
 from thunder_lossfuse._kernels import readable
 from thunder_lossfuse._kernels.head import product
 from thunder_lossfuse._kernels.head.rows import PROGRAM_ROWS, finalize_grads, finalize_loss, gather_label_logits
-from thunder_lossfuse._kernels.head.shared import COEFFICIENTS, LOGIT, MEAN, ROW_STATS, SHIFT, SUM_EXP, UNIFORM
+from thunder_lossfuse._kernels.head.shared import COEFFICIENTS, LOGIT, ROW_STATS, SHIFT, SUM_EXP, UNIFORM
 from thunder_lossfuse._planner.hardware import BIAS_COLUMNS, TILE_CLASSES
 from thunder_lossfuse._planner.schedule import round_up
 
@@ -107,7 +107,7 @@ class InGemm(Backend):
         is_gathered = "all_hidden" in named
         gather_label_logits(*self._grid, named if is_gathered else named | {"all_hidden": hidden, "has_index": 0})
         if split := self._split:
-            _share_label_logits(split, named)
+            ranks.summed(split, named["row_stats"])
         agree = partial(_share_sums, split, named) if split else None
         tile_sums, epilogue = product.exponentials(named, chunk, self.walk.epilogue, agree)
         if epilogue:
@@ -186,16 +186,6 @@ class InGemm(Backend):
                 torch.sub(sum_exp.log(), moment / sum_exp, out=values)
         valid = self.readout.valid
         return RowResults(columns if valid is None else columns.masked_fill_(~valid[:, None], 0), row_stats)
-
-
-def _share_label_logits(split: Split, named: dict[str, Any]) -> None:
-    """Gives each rank the logit at each row's label, and with it the shift, from the rank that has that class."""
-    row_stats = named["row_stats"]
-    parts = ranks.gathered(split, row_stats)
-    row_stats.copy_(ranks.from_owners(split, parts, (named["labels"] + split.start).unsqueeze(1)))
-    if "smoothing" in named:
-        shares = ranks.bounds(split, parts.device).diff().unsqueeze(1) / split.classes
-        row_stats[:, MEAN.value] = (parts[..., MEAN.value] * shares).sum(0)
 
 
 def _share_sums(split: Split, named: dict[str, Any], tile_sums: Tensor) -> None:

@@ -23,7 +23,7 @@ def from_all_ranks(group: str, tensor: Tensor) -> Tensor:
     """Stacks the tensor of each rank."""
     ranks = torch_internals.process_group(group)
     parts = tensor.new_empty(ranks.size(), *tensor.shape)
-    dist.all_gather(list(parts), tensor.contiguous(), ranks)
+    torch_internals.all_gather(ranks, parts.view(-1), tensor.contiguous().view(-1))
     return parts
 
 
@@ -58,11 +58,13 @@ def side_by_side(split: Split, logits: Tensor) -> Tensor:
     return torch.cat([part[..., :size] for part, size in zip(parts, filter(None, split.sizes), strict=True)], -1)
 
 
-def compare(split: Split, readout: Readout, mask: Tensor | None) -> None:
-    """Ranks with different rows would get a plausible, wrong result or hang, so all raise.
+def compares_on_device(split: Split, device: torch.device) -> bool:
+    """On a GPU only the first call waits for the comparison. A later one stops in an assertion on the device."""
+    return device.type == "cuda" and split in _compared
 
-    On a GPU only the first call waits for the answer. A later one stops in an assertion on the device.
-    """
+
+def compare(split: Split, readout: Readout, mask: Tensor | None) -> None:
+    """Ranks with different rows would get a plausible, wrong result, so all raise."""
     values = readout.logits.hidden if isinstance(readout.logits, Head) else None
     like, rows = readout.logits if values is None else values, readout.logits.shape[:-1]
     header = like.new_zeros(2 + _SAMPLED, dtype=torch.float64)
@@ -82,7 +84,7 @@ def compare(split: Split, readout: Readout, mask: Tensor | None) -> None:
         "hidden states": differences[:, 2:].norm(dim=1).max() <= 0.1 * headers[0, 2:].norm(),
     }
     for name, is_alike in are_alike.items():
-        if like.is_cuda and split in _compared:
+        if compares_on_device(split, like.device):
             torch_internals.assert_on_device(is_alike, _DIFFERENT.format(name))
         elif not is_alike:
             raise ValueError(_DIFFERENT.format(name))

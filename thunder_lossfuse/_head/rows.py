@@ -93,7 +93,7 @@ def select(readout: Readout, plan: Plan, mask: Tensor | None, count: int | None 
     not worth one, so there all rows take part.
     """
     loss, total, split = readout.query.loss, plan.shape.rows, readout.query.split
-    if split and count is None:
+    if split and count is None and not ranks.compares_on_device(split, readout.logits.hidden.device):
         ranks.compare(split, readout, mask)
     if mask is None and loss is None:
         return ActiveRows(total)

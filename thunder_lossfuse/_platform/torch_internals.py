@@ -131,6 +131,11 @@ def process_group(name: Any) -> Any:
     return torch.distributed.distributed_c10d._resolve_process_group(name)
 
 
+def all_gather(group: Any, output: torch.Tensor, input: torch.Tensor) -> None:
+    """The public function for one output tensor has changed its name."""
+    group._allgather_base(output, input).wait()
+
+
 def local_tensor(dtensor: Any) -> torch.Tensor:
     """As `to_local`, after any collective that is still making it."""
     local = dtensor.to_local()

@@ -76,8 +76,13 @@ def gather_label_logits(
     adapter_weight: tl.tensor,
     rank: tl.int32,
     adapter_stride: tl.int64,
+    shard_start: tl.int32,
+    all_classes: tl.int32,
 ) -> None:
-    """Writes each row's logit and shift, and clears `overflowed`. With an index, it also gathers `hidden`."""
+    """Writes each row's logit and shift, and clears `overflowed`. With an index, it also gathers `hidden`.
+
+    Of a split head, it writes this rank's terms of their sums over all ranks.
+    """
     row, exists, label, in_range = _own_rows(labels, num_rows, vocab_size)
     is_gathered = row < num_rows * has_index
     place = tl.load(index + first_row + row, is_gathered, row)
@@ -100,11 +105,12 @@ def gather_label_logits(
     if mean_bias is not None:
         mean += tl.load(mean_bias)
     if mean_weight is not None:
-        tl.store(row_stats + row * ROW_STATS + MEAN, scaled(mean, scale, None), exists)
+        tl.store(row_stats + row * ROW_STATS + MEAN, scaled(mean, scale, None) * (vocab_size / all_classes), exists)
     logit = tl.sum(terms, 1)
     if bias is not None:
         logit += tl.load(bias + label, in_range, 0.0).to(tl.float32)
-    logit = tl.where(in_range, scaled(logit, scale, cap), float("nan"))
+    is_elsewhere = (label >= -shard_start) & (label < all_classes - shard_start)
+    logit = tl.where(in_range, scaled(logit, scale, cap), tl.where(is_elsewhere, 0.0, float("nan")))
     # Without a finite logit the row overflows, and so takes its max. An ignored row's e is 0.
     shift = tl.where(_among(valid, row, exists), tl.where(tl.abs(logit) < INF, logit, _LOWEST), INF)
     tl.store(row_stats + row * ROW_STATS + LOGIT, logit, exists)
