@@ -1,7 +1,9 @@
 """`defer_logits` on a head whose weight is a DTensor that is split over the classes."""
 
 import warnings
+from datetime import timedelta
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from tests.support.deferred import Halved, Layer, is_fused
 from tests.support.heads import flat_loss, head_inputs, step
 from tests.support.helpers import assert_matches_eager, extended, leaf
 from thunder_lossfuse import defer_logits, explain, functional
+from thunder_lossfuse._head import ranks as collectives
 
 
 class SplitLayer(nn.Module):
@@ -153,6 +156,18 @@ def pieces_that_a_loop_collects_hold_no_operands(mesh):
     torch.testing.assert_close(piece, F.linear(hidden, weight)[:, -1])
 
 
+def a_read_on_one_rank_alone_raises(mesh):
+    (*operands, labels), head = head_inputs(), deferred(mesh)
+    logits = head(*operands)
+    if mesh.get_rank() == 0:
+        with mock.patch.object(collectives, "PATIENCE", timedelta(seconds=0.2)):
+            for read in (lambda: logits.argmax(-1), lambda: F.cross_entropy(logits, labels), lambda: print(logits)):
+                with pytest.raises(RuntimeError, match=r"Not all ranks read the logits at .*py:"):
+                    read()
+    torch.distributed.barrier()
+    torch.testing.assert_close(flat_loss(logits, labels), flat_loss(F.linear(*operands), labels))
+
+
 def other_dtensors_are_left_to_eager(mesh):
     def program(head, hidden, weight, labels):
         return flat_loss(head(ranks.split(hidden, mesh), ranks.replicated(weight, mesh)).full_tensor(), labels)
@@ -171,7 +186,7 @@ def quietly(scenario, mesh):
 
 SCENARIOS = [each_reader, each_divergence, beside_operands_with_all_classes, no_logit_crosses_ranks]
 SCENARIOS += [kept_split_under_loss_parallel, made_whole, other_dtensors_are_left_to_eager]
-SCENARIOS += [pieces_that_a_loop_collects_hold_no_operands]
+SCENARIOS += [pieces_that_a_loop_collects_hold_no_operands, a_read_on_one_rank_alone_raises]
 
 
 @pytest.mark.parametrize("count", [2, extended(3)])

@@ -77,8 +77,6 @@ def assert_trains_alike(run, tolerance=1e-3, fused_with="linear"):
     torch.testing.assert_close(ours.losses, eager.losses, rtol=tolerance / 10, atol=1e-5)
     error = (ours.updates - eager.updates).norm() / eager.updates.norm()
     assert error < tolerance and ours.peak < eager.peak / 3, (error, ours.peak, eager.peak)
-    if os.environ.get("SHOW"):
-        print("PEAK", ours.peak >> 20, eager.peak >> 20, float(error))
 
 
 def loop(model, optimizer, tokens, loss_of=None, backward=torch.Tensor.backward):

@@ -7,9 +7,10 @@ import torch
 import transformers
 
 from tests.support.deferred import CLASSES, qwen
+from tests.support.trainers import reward, tokenizer
 from thunder_lossfuse import explain, patch_trl
 
-datasets, tokenizers, trl, peft = map(pytest.importorskip, ("datasets", "tokenizers", "trl", "peft"))
+datasets, trl, peft = map(pytest.importorskip, ("datasets", "trl", "peft"))
 
 WORDS = ["<pad>", "<eos>", *(f"w{each}" for each in range(CLASSES - 2))]
 GENERATION = {"max_completion_length": 5}
@@ -22,19 +23,9 @@ def _unpatched():
     patch_trl(False)
 
 
-def tokenizer():
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: id for id, word in enumerate(WORDS)}, "<pad>"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<eos>")
-
-
 def texts(least, most):
     lengths = torch.randint(least, most + 1, (12,)).tolist()
     return ["".join(f"{WORDS[id]} " for id in torch.randint(2, CLASSES, (length,))) for length in lengths]
-
-
-def reward(completion_ids, **_):
-    return [float(sum(ids) % 7) for ids in completion_ids]
 
 
 def model():
@@ -110,7 +101,7 @@ def trained(case, path, device):
     )
     dataset = datasets.Dataset.from_dict(columns)
     trainer = getattr(trl, f"{name}Trainer")(
-        policy, args=args, train_dataset=dataset, processing_class=tokenizer(), **more
+        policy, args=args, train_dataset=dataset, processing_class=tokenizer(WORDS), **more
     )
     before = [each.detach().clone() for each in trainer.model.parameters()]
     trainer.train()

@@ -98,6 +98,8 @@ class HeadCall:
         piece = None if view is None or self.split else _piece(self.operands, view)
         if piece is not None and reason is _KEPT:
             return piece
+        if self.split:
+            ranks.meet(self.split)
         if self.cause is None:
             self.cause = reason, self.log.note_whole(reason, self.trains and reason is not _KEPT)
         if piece is not None:

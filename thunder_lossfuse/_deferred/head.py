@@ -19,7 +19,7 @@ from thunder_lossfuse._core.tensors import cast, compute_dtype, within
 from thunder_lossfuse._deferred import gradients
 from thunder_lossfuse._deferred.call import HeadCall
 from thunder_lossfuse._deferred.vectors import in_all_rows, in_rows, summed, take
-from thunder_lossfuse._head import passes, shards
+from thunder_lossfuse._head import passes, ranks, shards
 from thunder_lossfuse._head.gemms import logits_at
 from thunder_lossfuse._planner.packing import Column, Group, Request, pack
 from thunder_lossfuse._planner.predictor import has_one_label, mirrored, of_first_side
@@ -81,8 +81,8 @@ class DeferredHead:
                 common = (dtype if wanted == {dtype} else compute_dtype(dtype)) if wanted else None
                 self.grad_dtypes = self.grad_dtypes._replace(**{f"adapter_{name}": common})
         if self.classes:
-            self.split, self._own_classes = self.split.cut(*self.classes) if self.split else (None, self.classes)
-            self.operands = of_classes(self.operands, self._own_classes)
+            self.split, self.own_classes = self.split.cut(*self.classes) if self.split else (None, self.classes)
+            self.operands = of_classes(self.operands, self.own_classes)
             self.vocab_size = self.classes[1] - self.classes[0]
 
     def _beside(self, adapter: "DeferredHead") -> Head:
@@ -106,6 +106,8 @@ class DeferredHead:
     def values(self, asked: Sequence[Request], logits: Logits, valid: Tensor | None) -> list[Tensor]:
         """Returns each request's values in the rows of `logits`. The reader ignores those that are not `valid`."""
         rows, is_first, forecast = logits.rows, not self.readers, self.call.forecast
+        if self.split:
+            ranks.meet(self.split)
         is_later = self.has_read(rows)
         self.readers.append(logits)
         forecast.predictor.has_only_narrow_losses = False
@@ -238,7 +240,7 @@ class DeferredHead:
         if self.has_class_loss and True not in [share.is_first_class_loss for share in shares]:
             self.call.forecast.first_asked = ()  # the program does not use that loss
         for cut in self._cuts.values():
-            pad = partial(_padded, (cut._own_classes[0], self.call.operands.shape[-1] - cut._own_classes[1]))
+            pad = partial(_padded, (cut.own_classes[0], self.call.operands.shape[-1] - cut.own_classes[1]))
             parts += [grads.map_classes(pad) for grads in cut.grads()]
         return [*parts, self._grads_together(together)] if together else parts
 

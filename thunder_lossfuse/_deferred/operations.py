@@ -22,6 +22,7 @@ from thunder_lossfuse._deferred.lineage import Lineage
 from thunder_lossfuse._deferred.nodes import Deferred, Replay
 from thunder_lossfuse._deferred.readers import ClassLoss, Reading, why_no_head
 from thunder_lossfuse._deferred.tracked import Tracked
+from thunder_lossfuse._head import ranks
 from thunder_lossfuse._ops import checks
 from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._recognition.layers import why_no_class_loss
@@ -213,6 +214,8 @@ class Operation:
             if reading := as_reading():
                 return self._read(reading, self._lineage)
             raise Needed(reason)
+        if head.split:
+            ranks.meet(head.split)
         is_first_class_loss = trains and not head.has_class_loss
         is_alone = is_first_class_loss and not head.call.forecast.shares_backward if trains else not head.readers
         head.has_class_loss |= trains

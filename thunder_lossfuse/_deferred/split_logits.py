@@ -88,8 +88,8 @@ class SplitLogits(DTensor):
         if is_plain and wanted == self.placements:
             return self
         if not (is_plain and wanted and _are_replicated(wanted)):
-            return self._real("redistribute").redistribute(device_mesh, placements, **options)
-        copy = (whole := self._unwrapped()).clone()
+            return self.as_dtensor("redistribute").redistribute(device_mesh, placements, **options)
+        copy = (whole := self.unwrapped()).clone()
         known = getattr(whole, "known", None)
         if known and isinstance(copy, DeferredLogits) and copy.known and copy.known.is_detached == known.is_detached:
             copy.known = known  # the table adds a bias or an adapter only to a layer's own result
@@ -97,32 +97,28 @@ class SplitLogits(DTensor):
 
     def to_local(self, *, grad_placements: Any = None) -> Any:
         if _are_replicated((*self.placements, *(grad_placements or ()))):
-            return self._unwrapped()
-        return self._real("to_local").to_local(grad_placements=grad_placements)
+            return self.unwrapped()
+        return self.as_dtensor("to_local").to_local(grad_placements=grad_placements)
 
     def full_tensor(self, *, grad_placements: Any = None) -> Any:
         gathered = self.redistribute(placements=[Replicate()] * self.device_mesh.ndim)
         return gathered.to_local(grad_placements=grad_placements)
 
-    def _unwrapped(self) -> Any:
+    def unwrapped(self) -> Any:
         with torch_internals.without_subclass_functions():
             if self.grad_fn is (self.node and self.node()):
                 return self.whole
             values = self.whole.as_ordinary("a custom autograd function has made a DTensor of them").detach()
-            return with_history_of(self, partial(DTensor.from_local, values, self.device_mesh)).to_local()
+            return sharded.whole(with_history_of(self, partial(DTensor.from_local, values, self.device_mesh)))
 
-    def _real(self, name: str) -> Any:
+    def as_dtensor(self, name: str) -> Any:
         """Returns an ordinary DTensor, whose gradient comes back gathered."""
-        whole = self._unwrapped()
+        whole = self.unwrapped()
         whole = whole.as_ordinary(f"{name.strip('_')} reads them") if isinstance(whole, DeferredLogits) else whole
         return DTensor.from_local(whole, self.device_mesh, run_check=False).redistribute(placements=self.placements)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self._real("repr"))
-
-    # For what passes `__torch_function__` by, as a compiler does.
-    _local_tensor = property(lambda self: self._real("a compiler")._local_tensor)
-    _spec = property(lambda self: self._real("a compiler")._spec)
+        return repr(self.as_dtensor("repr"))
 
     @classmethod
     @torch.compiler.disable
@@ -130,7 +126,7 @@ class SplitLogits(DTensor):
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         is_write = name.startswith(("__set", "__i")) or (name.endswith("_") and not name.endswith("__"))
         if not (name in _OF_ANY_TENSOR or is_in_table(function, name) or (is_write and isinstance(args[0], cls))):
-            args, kwargs = map_arguments(cls, lambda tensor: tensor._real(name), args, kwargs)
+            args, kwargs = map_arguments(cls, lambda tensor: tensor.as_dtensor(name), args, kwargs)
             return function(*args, **kwargs)
         first = leaves(cls, (*args, *kwargs.values()))[0]
         args, kwargs = map_arguments(DTensor, _unwrapped, args, kwargs)
@@ -142,8 +138,12 @@ class SplitLogits(DTensor):
         return first if result is first.whole else first.spread.wrapped(result)
 
 
+# For what passes `__torch_function__` by.
+torch_internals.take_dtensor_fields_from(SplitLogits, lambda tensor: tensor.as_dtensor("a compiler"))
+
+
 def _unwrapped(tensor: DTensor) -> Tensor:
-    return tensor._unwrapped() if isinstance(tensor, SplitLogits) else tensor.full_tensor()
+    return tensor.unwrapped() if isinstance(tensor, SplitLogits) else tensor.full_tensor()
 
 
 def _are_replicated(placements: Sequence[Any]) -> bool:

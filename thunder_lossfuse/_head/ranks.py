@@ -1,5 +1,7 @@
 """The collectives of a head whose classes are split. All ranks must reach each of them, with the same rows."""
 
+from collections import defaultdict
+from datetime import timedelta
 from functools import cache
 from itertools import accumulate
 
@@ -16,7 +18,14 @@ _DIFFERENT = (
     "the forward of the module that owns it, where it is gathered."
 )
 _SAMPLED = 64  # elements of the hidden states that the ranks compare
+# The layers before the head keep the ranks in step, and NCCL would end the others after 10 minutes with no reason.
+PATIENCE = timedelta(minutes=2)
+_ALONE = (
+    "Not all ranks read the logits at {}. Each holds only its own classes of a deferred head, so compute the value on "
+    "all ranks, and then use it on one. Or undo defer_logits with restore_logits."
+)
 _compared: set[Split] = set()
+_lines: dict[str, set[str]] = defaultdict(set)  # at which the ranks of each group have met
 
 
 def from_all_ranks(group: str, tensor: Tensor) -> Tensor:
@@ -56,6 +65,25 @@ def side_by_side(split: Split, logits: Tensor) -> Tensor:
     """Gathers the logits themselves."""
     parts = gathered(split, torch.nn.functional.pad(logits, (0, max(split.sizes) - split.size)))
     return torch.cat([part[..., :size] for part, size in zip(parts, filter(None, split.sizes), strict=True)], -1)
+
+
+def meet(split: Split) -> None:
+    """The first time that a line reads split logits, waits until the other ranks do so too.
+
+    Gathered logits look like a tensor that one rank may read alone, and its collectives would then pair with others.
+    """
+    lines, line = _lines[split.group], torch_internals.callers_line()
+    if line in lines:
+        return
+    store = torch_internals.store_of(split.group)
+    keys = [f"thunder_lossfuse/{len(lines)}/{rank}" for rank in range(len(split.sizes))]
+    store.set(keys[split.rank], line)
+    try:
+        store.wait(keys, PATIENCE)
+    except RuntimeError as error:
+        store.delete_key(keys[split.rank])
+        raise RuntimeError(_ALONE.format(line)) from error
+    lines.add(line)
 
 
 def compares_on_device(split: Split, device: torch.device) -> bool:

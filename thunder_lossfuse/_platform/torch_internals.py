@@ -131,9 +131,19 @@ def process_group(name: Any) -> Any:
     return torch.distributed.distributed_c10d._resolve_process_group(name)
 
 
+def store_of(name: str) -> Any:
+    return torch.distributed.distributed_c10d._get_process_group_store(process_group(name))
+
+
 def all_gather(group: Any, output: torch.Tensor, input: torch.Tensor) -> None:
     """The public function for one output tensor has changed its name."""
     group._allgather_base(output, input).wait()
+
+
+def take_dtensor_fields_from(kind: type, ordinary: Callable[[Any], Any]) -> None:
+    """Has a subclass of DTensor answer for its shard and its placements with those of an `ordinary` one."""
+    for name in ("_local_tensor", "_spec"):
+        setattr(kind, name, property(lambda tensor, name=name: getattr(ordinary(tensor), name)))  # type: ignore[misc]
 
 
 def local_tensor(dtensor: Any) -> torch.Tensor:

@@ -2,13 +2,12 @@
 
 import importlib
 import inspect
-import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, partial, wraps
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -194,7 +193,11 @@ def _leave_split_heads_to_us() -> None:
 
     @wraps(stock)
     def full_tensor(self: Any, **options: Any) -> Any:
-        if not torch.compiler.is_compiling() and _is_call_site(sys._getframe(1)) and sharded.split_of(self, 0):
+        if (
+            not torch.compiler.is_compiling()
+            and _is_called_by_trl(inspect.currentframe())
+            and sharded.split_of(self, 0)
+        ):
             names = self.device_mesh.mesh_dim_names or ()
             if any(name == "tp" and not own.is_replicate() for name, own in zip(names, self.placements, strict=False)):
                 return self
@@ -203,9 +206,10 @@ def _leave_split_heads_to_us() -> None:
     sharded.DTENSOR.full_tensor = full_tensor
 
 
-def _is_call_site(frame: FrameType) -> bool:
-    is_trls = frame.f_globals.get("__name__", "").startswith("trl.")
-    return is_trls and any(name in frame.f_code.co_names for _, name in _replaced)
+def _is_called_by_trl(frame: Any) -> bool:
+    """Whether the caller is a function of TRL's that names one of those that are replaced."""
+    is_trls = frame.f_back.f_globals.get("__name__", "").startswith("trl.")
+    return is_trls and any(name in frame.f_back.f_code.co_names for _, name in _replaced)
 
 
 def _home_of(seam: _Seam) -> ModuleType | None:
