@@ -28,7 +28,8 @@ def test_unread_they_cost_nothing_and_read_they_are_eagers(eager_device, way):
         return WAYS[way](parts)
 
     (hidden, weight, _, labels), head = head_inputs((4, 64), classes=2000), deferred_layer(memory_budget=200_000)
-    eager, _ = passed(Layer()), passed(head)  # cuBLAS takes its workspace
+    eager = passed(Layer())
+    passed(head)  # cuBLAS takes its workspace
     assert peak_bytes(partial(passed, head)) < hidden.shape[:2].numel() * 2000 * 4 / 2
     ours = passed(head)
     assert is_fused(head) and (ours.device, ours.shape, ours.dtype) == (eager.device, eager.shape, eager.dtype)

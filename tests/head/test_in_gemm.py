@@ -389,8 +389,11 @@ def test_a_second_backward_pass_gives_the_same_bits_and_nothing_is_overwritten(i
 
 
 def test_statistics_that_a_hook_has_copied_are_computed_again(in_gemm):
+    """In eager the hook would get none."""
+    ours = torch.compile(partial(in_functional, reduction="none"), backend="aot_eager", fullgraph=True)
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
-        assert_as_eager(in_gemm, *inputs(ignored=0.2), reduction="none", expected=["sums", "rows"])
+        assert_matches_eager(ours, partial(head_loss, reduction="none"), *inputs(ignored=0.2), norm=2)
+    assert in_gemm == ["sums", "rows"]
 
 
 @pytest.mark.parametrize("reduction", [extended("mean"), "none"])

@@ -11,7 +11,7 @@ import transformers
 
 from tests.support import ranks, stacks, trainers
 from tests.support.stacks import ACCUMULATED, BUDGET, ROWS, assert_trains_alike, llama, measured
-from thunder_lossfuse import defer_logits, patch_trl
+from thunder_lossfuse import defer_logits, patch_trl, restore_logits
 
 
 def _deepspeed():
@@ -63,7 +63,9 @@ def a_plain_loop(stage, mesh):
                 model=model, optimizer=stacks.sgd(model), config=_config(stage, offloads)
             )
         if is_fused and order == "after":
-            defer_logits(engine, memory_budget=BUDGET)
+            containers = [type(each._parameters) for each in model.modules()]
+            defer_logits(restore_logits(defer_logits(engine)), memory_budget=BUDGET)
+            assert stage < 3 or containers == [type(each._parameters) for each in model.modules()]
         return measured(train, partial(_parameters, model), engine)
 
     for order, offloads, tied, backward in (

@@ -15,6 +15,7 @@ from thunder_lossfuse._deferred import lazy
 from thunder_lossfuse._deferred.gradients import Hook
 from thunder_lossfuse._deferred.lazy import Needed
 from thunder_lossfuse._deferred.operations import Operation
+from thunder_lossfuse._deferred.passing import PASSING, UNSEEN_BY_OFFLOADING, passed_along
 from thunder_lossfuse._deferred.setbacks import WatchedLogits
 from thunder_lossfuse._deferred.step_log import Asked, Refused
 from thunder_lossfuse._deferred.tracked import Tracked
@@ -22,7 +23,6 @@ from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._recognition.records import RULES
 from thunder_lossfuse._recognition.signatures import FUNCTIONS
 from thunder_lossfuse._recognition.steps import CASTS
-from thunder_lossfuse._recognition.terms import mixture_of
 
 _BUILT_IN = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
 _BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
@@ -30,9 +30,8 @@ _IN_PLACE = {f"{name}_": name for name in ("mul", "div", "true_divide", "tanh")}
     "__idiv__": "div",
     "__imul__": "mul",
 }
-_JOINS = ("cat", "concat", "concatenate", "stack")
-_PASSING = frozenset((*_JOINS, *CASTS, "cpu", "cuda"))
-_OTHERS = _PASSING.union(_IN_PLACE)
+_OTHERS = PASSING.union(_IN_PLACE)
+_AS_IT_IS = nullcontext()
 
 
 class DeferredLogits(Tracked):
@@ -61,8 +60,8 @@ class DeferredLogits(Tracked):
                 return _with_watchers(function, name, args, kwargs)
             try:
                 is_offloading = torch_internals.saved_tensor_hooks() and not torch_internals.is_in_checkpoint()
-                with _UNSEEN_BY_OFFLOADING if is_offloading else _AS_IT_IS:
-                    return (_copied_or_joined if name in _PASSING else _by_table)(function, name, args, kwargs)
+                with UNSEEN_BY_OFFLOADING if is_offloading else _AS_IT_IS:
+                    return (_copied_or_joined if name in PASSING else _by_table)(function, name, args, kwargs)
             except Needed as needed:
                 reason = needed.args[0] if needed.args else f"{name.strip('_')} reads them"
             with lazy.computing(reason if isinstance(reason, Asked) else Refused(reason)):
@@ -77,7 +76,7 @@ def is_in_table(function: object, name: str) -> bool:
 def _copied_or_joined(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     source = args[0] if args and isinstance(args[0], Tracked) else None
     may_pass = name not in CASTS or name == "to" or (source is not None and source.carries)
-    result = _passed_along(function, name, args, kwargs) if may_pass else None
+    result = passed_along(function, name, args, kwargs) if may_pass else None
     result = _by_table(function, name, args, kwargs) if result is None else result
     if source is not None and result.memory is not source.memory:
         for head in source.heads.values():
@@ -93,35 +92,6 @@ def _by_table(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, A
     if loss := FUNCTIONS.get(function):
         return operation.as_loss(loss)
     return operation.top_k() if name == "topk" else operation.by_name(name)
-
-
-def _passed_along(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tracked | None:
-    """Engines move and join a model's outputs, which few programs then read. Returns None if the table must decide."""
-    tensors = leaves(Tensor, given := (*args, *kwargs.values()))
-    sources = leaves(Tracked, tensors)
-    names_a_device = name in ("cpu", "cuda") or not {str, int, torch.device}.isdisjoint(map(type, given))
-    is_mixture = name == "stack" and all(source.known and mixture_of(source.known, True) for source in sources)
-    if len(sources) < len(tensors) or is_mixture or not (name in _JOINS or names_a_device or sources[0].carries):
-        return None
-    result = lazy.recorded(function, args, kwargs)
-    if result is sources[0]:
-        return result
-    if name in _JOINS or sources[0].carries:
-        result.origin = name if name in _JOINS else sources[0].origin
-    elif result.device != sources[0].device:
-        result.origin = "a move to another device"
-    else:
-        return None
-    return result.carry(sources)
-
-
-def _kept(tensor: Tensor) -> Tensor:
-    return tensor.copied() if isinstance(tensor, Tracked) and tensor.memory.recipe else tensor.detach()
-
-
-# Hooks that offload would compute each stand-in that a step saves, and save a few vectors for the readers.
-_UNSEEN_BY_OFFLOADING = torch.autograd.graph.saved_tensors_hooks(_kept, lambda tensor: tensor)
-_AS_IT_IS = nullcontext()
 
 
 def is_torchs(function: object, name: str) -> bool:

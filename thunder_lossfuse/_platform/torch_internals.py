@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import traceback
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
@@ -288,10 +289,13 @@ def call_also_after_errors(handle: torch.utils.hooks.RemovableHandle) -> None:
 
 
 def set_container_type(module: torch.nn.Module, kind: type[dict[str, Any]]) -> None:
-    """Changes the type of the dictionaries that hold its children and its parameters, which Dynamo guards."""
+    """Changes the type of the dictionaries that hold its children and its parameters, which Dynamo guards.
+
+    A type of another library's stays, such as the one with which ZeRO-3 gathers a parameter when it is read.
+    """
     for name in ("_modules", "_parameters"):
-        if isinstance(held := vars(module).get(name), dict) and type(held) is not kind:
-            vars(module)[name] = kind(held)
+        if type(held := vars(module).get(name)) in {dict, OrderedDict} - {kind}:
+            vars(module)[name] = kind(held)  # type: ignore[arg-type]
 
 
 def child(module: torch.nn.Module, name: str) -> torch.nn.Module | None:

@@ -13,6 +13,7 @@ from tests.support import ranks
 from tests.support.heads import BUDGETS, gemm_count, head_inputs, record_walks, step, synchronisations, tune
 from tests.support.helpers import assert_as_accurate, compiled_with_lossfuse, extended, leaf
 from thunder_lossfuse import explain, functional
+from thunder_lossfuse._trl.heads import OUTPUTS, Heads
 
 CLASSES = 203
 SIZES = {1: [(203,)], 2: [(130, 73), (0, 203)], 3: [(70, 2, 131), (1, 0, 202)]}
@@ -156,6 +157,36 @@ def inside_the_gemm(mesh):
                 assert_as_accurate(ours, *others, resolution=2**-12 if ours.dtype is torch.bfloat16 else 1e-6, norm=2)
 
 
+def trls_outputs_inside_the_gemm(mesh):
+    """With a vocabulary that is padded, so that the last rank has fewer classes."""
+
+    def outputs(weight):
+        return Heads(None).log_probs(hidden, weight, None, labels, 0.8, 0, None, 1.0, OUTPUTS, vocab_size=CLASSES - 9)
+
+    hidden, weight, *_ = head_inputs((24,), 32, CLASSES, torch.bfloat16)
+    labels = (hidden @ weight[:-9].T).argmax(1).index_fill(0, torch.arange(6), 7)
+    with _tuned(widest_in_gemm=2**20) as walks, torch.no_grad():
+        ours = outputs(ranks.split(weight, mesh))
+        assert walks == ["sums"]
+        torch.testing.assert_close(ours, outputs(weight), rtol=1e-4, atol=1e-4)
+    assert 12 < ours[4].sum() < 24
+
+
+def in_half_precision(mesh):
+    """An adapter with the softmax inside the GEMM, and fp16, whose prepared gradient has a loss scale."""
+
+    def adapted(h, w, y, low, up, **more):
+        return functional.linear_cross_entropy(h, w, y, adapter=(low, up), **more)
+
+    sizes = SIZES[mesh.size()][0]
+    for dtype in (torch.bfloat16, torch.float16):
+        hidden, weight, _, labels = head_inputs((24,), 32, CLASSES, dtype)
+        args = hidden, weight.detach(), labels, leaf(24, 8, dtype=dtype), leaf(CLASSES, 8, dtype=dtype)
+        with _tuned(widest_in_gemm=2**20) as walks:
+            _assert_alike(mesh, sizes, adapted, args, (1, 4), rtol=0.02, atol=2e-3)
+        assert walks == ["rows"] * 2 * (dtype is torch.bfloat16)
+
+
 def the_work_and_the_traffic_of_a_step(mesh):
     """docs/distributed.md has these counts."""
     rows, width, dtype, sizes = 96, 32, torch.bfloat16, SIZES[mesh.size()][0]
@@ -237,6 +268,7 @@ def only_one_rank_keeps_a_loss(mesh):
 IN_TORCH = [each_query, each_divergence, an_adapter, a_shard_that_is_masked, only_one_rank_keeps_a_loss]
 IN_TORCH += [dtensors_in_eager_and_under_thunder]
 ON_KERNELS = [after_the_gemm, inside_the_gemm, the_work_and_the_traffic_of_a_step]
+ON_KERNELS += [trls_outputs_inside_the_gemm, in_half_precision]
 
 
 @pytest.mark.parametrize("count", [extended(2), 3])
