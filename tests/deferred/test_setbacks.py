@@ -1,7 +1,9 @@
 """Logits that became whole in one step cost no more than eager's in the next, until their cause has gone."""
 
+import gc
 import io
 import re
+import weakref
 from functools import partial
 
 import pytest
@@ -49,7 +51,9 @@ def test_the_next_steps_are_eagers(reason):
     ours, eager = (partial(step, partial(_program, CAUSES[reason], each), *args) for each in (head, Layer()))
     torch.testing.assert_close(ours(), eager())
     for _ in range(3):
-        assert gemm_count(ours, 8 * 32, args[1]) == 3 and peak_bytes(ours) <= peak_bytes(eager)
+        assert gemm_count(ours, 8 * 32, args[1]) == 3
+        gc.collect()  # or what is freed during a step would count against its peak
+        assert peak_bytes(ours) <= peak_bytes(eager)
         torch.testing.assert_close(ours(), eager(), rtol=0, atol=0)
     (line,) = re.findall(rf"logits +(\S+) .*in an earlier step, as .*{reason}", explain(head))
     with open(__file__) as source:
@@ -88,6 +92,24 @@ def test_a_step_with_several_calls_and_an_evaluation_are_counted_apart():
         with torch.no_grad():
             flat_loss(head(hidden, weight), labels)
         assert is_fused(head)
+
+
+@pytest.mark.parametrize("reason", CAUSES)
+def test_nothing_waits_for_the_garbage_collector(reason):
+    def program(hidden, weight, labels):
+        loss = flat_loss(logits := head(hidden, weight), labels)
+        CAUSES[reason](logits)
+        held.append(weakref.ref(logits))
+        return loss
+
+    args, head, held = _inputs(), deferred_layer(), []
+    gc.disable()
+    try:
+        for _ in range(3):
+            held += map(weakref.ref, step(program, *args))
+            assert all(each() is None for each in held)
+    finally:
+        gc.enable()
 
 
 def test_under_torch_compile():

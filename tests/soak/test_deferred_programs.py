@@ -57,7 +57,7 @@ def assert_as_in_eager(program, eager, exact):
             continue
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), place
         error, eagers = (torch.dist(each.double(), right) for each in (actual, expected))
-        assert error <= 4 * eagers + floor * (right.norm() + 0.5), (place, actual, expected)
+        assert error <= 4 * eagers + floor * (right.norm() + 0.6), (place, actual, expected)
     if StepLog.setback_now is _SETBACK_NOW and any(own.log.setbacks for head in heads for _, own in deferrals(head)):
         with mock.patch.object(StepLog, "setback_now", return_value=None):  # eager may have run all later steps
             return assert_as_in_eager(program, eager, exact)

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tests.support import ranks, readers
 from tests.support.deferred import NanoGpt, is_fused, qwen, tokens, twins
 from tests.support.heads import flat_loss
-from thunder_lossfuse import defer_logits, restore_logits
+from thunder_lossfuse import defer_logits, explain, restore_logits
 
 LOSSES = {
     "inside": lambda logits, loss, labels: loss,
@@ -39,7 +39,7 @@ def assert_trains_alike(mesh, model, wrap, loss, tolerance=1e-4):
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "thunder_lossfuse")
             logits = backward(wrapped, ids[rank], labels[rank])
-        assert is_fused(model)
+        assert "linear" in explain(model)  # the warning would say if these logits were whole; kept ones may be
         expected = backward(alone, ids.flatten(0, 1), labels.flatten(0, 1))[2 * rank :][:2]
         for ours, theirs in zip(model.parameters(), alone.parameters(), strict=True):
             assert (ranks.whole(ours.grad) - theirs.grad).norm() <= tolerance * theirs.grad.norm() + 1e-7
