@@ -7,12 +7,14 @@ import pickle
 import re
 import warnings
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.parallel.distributed import _DDPSink
 from torch.utils.checkpoint import checkpoint
 
 from tests.support import readers
@@ -229,6 +231,25 @@ def test_a_second_derivative_after_a_write_to_the_logits(program):
 
     *operands, labels = head_inputs((4, 5), dtype=torch.float64)
     torch.testing.assert_close(derivatives(deferred_layer()), derivatives(Layer()))
+
+
+@pytest.mark.parametrize("gains_it_by", ["a write", "DDP's function"])
+@pytest.mark.parametrize(
+    "reader", [lambda z, y: readers.at(z.log_softmax(-1, torch.float64), y), lambda z, y: z.topk(2).values]
+)
+def test_logits_that_gain_a_gradient_late(gains_it_by, reader):
+    def program(head, hidden, weight, temperature, labels):
+        with torch.set_grad_enabled(gains_it_by != "a write"):
+            logits = head(hidden, weight)
+        if gains_it_by == "a write":
+            logits.div_(temperature)
+        else:
+            (logits,) = _DDPSink.apply(lambda: ddp, logits)
+        return reader(logits, labels).to(hidden.dtype)
+
+    ddp = SimpleNamespace(_ddp_sink_clone=True, static_graph=False, reducer=None)
+    hidden, weight, _, labels = head_inputs((4, 5))
+    check(program, hidden, weight, torch.tensor(0.8, requires_grad=True), labels)
 
 
 def test_no_gradient_passes_where_eager_has_none():

@@ -81,6 +81,8 @@ class Tracked(Lazy):
             self.lineage = replace(self.lineage, function=_same, trains=not source.is_detached)
         if node is not self.node or (node is None and self.requires_grad and self._is_leaf_by_choice()):
             raise Needed(stands_between("a custom autograd function, or requires_grad_,").reason)
+        if node is not None:  # it may have come since, and a loss works out its casts on the meta tensor
+            self.meta.requires_grad_()
         return self.known
 
     def _is_leaf_by_choice(self) -> bool:
