@@ -54,7 +54,8 @@ def test_half_of_a_head(benchmark):
         assert max(measure.relative_errors(step(), expected)) < 0.02, name
     torch.cuda.empty_cache()
     steps = {"GEMMs": measure.Step(*head.bare_gemms(inputs), [None])} | steps
-    times, benchmark.group = benchmark.pedantic(measure.wall_in_turns, (steps, 0.1)), "split"
+    benchmark.group = "split"
+    times = benchmark.pedantic(measure.wall_in_turns, (steps, 0.1))
     benchmark.extra_info["contenders"] = {name: {"wall_ms": time} for name, time in times.items()}
     dist.destroy_process_group()
     assert "whole" not in explain(functional.deferred_linear)

@@ -18,6 +18,13 @@ from thunder_lossfuse import explain
 pytestmark = [pytest.mark.usefixtures("eager_device"), pytest.mark.filterwarnings("ignore:thunder_lossfuse")]
 
 
+@pytest.fixture(autouse=True)
+def _on_one_thread():
+    """A GPU's autograd thread may let go of a pass's gradients only after the caller has gone on."""
+    with torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
 def _read_in_a_hook(z):
     def hook(grad):
         grad.norm()  # the cause
@@ -52,7 +59,6 @@ def test_the_next_steps_are_eagers(reason):
     torch.testing.assert_close(ours(), eager())
     for _ in range(3):
         assert gemm_count(ours, 8 * 32, args[1]) == 3
-        gc.collect()  # or what is freed during a step would count against its peak
         assert peak_bytes(ours) <= peak_bytes(eager)
         torch.testing.assert_close(ours(), eager(), rtol=0, atol=0)
     (line,) = re.findall(rf"logits +(\S+) .*in an earlier step, as .*{reason}", explain(head))
