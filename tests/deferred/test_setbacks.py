@@ -12,17 +12,10 @@ import torch.nn.functional as F
 
 from tests.support import readers
 from tests.support.deferred import Halved, Layer, deferred_layer, is_fused
-from tests.support.heads import flat_loss, gemm_count, head_inputs, peak_bytes, step
+from tests.support.heads import flat_loss, gemm_count, head_inputs, peak_bytes, step, wait_for_autograd
 from thunder_lossfuse import explain
 
 pytestmark = [pytest.mark.usefixtures("eager_device"), pytest.mark.filterwarnings("ignore:thunder_lossfuse")]
-
-
-@pytest.fixture(autouse=True)
-def _on_one_thread():
-    """A GPU's autograd thread may let go of a pass's gradients only after the caller has gone on."""
-    with torch.autograd.set_multithreading_enabled(False):
-        yield
 
 
 def _read_in_a_hook(z):
@@ -113,6 +106,7 @@ def test_nothing_waits_for_the_garbage_collector(reason):
     try:
         for _ in range(3):
             held += map(weakref.ref, step(program, *args))
+            wait_for_autograd()
             assert all(each() is None for each in held)
     finally:
         gc.enable()

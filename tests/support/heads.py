@@ -105,9 +105,17 @@ def record_walks(monkeypatch):
     return walks
 
 
+def wait_for_autograd(device=None):
+    """A GPU's autograd thread may still hold gradients that it has returned. It lets go before the next pass."""
+    with torch.inference_mode(False), torch.enable_grad():
+        empty = torch.empty(0, device=device, requires_grad=True)
+        empty.clone().backward(empty.detach())
+
+
 def peak_bytes(run, device=None):
     """Of the tensors that `run` allocates, its results among them."""
     if (device or torch.get_default_device().type) == "cuda":
+        wait_for_autograd("cuda")
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         run()

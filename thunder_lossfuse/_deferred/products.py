@@ -77,7 +77,7 @@ class Product:
             operands = _owned_head(hidden, weight, bias, dtype)
             call = HeadCall(operands, grad_dtypes, self.memory_budget, log, trains, split)
             logits = layers.stand_in(DeferredLogits, call, hidden, weight, bias)
-        return _spread_of(self.weight).wrapped(logits) if split else logits
+        return _as_dtensor(logits, self.weight) if split else logits
 
     def in_eager(self, logits: Tensor, module: nn.Module | None = None) -> Tensor:
         """After a setback, it watches for its cause, and for the end of the step."""
@@ -111,10 +111,10 @@ def _split_of(hidden: Any, weight: Any, bias: Any) -> Any:
     return split if split and fits and (bias is None or split.is_like(sharded.split_of(bias, 0))) else None
 
 
-def _spread_of(weight: Any) -> Any:
+def _as_dtensor(logits: Tensor, weight: Any) -> Any:
     split_logits = importlib.import_module("thunder_lossfuse._deferred.split_logits")  # it needs torch.distributed
     mesh_dim = [placement.is_replicate() for placement in weight.placements].index(False)
-    return split_logits.Spread(weight.device_mesh, mesh_dim, len(weight))
+    return split_logits.wrapped(split_logits.Spread(weight.device_mesh, mesh_dim, len(weight), []), logits)
 
 
 def _why_not(operands: Sequence[Tensor], trains: bool) -> str | None:

@@ -153,6 +153,10 @@ def local_tensor(dtensor: Any) -> torch.Tensor:
     return local if is_plain_or_traced(local) else local.clone()
 
 
+def shard_memory(dtensor: Any) -> torch.UntypedStorage:
+    return dtensor._local_tensor.untyped_storage()
+
+
 def is_in_checkpoint() -> bool:
     """Whether the saved-tensor hooks are those of a checkpoint, which runs its code again. Others move tensors."""
     pack = (saved_tensor_hooks() or [None])[0]
