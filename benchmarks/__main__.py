@@ -22,7 +22,7 @@ SUITES = {
     "features": 3,
     "paths": 2,
     "models": 5,
-    "fine_tuning": 7,
+    "fine_tuning": 9,
     "stacks": 2,
 }
 

@@ -17,10 +17,11 @@ def _headline(results: Results) -> str:
 def _under_engines() -> str:
     results, rows = stored.results("stacks"), []
     for engine in dict.fromkeys(name.split(", ")[0] for group, name in results if group == "engines"):
-        eager, ours = (results["engines", f"{engine}, {name}"] for name in ("eager", "defer_logits"))
+        eager, ours, bound = (results["engines", f"{engine}, {name}"] for name in ("eager", "defer_logits", "no head"))
         saved = {key: eager[key] - ours[key] for key in ("wall_ms", "peak_gib")}
-        rows.append([engine, *(f"{each['wall_ms']:.1f} / {each['peak_gib']:.1f}" for each in (eager, ours, saved))])
-    return table(rows, ["engine", "eager", "defer_logits", "saved"])
+        cells = (f"{each['wall_ms']:.1f} / {each['peak_gib']:.1f}" for each in (eager, ours, saved, bound))
+        rows.append([engine, *cells])
+    return table(rows, ["engine", "eager", "defer_logits", "saved", "no head"])
 
 
 def _split_head() -> str:

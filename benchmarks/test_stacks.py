@@ -19,7 +19,7 @@ def test_under_each_engine(benchmark):
     jobs = {
         f"{engine}, {name}": (fine_tuning.serve, fine_tuning.LOOPS[0], name, engine)
         for engine in engines.ENGINES
-        for name in ("eager", "defer_logits")
+        for name in ("eager", "defer_logits", "no head")
     }
     with processes.started(jobs) as connections:
         figures, benchmark.group = {name: fine_tuning.asked(each) for name, each in connections.items()}, "engines"
