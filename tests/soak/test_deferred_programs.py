@@ -50,6 +50,11 @@ def assert_as_in_eager(program, eager, exact):
     ours, heads = program.run(lambda head: defer_logits(head, head=head, memory_budget=program.budget))
     has_fp32 = program.dtype is torch.float32 or "float()" in program.source
     floor = 0.03 if program.has_autocast else 1e-4 if has_fp32 else 1e-10
+    has_setbacks = StepLog.setback_now is _SETBACK_NOW and any(
+        own.log.setbacks for head in heads for _, own in deferrals(head)
+    )
+    # After a setback eager may run one of two equal heads. Their roundings then no longer cancel in a divergence.
+    least_norm = 0.6 if has_setbacks else 0.5
     assert len(ours) == len(eager)
     for place, (actual, expected, right) in enumerate(zip(ours, eager, exact, strict=True)):
         if actual is None or expected is None or not expected.is_floating_point():
@@ -57,8 +62,8 @@ def assert_as_in_eager(program, eager, exact):
             continue
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), place
         error, eagers = (torch.dist(each.double(), right) for each in (actual, expected))
-        assert error <= 4 * eagers + floor * (right.norm() + 0.6), (place, actual, expected)
-    if StepLog.setback_now is _SETBACK_NOW and any(own.log.setbacks for head in heads for _, own in deferrals(head)):
+        assert error <= 4 * eagers + floor * (right.norm() + least_norm), (place, actual, expected)
+    if has_setbacks:
         with mock.patch.object(StepLog, "setback_now", return_value=None):  # eager may have run all later steps
             return assert_as_in_eager(program, eager, exact)
     return "linear" in explain(heads[0])
