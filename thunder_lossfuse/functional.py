@@ -7,7 +7,7 @@ raises. So does any on the CPU, unless it starts from hidden states or from a sh
 import warnings
 from collections.abc import Callable
 from functools import wraps
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -110,6 +110,7 @@ def linear_cross_entropy(
     scale: float = 1.0,
     softcap: float | None = None,
     memory_budget: int | None = None,
+    grad_precision: Literal["fp8"] | None = None,
     process_group: "ProcessGroup | None" = None,
 ) -> Tensor:
     """The cross-entropy of `F.linear(input, linear_weight, linear_bias)`, in chunks. The result is at least fp32.
@@ -124,10 +125,11 @@ def linear_cross_entropy(
         scale: multiplies the logits.
         softcap: then makes them `softcap * tanh(logits / softcap)`.
         memory_budget: bytes of scratch memory. Less is slower; None takes what full speed needs.
+        grad_precision: "fp8" lets the gradients' GEMMs take the softmax's tail in 8 bits, where that is quicker.
         process_group: its ranks hold consecutive shards of the weights and the bias, and all else alike.
     """
     inputs = Inputs(*checks.head_of(input, linear_weight, linear_bias, adapter), labels=target, class_weights=weight)
-    options = ignore_index, reduction, label_smoothing, scale, softcap, memory_budget
+    options = ignore_index, reduction, grad_precision, label_smoothing, scale, softcap, memory_budget
     settings, suits_head = head_calls.cross_entropy_settings(inputs, *options)
     if suits_head and process_group is None and not torch_internals.derivatives_are_transformed():
         return from_hidden.operator(*inputs, *settings)
@@ -168,6 +170,7 @@ def linear_log_probs(
     ignore_index: int = -100,
     softcap: float | None = None,
     memory_budget: int | None = None,
+    grad_precision: Literal["fp8"] | None = None,
     process_group: "ProcessGroup | None" = None,
 ) -> Tensor:
     """`log_probs` of a linear layer, in chunks. The arguments are `linear_cross_entropy`'s; the cap comes first."""
@@ -176,6 +179,7 @@ def linear_log_probs(
         "adapter": adapter,
         "ignore_index": ignore_index,
         "memory_budget": memory_budget,
+        "grad_precision": grad_precision,
         "process_group": process_group,
     }
     if isinstance(temperature, Tensor):
@@ -220,6 +224,7 @@ def linear_statistics(
     ignore_index: int = -100,
     softcap: float | None = None,
     memory_budget: int | None = None,
+    grad_precision: Literal["fp8"] | None = None,
     process_group: "ProcessGroup | None" = None,
 ) -> TokenStatistics:
     """Statistics of each token's logits, after the cap and the temperature, from one pass in chunks.
@@ -234,7 +239,7 @@ def linear_statistics(
     asked = [target is not None, entropy, logsumexp, mean_logit, top_k, top_k]
     options: dict[str, Any] = {"temperature": temperature, "ignore_index": ignore_index, "softcap": softcap}
     head: dict[str, Any] = {"linear_bias": linear_bias, "adapter": adapter, "memory_budget": memory_budget}
-    head["process_group"] = process_group
+    head |= {"grad_precision": grad_precision, "process_group": process_group}
     found = list(_statistics(input, linear_weight, target, entropy, logsumexp, mean_logit, top_k, **options, **head))
     return TokenStatistics(*[found.pop(0) if is_asked else None for is_asked in asked])
 
@@ -254,6 +259,7 @@ def linear_kl_div(
     reverse: bool = False,
     reduction: str = "mean",
     memory_budget: int | None = None,
+    grad_precision: Literal["fp8"] | None = None,
     process_group: "ProcessGroup | None" = None,
 ) -> Tensor:
     """Each token's KL(teacher ‖ student) from both models' hidden states, in chunks. The teacher gets no gradient.
@@ -267,12 +273,15 @@ def linear_kl_div(
         reverse: gives KL(student ‖ teacher).
         reduction: "mean" over the tokens that are not masked, "sum" or "none". The result is at least fp32.
         memory_budget: bytes of scratch memory. Less is slower; None takes what full speed needs.
+        grad_precision: is checked, but a divergence's gradient keeps the default precision.
         process_group: as for `linear_cross_entropy`. The teacher's head is split alike, or whole.
     """
     student = checks.head_of(input, linear_weight, linear_bias, adapter)
     inputs = Inputs(*student, None, teacher_input, teacher_weight, teacher_bias, mask=mask)
     beta = float(bool(*checks.constants(reverse)))
-    return head_calls.divergence("linear_kl_div", inputs, temperature, beta, reduction, memory_budget, process_group)
+    return head_calls.divergence(
+        "linear_kl_div", inputs, temperature, beta, reduction, memory_budget, grad_precision, process_group
+    )
 
 
 @_in_graph_unless_sharded
@@ -290,6 +299,7 @@ def linear_js_div(
     temperature: float | Tensor = 1.0,
     reduction: str = "mean",
     memory_budget: int | None = None,
+    grad_precision: Literal["fp8"] | None = None,
     process_group: "ProcessGroup | None" = None,
 ) -> Tensor:
     """Each token's β·KL(teacher ‖ m) + (1 - β)·KL(student ‖ m) for m = β·teacher + (1 - β)·student, in chunks.
@@ -305,7 +315,7 @@ def linear_js_div(
     student = checks.head_of(input, linear_weight, linear_bias, adapter)
     inputs = Inputs(*student, None, teacher_input, teacher_weight, teacher_bias, mask=mask)
     return head_calls.divergence(
-        "linear_js_div", inputs, temperature, float(beta), reduction, memory_budget, process_group
+        "linear_js_div", inputs, temperature, float(beta), reduction, memory_budget, grad_precision, process_group
     )
 
 

@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from thunder_lossfuse._core.query import STUDENT, UNSCALED, Head, LabelLoss, Query, Scaling, Statistic, label_loss_query
-from thunder_lossfuse._planner.hardware import BY_CAPABILITY, CPU, GPU
+from thunder_lossfuse._planner.hardware import BY_CAPABILITY, CPU, GPU, HEAD_ROW_STATS
 from thunder_lossfuse._planner.plan import HeadShape, make_plan
-from thunder_lossfuse._planner.schedule import bucket, round_up, schedule
+from thunder_lossfuse._planner.schedule import bucket, schedule
+from thunder_lossfuse._planner.walk import round_up
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 H100, QWEN, MIB = BY_CAPABILITY[9, 0], HeadShape(16384, 896, 151936, BF16), 2**20
@@ -30,7 +31,7 @@ def readout(*statistics, **settings):
 
 def walks(query, shape=QWEN, hardware=H100, count=None, with_grads=True, has_row_stats=False, has_class_weights=False):
     plan = make_plan(query, shape, None, hardware)
-    flags = count is not None, with_grads, has_row_stats, has_class_weights
+    flags = count is not None, with_grads, HEAD_ROW_STATS * has_row_stats, has_class_weights
     return schedule(plan.preparing or plan, count or shape.rows, *flags)
 
 

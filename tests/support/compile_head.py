@@ -66,6 +66,8 @@ CASES = {
     "SFT": lambda: as_in_trl(("entropy", "is_top1"), passes=2),
     "DPO": lambda: as_in_trl(("entropy", "is_top1", "mean_logits"), passes=1),
     "GRPO": lambda: as_in_trl(("entropy",), passes=1),
+    "fp8": lambda: train(32, grad_precision="fp8"),
+    "fp8, each token": lambda: train(32, reduction="none", grad_precision="fp8"),
 }
 
 
@@ -93,6 +95,7 @@ def compile_all():
     launch.starter, select = compile_only, selection.select  # no kernel runs, so torch finds the rows
     selection.select = lambda *args: select(*args) and rows._select_in_torch(*args)
     limits = {"widest_in_gemm": WIDTH, "least_work_for_sync": 0, "chunk_rows": 64, "fewest_smoothed_in_gemm": 0}
+    limits |= {"fewest_in_fp8": 1, "least_fp8_work": 0, "largest_fp8_peak": 1e4}
     HARDWARE[torch.device("cpu")] = CPU._replace(has_kernels=True, **limits)
     report = {}
     for name, case in CASES.items():

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.support.helpers import copy_of
 from thunder_lossfuse import functional
 from thunder_lossfuse._head.in_gemm import InGemm
 from thunder_lossfuse._planner.hardware import HARDWARE
@@ -98,7 +99,8 @@ def record_walks(monkeypatch):
     walks, begin = [], InGemm.__post_init__
 
     def recorded(self):
-        walks.append("classes" if self.walk.from_row_stats else "sums" if self.grad_output is None else "rows")
+        name = "classes" if self.walk.from_row_stats else "sums" if self.grad_output is None else "rows"
+        walks.append(name + ", kept" * (self.walk.kept_rows > 0) + ", fp8" * (self.walk.backend == "fp8"))
         begin(self)
 
     monkeypatch.setattr(InGemm, "__post_init__", recorded)
@@ -128,3 +130,21 @@ def peak_bytes(run, device=None):
         if event.name() == "[memory]":
             changes[event.start_ns()] += event.nbytes()
     return int(torch.tensor([changes[time] for time in sorted(changes)]).cumsum(0).max())
+
+
+def errors_against_float64(grads, fn, args, upstream=None):
+    """For each gradient of `fn`: its relative error in the Euclidean norm, and the median of its rows' errors."""
+    wide = [copy_of(arg, torch.float64) for arg in args]
+    errors = []
+    for grad, exact in zip(
+        grads, step(fn, *wide, upstream=upstream if upstream is None else upstream.double())[1:], strict=True
+    ):
+        error, exact = (each.reshape(-1, exact.shape[-1] if exact.ndim > 1 else 1) for each in (grad - exact, exact))
+        of_rows = (error.norm(dim=1) / exact.norm(dim=1)).nan_to_num(0.0, math.inf)
+        errors.append(
+            (
+                (error.norm() / exact.norm()).nan_to_num(0.0, math.inf).item() if error.isfinite().all() else math.inf,
+                of_rows.median().item(),
+            )
+        )
+    return errors

@@ -10,6 +10,7 @@ from triton.runtime import interpreter
 
 def adjust():
     _round_bfloat16()
+    _round_eight_bits()
     _multiply_bfloat16()
     _loop_to_a_tensor()
     _add_pairs_at_once()
@@ -78,6 +79,21 @@ def _multiply_bfloat16():
         return stock_dot(builder, builder.cast_impl(first, tl.float32), builder.cast_impl(second, tl.float32), *rest)
 
     interpreter.InterpreterBuilder.create_dot = dot
+
+
+def _round_eight_bits():
+    """The stock one neither rounds to the nearest nor saturates."""
+    stock_convert = interpreter.InterpreterBuilder.create_fp_to_fp
+    formats = {tl.float8e5: torch.float8_e5m2, tl.float8e4nv: torch.float8_e4m3fn}
+
+    def convert(builder, source, target, rounding):
+        if (dtype := formats.get(target.scalar)) is None:
+            return stock_convert(builder, source, target, rounding)
+        largest = torch.finfo(dtype).max
+        values = torch.from_numpy(np.array(source.data)).clamp(-largest, largest)
+        return interpreter.TensorHandle(values.to(dtype).view(torch.uint8).numpy(), target.scalar)
+
+    interpreter.InterpreterBuilder.create_fp_to_fp = convert
 
 
 def _round_bfloat16():

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from thunder_lossfuse._core.report import PrecisionLog
 from thunder_lossfuse._core.split import Split
 from thunder_lossfuse._core.tensors import Dims, Shape, Tensor, cast, compute_dtype, torch_dtype
 
@@ -159,6 +160,7 @@ class Query:
     rounding: torch.dtype | None = None  # a narrower dtype that the logits pass through
     widens_logits: bool = False  # to fp32, as rounding them would swamp a small divergence
     memory_budget: int | None = None  # bytes of scratch memory
+    precision: PrecisionLog | None = None  # permits the softmax's tail in 8 bits
     forces_kernels: bool = False  # also on the CPU, under Triton's interpreter
     needs_row_max: bool = False  # the caller reads the columns before the values
     split: Split | None = None  # the head has only this rank's classes, and the values are those of all classes

@@ -16,6 +16,31 @@ class Row(NamedTuple):
     note: str = ""
 
 
+class PrecisionLog:
+    """Stands for grad_precision="fp8" in the queries of one head, and keeps what became of it.
+
+    The count of the rows decides that, so it is known only once a gradient has been computed.
+    """
+
+    def __init__(self) -> None:
+        self._note = ""
+
+    def note_gradient(self, why_no_fp8: str | None) -> None:
+        self._note = f"default precision, as {why_no_fp8}" if why_no_fp8 else "the gradient's tail is in fp8"
+
+    def added_to(self, row: Row) -> Row:
+        return row._replace(note="; ".join(filter(None, (row.note, self._note))))
+
+
+def noted(calls: Counter[Row], precision: PrecisionLog | None) -> Counter[Row]:
+    """Adds the precision to the rows of a fused head."""
+    if precision is None:
+        return calls
+    return Counter(
+        {precision.added_to(row) if "linear" in row.fused_with else row: count for row, count in calls.items()}
+    )
+
+
 class _Table(str):
     """Shows as a table in a REPL or a notebook too."""
 

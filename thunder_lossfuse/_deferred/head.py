@@ -206,6 +206,7 @@ class DeferredHead:
             operand_dtype=self.operands.hidden.dtype,
             grad_dtypes=self.grad_dtypes if trains else None,
             memory_budget=self.call.memory_budget,
+            precision=self.call.log.precision,
             needs_row_max=any(request.name == "argmax" for request in group.places),
             split=self.split,
         )

@@ -22,16 +22,18 @@ _NO_PRODUCT = "the head does not give its first argument to a linear layer. Name
 class Deferral:
     """A module's settings and hooks. A pickled model names this class and the two hooks, so they must not move."""
 
-    def __init__(self, module: nn.Module, memory_budget: int | None) -> None:
+    def __init__(self, module: nn.Module, memory_budget: int | None, permits_fp8: bool) -> None:
         handles = [module.register_forward_pre_hook(before), module.register_forward_hook(after, prepend=True)]
-        self.__setstate__((memory_budget, handles))
+        self.__setstate__((memory_budget, handles, permits_fp8))
         setattr(module, _ATTRIBUTE, self)
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self.memory_budget, self._handles
+        return self.memory_budget, self._handles, self.permits_fp8
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        (self.memory_budget, self._handles), self.log = state, StepLog()
+        """Version 1 of the format has only the first two."""
+        self.memory_budget, self._handles, self.permits_fp8 = (*state, False)[:3]
+        self.log = StepLog(self.permits_fp8)
         torch_internals.call_also_after_errors(self._handles[1])
         _prepare_torch()
 
@@ -118,4 +120,4 @@ def _hand_over(parent: nn.Module, name: str, new: nn.Module | None) -> None:
     old = torch_internals.child(parent, name)
     if old is not None and _ATTRIBUTE in vars(old) and new is not None and _widest_layers(new):
         for layer in (module for module in hooked_modules(new) if _ATTRIBUTE not in vars(module)):
-            Deferral(layer, vars(old)[_ATTRIBUTE].memory_budget)
+            Deferral(layer, vars(old)[_ATTRIBUTE].memory_budget, vars(old)[_ATTRIBUTE].permits_fp8)

@@ -2,14 +2,14 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from torch import nn
 
-from thunder_lossfuse._core.report import Row, table
+from thunder_lossfuse._core.report import Row, noted, table
 from thunder_lossfuse._deferred import engines, linear
 from thunder_lossfuse._deferred.hooks import Deferral, deferrals, hooked_modules
-from thunder_lossfuse._ops.checks import checked_budget
+from thunder_lossfuse._ops.checks import checked_budget, permits_fp8
 from thunder_lossfuse._platform import torch_internals
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -21,7 +21,13 @@ _LIGER = (
 )
 
 
-def defer_logits(model: _Model, *, head: nn.Module | str | None = None, memory_budget: int | None = None) -> _Model:
+def defer_logits(
+    model: _Model,
+    *,
+    head: nn.Module | str | None = None,
+    memory_budget: int | None = None,
+    grad_precision: Literal["fp8"] | None = None,
+) -> _Model:
     """Makes the model's head return a tensor that stands for its logits, and returns the model.
 
     A loss that reads that tensor runs on the fused head. Anything else computes the logits, as in eager.
@@ -30,19 +36,20 @@ def defer_logits(model: _Model, *, head: nn.Module | str | None = None, memory_b
         model: it is changed in place. Its class and its state dict stay as they are.
         head: a module of `model`, or its name. By default, the output embeddings or the module named `lm_head`.
         memory_budget: bytes of scratch memory. Less is slower; None takes what full speed needs.
+        grad_precision: "fp8" lets the gradients' GEMMs take the softmax's tail in 8 bits, where that is quicker.
 
     Raises:
         TypeError: if `model` is no module, or `head` is neither a module nor a name.
-        ValueError: if the head is not found, or the budget is no positive integer.
+        ValueError: if the head is not found, the budget is no positive integer, or for any other `grad_precision`.
     """
     _check_model("defer_logits", model)
-    memory_budget = checked_budget(memory_budget)
+    options = checked_budget(memory_budget), permits_fp8(grad_precision)
     layers = [module for module, _ in deferrals(model)]
     if head is not None or not layers:
         layers = hooked_modules(_found(model) if head is None else _named(model, head))
     restore_logits(model)
     for layer in layers:
-        Deferral(layer, memory_budget)
+        Deferral(layer, *options)
     _mark_for_dynamo(model, OrderedDict)
     return model
 
@@ -70,7 +77,7 @@ def _mark_for_dynamo(model: nn.Module, container: type[dict[str, Any]]) -> None:
 def explain_deferred(model: object) -> str | None:
     """Returns None unless it is a model with a deferred head that has been called."""
     logs = linear.logs.values() if model is linear.deferred_linear else [own.log for _, own in deferrals(model)]
-    steps = [log.rows for log in logs if log.is_called]
+    steps = [noted(log.rows, log.precision) for log in logs if log.is_called]
     is_untrained = logs and isinstance(model, nn.Module) and not any(log.has_trained for log in logs)
     if is_untrained and any(map(engines.has_ligers_head, model.modules())):  # type: ignore[attr-defined]
         steps.append(Counter([Row("cross_entropy", "-", "-", "Liger", _LIGER)]))

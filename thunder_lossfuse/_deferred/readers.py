@@ -176,6 +176,7 @@ class ClassLoss:
             grad_dtypes=head.grad_dtypes if trains else None,
             rounding=next(iter(logits.roundings), None),
             memory_budget=head.call.memory_budget,
+            precision=head.call.log.precision,
             split=head.split,
         )
         self._readout = Readout(query, head.operands, labels=(self._labels,), class_weights=self._weight)

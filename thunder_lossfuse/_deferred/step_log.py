@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thunder_lossfuse._core.report import Row
+from thunder_lossfuse._core.report import PrecisionLog, Row
 from thunder_lossfuse._deferred.setbacks import Setback
 from thunder_lossfuse._planner.predictor import Predictor
 from thunder_lossfuse._platform import torch_internals
@@ -39,7 +39,8 @@ class _History(threading.local):
 
 
 class StepLog:
-    def __init__(self) -> None:
+    def __init__(self, permits_fp8: bool = False) -> None:
+        self.precision = PrecisionLog() if permits_fp8 else None
         self.rows, self.is_called = Counter[Row](), False
         self.steps = 0  # that have ended in a backward pass
         self.predictor = Predictor()

@@ -16,7 +16,7 @@ from thunder_lossfuse._head import gemms, picks, shards
 from thunder_lossfuse._head.backend import Backend, RowResults, Tile
 from thunder_lossfuse._head.rows import ALL, cut, pieces_of
 from thunder_lossfuse._planner.hardware import BIAS_COLUMNS, TILE_CLASSES
-from thunder_lossfuse._planner.schedule import round_up
+from thunder_lossfuse._planner.walk import round_up
 
 
 class ForBlocks(NamedTuple):

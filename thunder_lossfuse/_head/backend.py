@@ -8,7 +8,7 @@ from torch import Tensor
 
 from thunder_lossfuse._core.query import Head, Readout
 from thunder_lossfuse._head.rows import ActiveRows
-from thunder_lossfuse._planner.schedule import Walk
+from thunder_lossfuse._planner.walk import Walk
 
 
 class Tile(NamedTuple):
@@ -21,9 +21,24 @@ class Tile(NamedTuple):
     ones: Any  # its columns add up to 1
 
 
+@dataclass
+class Kept:
+    """The exponentials of a forward pass's first rows, which spare its backward pass their logits."""
+
+    walk: Walk
+    rows: ActiveRows
+    _arguments: dict[str, Any]
+
+    def take(self) -> dict[str, Any]:
+        """They are freed once the caller is done with them."""
+        arguments, self._arguments = self._arguments, {}
+        return arguments
+
+
 class RowResults(NamedTuple):
     values: Tensor  # each row's loss, or else all the query's columns
     row_stats: Any = None  # what spares a later walk of the same back end some work
+    kept: Kept | None = None
 
 
 @dataclass
@@ -36,6 +51,7 @@ class Backend(ABC):
     rows: ActiveRows
     grad_output: Any  # multiplies the readout's weights: None, a float or a tensor
     row_stats: Any  # for a walk `from_row_stats`
+    kept: Any = None  # for one that also has `kept_rows`
 
     @abstractmethod
     def __post_init__(self) -> None: ...
@@ -43,6 +59,10 @@ class Backend(ABC):
     @abstractmethod
     def tile(self, part: slice, classes: slice) -> Tile | None:
         """Computes the values of these rows and, if the walk has gradients, the gradient of these logits."""
+
+    def add_grads(self, tile: Any, part: slice, classes: slice, grads: Head) -> None:
+        """For a back end that multiplies its tiles itself, and so makes no `Tile`."""
+        raise NotImplementedError
 
     @abstractmethod
     def product_buffer(self, part: slice, grad: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import importlib
 import math
 from functools import cache, lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,11 +13,14 @@ from thunder_lossfuse._core.query import NO_GRADS, Head, Readout
 from thunder_lossfuse._core.split import Split
 from thunder_lossfuse._head import gemms, ranks, shards
 from thunder_lossfuse._head.after_gemm import CublasBackend, TorchBackend
-from thunder_lossfuse._head.backend import Backend, RowResults
+from thunder_lossfuse._head.backend import Backend, Kept, RowResults, Tile
 from thunder_lossfuse._head.rows import ALL, ActiveRows
 from thunder_lossfuse._planner.hardware import BIAS_COLUMNS, HARDWARE
 from thunder_lossfuse._planner.plan import HeadShape, Plan, make_plan
-from thunder_lossfuse._planner.schedule import Walk, bucket, schedule
+from thunder_lossfuse._planner.schedule import bucket, schedule
+from thunder_lossfuse._planner.walk import Walk
+
+_WITH_TRITON = {"in_gemm": "InGemm", "fp8": "Fp8Tail"}  # each module's back end
 
 
 def plan_of(readout: Readout) -> Plan:
@@ -65,8 +69,8 @@ def _shape_of(head: Head | Tensor) -> HeadShape:
 
 @cache
 def _backend(name: str) -> type[Backend]:
-    if name == "in_gemm":  # it needs Triton
-        return importlib.import_module("thunder_lossfuse._head.in_gemm").InGemm
+    if name in _WITH_TRITON:
+        return getattr(importlib.import_module(f"thunder_lossfuse._head.{name}"), _WITH_TRITON[name])
     return TorchBackend if name == "torch" else CublasBackend
 
 
@@ -75,26 +79,35 @@ def run(
     readout: Readout,
     rows: ActiveRows,
     grad_output: Tensor | float | None = None,
-    row_stats: object = None,
+    row_stats: Any = None,
+    kept: Kept | None = None,
+    may_keep: bool = False,
 ) -> tuple[RowResults, Head]:
     """Returns the results of the rows that take part and, given a `grad_output`, the head's gradients.
 
     That is a number, a scalar, or has a value for each of those rows. So have any `row_stats` of an earlier run.
+    A run without one `may_keep` exponentials, which a later one on the same rows takes as `kept`.
     """
     query, head = plan.query, readout.logits
     wanted = NO_GRADS if grad_output is None else query.grad_dtypes or NO_GRADS
     if not rows.count:
         values = head.hidden.new_empty((0,) if query.loss else (0, query.columns), dtype=query.dtype)
         return RowResults(values), head.empty_like(wanted, lambda like, dtype: like.new_zeros(like.shape, dtype=dtype))
-    flags = rows.index is not None, grad_output is not None, row_stats is not None, readout.class_weights is not None
+    columns = 0 if row_stats is None else row_stats.shape[1]
+    flags = rows.index is not None, grad_output is not None, columns, readout.class_weights is not None
     readout, results, split = rows.compact(readout), None, query.split
     if split:
         head = (readout := shards.of_this_rank(split, readout)).logits
     sums: dict[str, Tensor] = {}  # by the operands' names
     try:
-        for walk in schedule(plan, rows.count if rows.index is None else bucket(rows.count), *flags):
+        count = rows.count if rows.index is None else bucket(rows.count)
+        for walk in schedule(plan, count, *flags, may_keep, kept and kept.walk):
+            if kept and not walk.kept_rows:
+                kept.take()
             given = None if walk.grad_dtypes is NO_GRADS else grad_output
-            backend = _backend(walk.backend)(walk, readout, head, rows, given, row_stats)
+            if readout.query.precision and given is not None:
+                readout.query.precision.note_gradient(walk.why_no_fp8)
+            backend = _backend(walk.backend)(walk, readout, head, rows, given, row_stats, kept)
             _walk(backend, sums)
             results = results or backend.results()
             row_stats = results.row_stats
@@ -123,11 +136,12 @@ def _over_ranks(split: Split, grad: Tensor, dtype: torch.dtype, rows: ActiveRows
 @lru_cache(1024)
 def _tiles(count: int, vocab_size: int, walk: Walk) -> list[tuple[slice, slice]]:
     """Only a block of the weight's gradient is summed in fp32 if its rows follow each other."""
-    parts = gemms.slices(count, walk.rows) if walk.rows < count else [ALL]
+    kept = min(walk.kept_rows, count)
+    parts = gemms.slices(count, walk.rows, kept) if kept or walk.rows < count else [ALL]
     blocks = gemms.slices(vocab_size, walk.classes) if walk.classes < vocab_size else [ALL]
     if walk.block_sum_dtype:
         return [(part, classes) for classes in blocks for part in parts]
-    return [(part, classes) for part in parts for classes in blocks]
+    return [(slice(0, kept), ALL)] * (kept > 0) + [(part, classes) for part in parts for classes in blocks]
 
 
 def _walk(backend: Backend, sums: dict[str, Tensor]) -> None:
@@ -142,6 +156,10 @@ def _walk(backend: Backend, sums: dict[str, Tensor]) -> None:
             grads = Head(**made)
             if walk.block_sum_dtype not in (None, walk.grad_dtypes.weight):
                 block_sum = torch.empty_like(grads.weight[: walk.classes], dtype=walk.block_sum_dtype)
+        if type(tile) is not Tile:
+            backend.add_grads(tile, part, classes, grads)
+            del tile
+            continue
         grad_logits, adds_rows, adds_classes = tile.grad_logits, bool(part.start), bool(classes.start)
         if grads.weight is not None:
             own = grads.weight if classes is ALL else grads.weight[classes]
@@ -167,6 +185,7 @@ def _walk(backend: Backend, sums: dict[str, Tensor]) -> None:
         if classes.stop in (None, vocab_size):
             backend.finish_rows(part, Head(**products), grads)
             products.clear()
+        del grad_logits
 
 
 def _empty_sums(head: Head, dtypes: Head, rows: ActiveRows) -> dict[str, Tensor]:

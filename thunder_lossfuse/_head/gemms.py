@@ -99,8 +99,8 @@ def as_tile(buffer: Tensor, rows: int, classes: int) -> Tensor:
     return buffer.as_strided((rows, classes), (classes + -classes % TILE_CLASSES, 1))
 
 
-def slices(count: int, size: int) -> list[slice]:
-    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+def slices(count: int, size: int, first: int = 0) -> list[slice]:
+    return [slice(start, min(start + size, count)) for start in range(first, count, size)]
 
 
 def pieces(rows: int, columns: int, whole: int | None = None) -> list[slice]:

@@ -4,7 +4,7 @@ A chunk holds e = exp(z - shift) for each class but the label, whose own logit i
 e is the logits' gradient, so the other two GEMMs read it as it is, and the factor goes into their small operands.
 """
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,14 +13,14 @@ from torch import Tensor
 from thunder_lossfuse._core.query import STUDENT, Head
 from thunder_lossfuse._core.split import Split
 from thunder_lossfuse._head import gemms, ranks
-from thunder_lossfuse._head.backend import Backend, RowResults, Tile
+from thunder_lossfuse._head.backend import Backend, Kept, RowResults, Tile
 from thunder_lossfuse._head.rows import ALL, cut
 from thunder_lossfuse._kernels import readable
 from thunder_lossfuse._kernels.head import product
 from thunder_lossfuse._kernels.head.rows import PROGRAM_ROWS, finalize_grads, finalize_loss, gather_label_logits
 from thunder_lossfuse._kernels.head.shared import COEFFICIENTS, LOGIT, ROW_STATS, SHIFT, SUM_EXP, UNIFORM
 from thunder_lossfuse._planner.hardware import BIAS_COLUMNS, TILE_CLASSES
-from thunder_lossfuse._planner.schedule import round_up
+from thunder_lossfuse._planner.walk import round_up
 
 _UNIFORM_ROWS = 2  # that smoothing adds to a chunk
 _COLUMN_BITS = 16  # the low ones of an argmax's key
@@ -45,7 +45,7 @@ class InGemm(Backend):
             "valid": readout.valid,
             "active": active,
             "grad_output": readable(grad_output) if isinstance(grad_output, Tensor) else None,
-            "row_stats": self.row_stats if walk.from_row_stats else self._new(count, ROW_STATS.value),
+            "row_stats": _own_columns(self.row_stats) if walk.from_row_stats else self._new(count, ROW_STATS.value),
             "losses": None if walk.from_row_stats else self._new(count),
         }
         scale, cap = vars(query.scalings[STUDENT]).values()
@@ -75,15 +75,32 @@ class InGemm(Backend):
             self._shared["mean_weight"] = _weighted_sums(ones, head.weight)[0].div_(len(head.weight))
             self._shared["mean_bias"] = None if head.bias is None else head.bias.mean(dtype=torch.float32)
             self._shared["smoothing"] = query.loss.smoothing
-            if not walk.from_row_stats and (walk.grad_dtypes.weight or walk.grad_dtypes.bias):
+            if walk.kept_rows or (not walk.from_row_stats and (walk.grad_dtypes.weight or walk.grad_dtypes.bias)):
                 self._more_rows = _UNIFORM_ROWS
-        if grad_output is not None:
-            self._buffer = head.hidden.new_empty(walk.buffer_rows + self._more_rows, round_up(walk.classes))
 
-    def tile(self, part: slice, classes: slice) -> Tile | None:
+    @cached_property
+    def _buffer(self) -> Tensor:
+        """It is not allocated before the rows that were kept have made room."""
+        return self._new_buffer(self.walk.buffer_rows, self.walk.classes)
+
+    def _new_buffer(self, rows: int, classes: int) -> Tensor:
+        return self.head.hidden.new_empty(rows + self._more_rows, round_up(classes))
+
+    def tile(self, part: slice, classes: slice) -> Any:
         if not classes.start:
             self._begin_rows(part)
-        return self._block(classes) if self.walk.from_row_stats else self._chunk()
+        is_kept = self.walk.kept_rows and not part.start
+        if self.walk.from_row_stats:
+            return self._gradient_of_chunk(self.kept.take()) if is_kept else self._block(classes)
+        if self.grad_output is not None:
+            return self._gradient_of_chunk(self._exponentials(self._buffer))
+        named = self._named
+        own = self._exponentials(self._new_buffer(named["num_rows"], named["vocab_size"]) if is_kept else None)
+        finalize_loss(*self._grid, named | own | {"chunk": None})
+        if is_kept:
+            self.kept = Kept(self.walk, self.rows, own)
+        named.clear()
+        return None
 
     def _begin_rows(self, part: slice) -> None:
         head, rows, first_row = self.head, self.rows, part.start or 0
@@ -99,26 +116,45 @@ class InGemm(Backend):
         if head.adapter_hidden is not None:
             named["adapter_hidden"] = rows.matrix(part, head.adapter_hidden)
 
-    def _chunk(self) -> Tile | None:
-        named, wanted, more = self._named, self.walk.grad_dtypes, self._more_rows
-        count, vocab_size, hidden = named["num_rows"], named["vocab_size"], named["hidden"]
-        chunk = None if self.grad_output is None else gemms.as_tile(self._buffer, count, vocab_size)
+    def _exponentials(self, buffer: Tensor | None) -> dict[str, Any]:
+        """Returns the kernels' arguments for what it has made."""
+        named = self._named
+        chunk = {} if buffer is None else {"chunk": gemms.as_tile(buffer, named["num_rows"], named["vocab_size"])}
+        self._label_logits()
+        gemm = product.Exponentials(named, self.walk.epilogue, chunk)
+        self._share_sums(gemm)
+        return self._of_tiles(gemm) | chunk
+
+    def _label_logits(self) -> None:
+        named = self._named
         named["overflowed"] = self._new((), dtype=torch.int32)
-        is_gathered = "all_hidden" in named
-        gather_label_logits(*self._grid, named if is_gathered else named | {"all_hidden": hidden, "has_index": 0})
-        if split := self._split:
-            ranks.summed(split, named["row_stats"])
-        agree = partial(_share_sums, split, named) if split else None
-        tile_sums, epilogue = product.exponentials(named, chunk, self.walk.epilogue, agree)
-        if epilogue:
-            self._epilogues.append({name: _of_whole_rows(name, tiles, split) for name, tiles in epilogue.items()})
-        own = {"tile_sums": tile_sums, "num_tiles": tile_sums.shape[0], "chunk_stride": 0}
-        if chunk is None:
-            finalize_loss(*self._grid, named | own)
-            named.clear()
-            return None
-        named["coefficients"] = self._new(count, COEFFICIENTS.value)
-        own |= {"chunk": chunk, "chunk_stride": chunk.stride(0)}
+        own = {} if "all_hidden" in named else {"all_hidden": named["hidden"], "has_index": 0}
+        gather_label_logits(*self._grid, named | own)
+        if self._split:
+            ranks.summed(self._split, named["row_stats"])
+
+    def _share_sums(self, gemm: product.Exponentials) -> None:
+        """Adds up the ranks' sums of e under the highest shift of each row, which an overflow may have raised."""
+        if self._split:
+            named, own_shift = self._named, self._named["row_stats"][:, SHIFT.value]
+            shifts, sums = ranks.gathered(self._split, torch.stack((own_shift, gemm.tile_sums.sum(0)))).unbind(1)
+            shift = shifts.amax(0)
+            named["all_ranks_sums"] = sums.where(shifts == shift, sums * (shifts - shift).exp()).sum(0)
+            named["overflowed"].copy_((own_shift != shift).any())
+            own_shift.copy_(shift)
+            gemm.again()
+
+    def _of_tiles(self, gemm: product.Exponentials) -> dict[str, Any]:
+        if gemm.kept:
+            self._epilogues.append({name: _of_whole_rows(name, own, self._split) for name, own in gemm.kept.items()})
+        sums = {"tile_sums": gemm.tile_sums, "all_ranks_sums": self._named.get("all_ranks_sums")}
+        return sums | {"num_tiles": len(gemm.tile_sums), "chunk_stride": 0}
+
+    def _gradient_of_chunk(self, own: dict[str, Any]) -> Any:
+        named, wanted, more, chunk = self._named, self.walk.grad_dtypes, self._more_rows, own["chunk"]
+        count, vocab_size, hidden = named["num_rows"], named["vocab_size"], named["hidden"]
+        named["coefficients"], named["has_exponentials"] = self._new(count, COEFFICIENTS.value), True
+        own["chunk_stride"] = chunk.stride(0)
         if wanted.adapter_weight:  # beside an adapter, the other weight is frozen
             own |= self._of_adapter()
         scaled = ones = None
@@ -127,12 +163,12 @@ class InGemm(Backend):
         if wanted.bias:
             ones = hidden.new_empty(count + more, BIAS_COLUMNS)
         finalize_loss(*self._grid, named | own | {"scaled_hidden": scaled, "scaled_ones": ones})
-        extended = gemms.as_tile(self._buffer, count + more, vocab_size) if more else chunk
+        extended = gemms.as_tile(chunk, count + more, vocab_size) if more else chunk
         if more:
-            _add_uniform_rows(extended, hidden, named["coefficients"][:, UNIFORM.value], scaled, ones)
+            _add_uniform_rows(extended, hidden, named["coefficients"], scaled, ones)
         return Tile(chunk, extended, scaled, scaled, ones)
 
-    def _block(self, classes: slice) -> Tile:
+    def _block(self, classes: slice) -> Any:
         """A block holds the logits' gradient itself."""
         named, count = self._named, self._named["num_rows"]
         if not classes.start:
@@ -155,7 +191,7 @@ class InGemm(Backend):
 
     def finish_rows(self, part: slice, products: Head, grads: Head) -> None:
         own = {"product": products.hidden, "grad_hidden": grads.hidden}
-        if not self.walk.from_row_stats:
+        if "has_exponentials" in self._named:
             finalize_grads(*self._grid, self._named | own | {"grad_weight": grads.weight, "grad_bias": grads.bias})
         elif products.hidden is not None:  # it is complete
             finalize_grads(*self._grid, self._named | own | {"coefficients": None})
@@ -168,7 +204,7 @@ class InGemm(Backend):
         """The columns before a query's values are for the back ends that read logits, and stay 0."""
         query, losses, row_stats = self.readout.query, self._vectors["losses"], self._vectors["row_stats"]
         if query.loss or self.row_stats is not None:  # with given statistics, only the gradient is wanted
-            return RowResults(losses, row_stats)
+            return RowResults(losses, row_stats, self.kept)
         sums = {name: torch.cat([part[name] for part in self._epilogues]) for name in self.walk.epilogue}
         columns = losses.new_zeros(len(losses), query.columns)
         logit, shift, sum_exp = (row_stats[:, column.value] for column in (LOGIT, SHIFT, SUM_EXP))
@@ -185,17 +221,12 @@ class InGemm(Backend):
                 moment = sums["cross_entropy"] + (logit - shift) * (logit - shift).exp()
                 torch.sub(sum_exp.log(), moment / sum_exp, out=values)
         valid = self.readout.valid
-        return RowResults(columns if valid is None else columns.masked_fill_(~valid[:, None], 0), row_stats)
+        return RowResults(columns if valid is None else columns.masked_fill_(~valid[:, None], 0), row_stats, self.kept)
 
 
-def _share_sums(split: Split, named: dict[str, Any], tile_sums: Tensor) -> None:
-    """Adds up the ranks' sums of e under the highest shift of each row, which an overflow may have raised."""
-    own_shift = named["row_stats"][:, SHIFT.value]
-    shifts, sums = ranks.gathered(split, torch.stack((own_shift, tile_sums.sum(0)))).unbind(1)
-    shift = shifts.amax(0)
-    named["all_ranks_sums"] = sums.where(shifts == shift, sums * (shifts - shift).exp()).sum(0)
-    named["overflowed"].copy_((own_shift != shift).any())
-    own_shift.copy_(shift)
+def _own_columns(row_stats: Tensor) -> Tensor:
+    """Those of a tail in 8 bits may follow."""
+    return row_stats if row_stats.shape[1] == ROW_STATS.value else row_stats[:, : ROW_STATS.value].contiguous()
 
 
 def _of_whole_rows(name: str, tiles: Tensor, split: Split | None) -> Tensor:
@@ -212,7 +243,7 @@ def _of_whole_rows(name: str, tiles: Tensor, split: Split | None) -> Tensor:
 
 
 def _add_uniform_rows(
-    chunk: Tensor, hidden: Tensor, uniform: Tensor, scaled: Tensor | None, ones: Tensor | None
+    chunk: Tensor, hidden: Tensor, coefficients: Tensor, scaled: Tensor | None, ones: Tensor | None
 ) -> None:
     """Fills the last rows of the factors of the weight's and the bias's gradients with the uniform target's term.
 
@@ -220,11 +251,16 @@ def _add_uniform_rows(
     """
     chunk[-_UNIFORM_ROWS:] = 1
     if scaled is not None:
-        parts = hidden.new_zeros(len(hidden), BIAS_COLUMNS)
-        _split(uniform, parts.T[:_UNIFORM_ROWS])
-        _split(_weighted_sums(parts, hidden).sum(0), scaled[-_UNIFORM_ROWS:])
+        _split(uniform_grad(coefficients, hidden), scaled[-_UNIFORM_ROWS:])
     if ones is not None:
-        _split(uniform.sum(), ones[-_UNIFORM_ROWS:].zero_()[:, 0])
+        _split(coefficients[:, UNIFORM.value].sum(), ones[-_UNIFORM_ROWS:].zero_()[:, 0])
+
+
+def uniform_grad(coefficients: Tensor, hidden: Tensor) -> Tensor:
+    """Returns what the uniform target adds to each class's row of the weight's gradient."""
+    parts = hidden.new_zeros(len(hidden), BIAS_COLUMNS)
+    _split(coefficients[:, UNIFORM.value], parts.T[:_UNIFORM_ROWS])
+    return _weighted_sums(parts, hidden).sum(0)
 
 
 def _weighted_sums(weights: Tensor, matrix: Tensor) -> Tensor:

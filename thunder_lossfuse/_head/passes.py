@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from thunder_lossfuse import _kernels
@@ -18,10 +19,10 @@ from thunder_lossfuse._core import ownership
 from thunder_lossfuse._core.query import NO_GRADS, STUDENT, Head, Query, Readout
 from thunder_lossfuse._core.tensors import Shape, look_up
 from thunder_lossfuse._head import driver, gemms
-from thunder_lossfuse._head.backend import RowResults
+from thunder_lossfuse._head.backend import Kept, RowResults
 from thunder_lossfuse._head.rows import ALL, ActiveRows, is_weighted, select
 from thunder_lossfuse._kernels import is_captured, readable
-from thunder_lossfuse._planner.hardware import HARDWARE
+from thunder_lossfuse._planner.hardware import FP8_ROW_STATS, HARDWARE, HEAD_ROW_STATS
 from thunder_lossfuse._planner.plan import Plan, prepared_dtypes
 from thunder_lossfuse._platform import torch_internals
 
@@ -38,7 +39,7 @@ class Forward(NamedTuple):
 
 
 def saved_shape(query: Query, rows: Shape) -> Shape:
-    return () if query.is_summed else (*rows, _kernels.HEAD_ROW_STATS)
+    return () if query.is_summed else (*rows, FP8_ROW_STATS if query.precision else HEAD_ROW_STATS)
 
 
 def row_stats(readout: Readout) -> Tensor:
@@ -66,10 +67,13 @@ def forward(readout: Readout, keeps_grads: bool = True) -> Forward:
         receipt.is_prepared, receipt.is_read_only = keeps_grads, is_captured(head.hidden.get_device())
         saved = grad_scale if query.is_summed else None
     else:
-        results, _ = driver.run(plan.preparing or plan, readout, rows)
+        may_keep = bool(query.memory_budget and receipt.grad_buffer_key) and _may_keep(receipt, head)
+        results, _ = driver.run(plan.preparing or plan, readout, rows, may_keep=may_keep)
         prepared = head.empty_like(prepared_dtypes(query), _placeholder)
         if results.row_stats is not None and trains_weight and not query.is_summed:
-            saved, receipt.has_row_stats = rows.scatter(results.row_stats, shape), True
+            receipt.row_stats, receipt.kept = results.row_stats.shape[1], results.kept
+            unused = saved_shape(query, shape)[-1] - receipt.row_stats
+            saved = rows.scatter(F.pad(results.row_stats, (0, unused)) if unused else results.row_stats, shape)
     values = results.values
     if saved is None:  # only a caller that multiplies the gradients itself reads it
         saved = (values.new_empty if keeps_grads else values.new_ones)(saved_shape(query, shape))
@@ -114,13 +118,34 @@ def backward(
         readout, plan = narrower, driver.plan_of(narrower)
     known_count = receipt.valid_count if query.loss else None
     rows = select(readout, plan, None if query.loss else is_weighted(readout), known_count)
+    kept, receipt.kept = receipt.kept, None
+    if kept and _is_worth_using(kept, rows, readout.logits):
+        rows = kept.rows if query.loss else replace(kept.rows, has_ignored=True)
+    else:
+        kept = None
     (readout, divisor), row_dims = _with_label_terms(readout, rows), readout.logits.hidden.ndim - 1
     factor: Tensor | float = 1.0
     if grad_output is not None and rows.count:
         factor = grad_output if query.is_summed else rows.gather(row_dims, grad_output)
         factor = factor if divisor is None else factor / divisor
-    known = rows.gather(row_dims, saved) if saved is not None and receipt.has_row_stats and rows.count else None
-    return driver.run(plan, readout, rows, factor, known)[1]
+    known = None
+    if saved is not None and receipt.row_stats and rows.count:
+        known = rows.gather(
+            row_dims, saved if saved.shape[-1] == receipt.row_stats else saved[..., : receipt.row_stats]
+        )
+    return driver.run(plan, readout, rows, factor, known, kept)[1]
+
+
+def _may_keep(receipt: ownership.Receipt, head: Head) -> bool:
+    """A CUDA graph would hold the exponentials for good. Hooks that offload or checkpoint are meant to save memory."""
+    is_unwanted = is_captured(head.hidden.get_device()) or torch_internals.saved_tensor_hooks() is not None
+    return not is_unwanted and ownership.is_free(receipt.grad_buffer_key)
+
+
+def _is_worth_using(kept: Kept, trained: ActiveRows, head: Head) -> bool:
+    """With them all rows take part: the kept ones in two GEMMs, and the others in three. Else only the trained do."""
+    with_kept = 3 * kept.rows.count - min(kept.walk.kept_rows, kept.rows.count)
+    return with_kept < 3 * trained.count and not is_captured(head.hidden.get_device())
 
 
 def _with_label_terms(readout: Readout, rows: ActiveRows) -> tuple[Readout, Tensor | int | None]:

@@ -15,7 +15,6 @@ from thunder_lossfuse._platform.versions import install_triton
 
 # The numbers that a row keeps for the backward pass.
 SAVED_STATS = {CrossEntropy: 4, Softmax: 2, Divergence: 4}
-HEAD_ROW_STATS = 6  # with the softmax inside the GEMM
 _MODULES = {CrossEntropy: "cross_entropy", Softmax: "softmax", Divergence: "divergence", Readout: "readout.passes"}
 
 

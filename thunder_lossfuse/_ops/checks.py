@@ -45,6 +45,12 @@ def checked_budget(given: object) -> int | None:
     return budget
 
 
+def permits_fp8(grad_precision: object) -> bool:
+    if grad_precision is not None and (type(grad_precision) is not str or grad_precision != "fp8"):
+        raise ValueError(f'grad_precision must be "fp8" or None, not {grad_precision!r}')
+    return grad_precision is not None
+
+
 def check_settings(scale: object, softcap: object, memory_budget: object) -> None:
     checked_budget(memory_budget)
     if isinstance(scale, bool) or not isinstance(scale, (int, float)) or not math.isfinite(scale):

@@ -109,6 +109,7 @@ class Settings(NamedTuple):
     beta: float = 0.0  # the teacher's share of the mixture; 0 and 1 stand for the two KL divergences
     learns_scale: bool = False
     split: str | None = None  # a `Split` as text
+    permits_fp8: bool = False
 
     @property
     def dtype(self) -> torch.dtype:

@@ -22,6 +22,7 @@ from thunder_lossfuse._core.query import (
     Statistic,
     label_loss_query,
 )
+from thunder_lossfuse._core.report import PrecisionLog
 from thunder_lossfuse._core.split import split_from_text
 from thunder_lossfuse._core.tensors import checked
 from thunder_lossfuse._head import passes
@@ -34,12 +35,13 @@ from thunder_lossfuse._planner.hardware import HARDWARE
 from thunder_lossfuse._planner.plan import HeadShape, preparing_query
 
 ENTROPY = Statistic("cross_entropy", q=STUDENT)
+PRECISION = PrecisionLog()  # of the latest call
 _PARAMETERS = (
     "Tensor hidden, Tensor weight, Tensor? bias, Tensor? adapter_hidden, Tensor? adapter_weight, Tensor? row_scale, "
     "Tensor? teacher_hidden, Tensor? teacher_weight, Tensor? teacher_bias, Tensor? labels, Tensor? class_weights, "
     "Tensor? mask, str outputs, ScalarType operand_dtype, int? memory_budget, float scale, float? softcap, "
     "str reduction, int ignore_index, float smoothing, int top_k, ScalarType? teacher_dtype, float beta, "
-    "bool learns_scale, str? split"
+    "bool learns_scale, str? split, bool permits_fp8"
 )
 _TENSOR_COUNT, _ROW_SCALE = len(Inputs._fields), Inputs._fields.index("row_scale")
 
@@ -78,6 +80,7 @@ def query_for(settings: Settings, grad_dtypes: Head | None, label_count: int | N
     scaling = Scaling(settings.scale / (settings.softcap or 1), settings.softcap)
     head: dict[str, Any] = {"operand_dtype": settings.operand_dtype, "memory_budget": settings.memory_budget}
     head["split"] = split_from_text(settings.split) if settings.split else None
+    head["precision"] = PRECISION if settings.permits_fp8 else None
     if settings.outputs == "loss":
         loss = LabelLoss(settings.dtype, settings.reduction, settings.ignore_index, settings.smoothing)
         return label_loss_query(loss, scaling, grad_dtypes=grad_dtypes, **head)

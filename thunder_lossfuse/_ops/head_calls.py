@@ -36,7 +36,7 @@ def cross_entropy_settings(inputs: Inputs, *options: object) -> tuple[Settings, 
 
 
 def _checked_cross_entropy(
-    inputs: Inputs, ignore_index: object, reduction: Any, *numbers: object
+    inputs: Inputs, ignore_index: object, reduction: Any, grad_precision: object, *numbers: object
 ) -> tuple[Settings, bool]:
     """A call that torch's own functions would refuse is left to those."""
     ignore_index, (smoothing, scale, softcap, budget) = checks.ignored_label(ignore_index), checks.constants(*numbers)
@@ -44,6 +44,7 @@ def _checked_cross_entropy(
     layer, class_weights = checks.layer_of(inputs.student), checks.given(inputs.class_weights)
     checks.check_tensors("linear_cross_entropy", *layer, inputs.labels, *class_weights)
     settings = Settings("loss", checks.operand_dtype(layer), budget, scale, softcap, reduction, ignore_index, smoothing)
+    settings = settings._replace(permits_fp8=checks.permits_fp8(grad_precision))
     checks.check_adapter(inputs.student)
     if not checks.are_plain(*checks.given(*inputs)) or (inputs.hidden.ndim == 1 and inputs.hidden.is_cuda):
         return settings, False
@@ -81,7 +82,14 @@ def _is_learned(row_scale: Tensor | None) -> bool:
 
 
 def divergence(
-    name: str, inputs: Inputs, temperature: float | Tensor, beta: float, reduction: str, budget: object, group: object
+    name: str,
+    inputs: Inputs,
+    temperature: float | Tensor,
+    beta: float,
+    reduction: str,
+    budget: object,
+    grad_precision: object,
+    group: object,
 ) -> Tensor:
     given, (inputs, split) = inputs.hidden, sharded.localized(inputs, group)
     layers, mask = [checks.layer_of(head) for head in (inputs.student, inputs.teacher)], inputs.mask
@@ -98,6 +106,7 @@ def divergence(
     checks.check_adapter(inputs.student)
     dtype, teacher_dtype = map(checks.operand_dtype, layers)
     settings = Settings("divergence", dtype, budget, 1.0, reduction=reduction, teacher_dtype=teacher_dtype, beta=beta)
+    settings = settings._replace(permits_fp8=checks.permits_fp8(grad_precision))
     temperature = sharded.whole(temperature) if split else temperature
     scale, row_scale = checks.inverse_of(temperature, inputs.hidden, settings.dtype)
     settings = settings._replace(scale=scale, learns_scale=_is_learned(row_scale), split=split and split.as_text())
@@ -124,6 +133,7 @@ def linear_statistics(
     ignore_index: int,
     softcap: float | None,
     memory_budget: int | None,
+    grad_precision: str | None,
     process_group: object = None,
 ) -> tuple[Tensor, ...]:
     """Returns those that are asked for, since a node of a graph gives only tensors."""
@@ -160,6 +170,7 @@ def linear_statistics(
     outputs = [name.replace("mean_logit", "log_prob_sum") for name in _RESULTS if computed[name]]
     settings = Settings(" ".join(outputs), dtype, budget, scale, softcap and softcap * scale, top_k=top_k)
     settings = settings._replace(learns_scale=_is_learned(row_scale), split=split and split.as_text())
+    settings = settings._replace(permits_fp8=checks.permits_fp8(grad_precision))
     inputs, is_plain = inputs._replace(row_scale=row_scale), vocab_size <= MOST_CLASSES_FOR_ARGMAX
     if split and top_k and not is_plain:
         raise ValueError(f"A split head has top_k for at most {MOST_CLASSES_FOR_ARGMAX} classes")

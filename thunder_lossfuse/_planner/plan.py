@@ -10,6 +10,11 @@ from thunder_lossfuse._core.query import NO_GRADS, STUDENT, Head, Query, Scaling
 from thunder_lossfuse._core.tensors import compute_dtype
 from thunder_lossfuse._planner.hardware import LARGEST_CAP, MOST_SMOOTHING, Hardware
 
+OTHER_SMOOTHING = (
+    f"8 bits need smoothing of at most {MOST_SMOOTHING} on a large head, without class weights, a cap or an adapter"
+)
+OTHER_STATISTICS = "8 bits serve only the gradient of one label's log-probability, with a number as its temperature"
+
 
 class HeadShape(NamedTuple):
     """All that a plan needs to know of a head. Logits that are in memory have a hidden size of 0."""
@@ -84,20 +89,44 @@ class Plan:
 
         Neither the rows that count nor the gradients decide, so a reference model gets its policy's bits.
         """
+        if not self.why_no_fp8:
+            return True
+        is_quicker = self.has_kernels and not self.is_small and self.shape.hidden_size <= self.hardware.widest_in_gemm
+        return is_quicker and not self._why_no_epilogue()
+
+    @cached_property
+    def why_no_fp8(self) -> str | None:
+        """As far as the same facts decide it."""
+        if not self.query.precision:
+            return "it is not asked for"
+        if self.hardware.fewest_in_fp8 is None or not self.has_kernels:
+            return "8 bits need a GPU of compute capability 9.0"
+        return self._why_no_epilogue() or self.why_too_small_for_fp8(self.shape.rows)
+
+    def why_too_small_for_fp8(self, rows: int) -> str | None:
+        shape, hardware = self.shape, self.hardware
+        if shape.hidden_size < hardware.narrowest_fp8:
+            return f"8 bits are no quicker with fewer than {hardware.narrowest_fp8} features"
+        is_little = rows * shape.vocab_size * shape.hidden_size < hardware.least_fp8_work
+        if is_little or min(rows, shape.vocab_size) < (hardware.fewest_in_fp8 or 0):
+            return "8 bits are no quicker for so few tokens or classes"
+        return None
+
+    def _why_no_epilogue(self) -> str | None:
         query, shape, scaling = self.query, self.shape, self.query.scalings[STUDENT]
-        if not self.has_kernels or self.is_small or shape.hidden_size > self.hardware.widest_in_gemm:
-            return False
         # fp16 lacks the range for the exponentials.
-        is_bf16 = shape.dtype is torch.bfloat16 and query.dtype is torch.float32 and not query.widens_logits
-        if not is_bf16 or query.rounding or query.needs_row_max or abs(scaling.cap or 0) > LARGEST_CAP:
-            return False
+        if shape.dtype is not torch.bfloat16 or query.dtype is not torch.float32 or query.rounding:
+            return "8 bits need operands in bf16, and logits that are not cast to a narrower dtype"
+        if abs(scaling.cap or 0) > LARGEST_CAP:
+            return f"8 bits need a cap of at most {LARGEST_CAP:g}"
         if query.loss:  # under a cap, a smoothed target is not linear in the operands
             is_linear = scaling.cap is None and not shape.rank and query.loss.smoothing <= MOST_SMOOTHING
             is_large = shape.rows * shape.vocab_size >= self.hardware.fewest_smoothed_in_gemm
-            return not query.loss.smoothing or (is_linear and is_large)
+            return None if not query.loss.smoothing or (is_linear and is_large) else OTHER_SMOOTHING
         labels = {statistic.label for statistic in query.statistics} - {None}
         is_plain = labels == {0} and query.row_scales[STUDENT] is None
-        return is_plain and all(_is_in_epilogue(statistic, scaling) for statistic in query.statistics)
+        is_plain = is_plain and not query.widens_logits and not query.needs_row_max
+        return None if is_plain and all(_is_in_epilogue(own, scaling) for own in query.statistics) else OTHER_STATISTICS
 
     @cached_property
     def has_grad_in_gemm(self) -> bool:

@@ -4,46 +4,28 @@ The memory budget bounds what is allocated above the operands, their gradients a
 """
 
 import math
-from functools import lru_cache
-from typing import Literal, NamedTuple
+from functools import cached_property, lru_cache
 
 import torch
 
 from thunder_lossfuse._core.query import NO_GRADS, Head
 from thunder_lossfuse._core.tensors import compute_dtype
-from thunder_lossfuse._planner.hardware import ADAPTER_CLASSES, HIGHEST_RANK_IN_ONE_READ, TILE_CLASSES
-from thunder_lossfuse._planner.plan import HeadShape, Plan
+from thunder_lossfuse._planner.fp8 import NO_ROOM, Fp8Sizes
+from thunder_lossfuse._planner.hardware import (
+    ADAPTER_CLASSES,
+    FP8_ROW_STATS,
+    HEAD_ROW_STATS,
+    HIGHEST_RANK_IN_ONE_READ,
+    TILE_CLASSES,
+)
+from thunder_lossfuse._planner.plan import OTHER_SMOOTHING, OTHER_STATISTICS, HeadShape, Plan
+from thunder_lossfuse._planner.walk import MOST_NARROW_CHUNKS, BackendName, Walk, block_classes, evenly, round_up
 
-# Each chunk rounds a half-precision sum, and so does the grad_output. Four roundings err twice as much as one.
-_MOST_NARROW_CHUNKS = 3
 _BUFFER_STEP = 512  # rows. Ignored labels vary their count, and torch's allocator keeps a block for each size.
 _TEACHER_PARTS = 4  # a teacher's logits are made for a part of a chunk at a time
 # With the softmax inside the GEMM, a walk that needs no whole row of logits takes more rows, and then few classes.
 _ROWS_OF_BLOCKS, _CLASSES_OF_BLOCKS = 4, 2  # times a default chunk's rows
 _IN_EPILOGUE = ("cross_entropy", "log_prob_sum", "argmax")  # each takes one more number for each tile and row
-
-
-class Walk(NamedTuple):
-    """One loop over tiles of the logits. A chunk is a tile of whole rows, and a block is one of some classes."""
-
-    backend: Literal["torch", "cublas", "in_gemm"]
-    rows: int  # of a tile, at most
-    classes: int
-    buffer_rows: int
-    grad_dtypes: Head = NO_GRADS  # in which the GEMMs add up each gradient
-    from_row_stats: bool = False  # of an earlier walk, so it computes no values
-    # After cuBLAS or torch's GEMM:
-    inner_rows: int = 0  # for which a teacher's logits, and wide ones, exist at once
-    copies_weight: bool = False  # to a padded, contiguous one
-    blocks_follow: bool = False  # for the weight's gradient
-    block_sum_dtype: torch.dtype | None = None  # of one block of that gradient, which is rounded after its last rows
-    # With the softmax inside the GEMM:
-    epilogue: tuple[str, ...] = ()  # the statistics that need more than the sum of exponentials
-    fuses_adapter: bool = False  # one kernel gives both its gradients
-
-
-def round_up(count: int, step: int = TILE_CLASSES) -> int:
-    return -(-count // step) * step
 
 
 def bucket(count: int) -> int:
@@ -53,23 +35,41 @@ def bucket(count: int) -> int:
 
 @lru_cache(4096)
 def schedule(
-    plan: Plan, count: int, is_compacted: bool, with_grads: bool, has_row_stats: bool, has_class_weights: bool
+    plan: Plan,
+    count: int,
+    is_compacted: bool,
+    with_grads: bool,
+    row_stats: int,
+    has_class_weights: bool,
+    may_keep: bool = False,
+    kept: Walk | None = None,
 ) -> tuple[Walk, ...]:
     """Takes the number of rows, and whether they are gathered from among others.
 
+    A backward pass may have so many `row_stats` for each row, and the walk of a forward pass that has `kept` rows.
     A walk without gradients has the chunks of the one with them, so that their values have the same bits.
     """
     scheduler, query = _Scheduler(plan, min(count, plan.shape.rows), is_compacted), plan.query
-    # The epilogue has a class weight only at the label.
-    has_epilogue = plan.has_epilogue and not (has_class_weights and (not query.loss or query.loss.smoothing))
+    reason = plan.why_no_fp8 if query.precision else None
     needs_grad = with_grads or plan.prepares or query.is_summed
-    if has_epilogue and (plan.has_grad_in_gemm or not needs_grad) and (walks := scheduler.in_gemm(has_row_stats)):
-        return walks if with_grads else (scheduler.values_in_gemm(),)
-    return scheduler.after_gemm(with_grads)
+    # The epilogue has a class weight only at the label.
+    if has_class_weights and (not query.loss or query.loss.smoothing):
+        reason = reason or (OTHER_SMOOTHING if query.loss else OTHER_STATISTICS)
+    elif needs_grad and not plan.has_grad_in_gemm:
+        reason = reason or OTHER_STATISTICS
+    elif plan.has_epilogue and (walks := scheduler.in_gemm(row_stats > 0)):
+        if not with_grads:
+            return (scheduler.before_backward(may_keep),)
+        return scheduler.after_kept(scheduler.in_fp8(walks, row_stats), kept)
+    reason = (
+        reason or "8 bits need operands that are aligned to 16 bytes, no adapter on a trained weight, and more memory"
+    )
+    return tuple(walk._replace(why_no_fp8=reason) for walk in scheduler.after_gemm(with_grads))
 
 
 class _Scheduler:
     def __init__(self, plan: Plan, count: int, is_compacted: bool) -> None:
+        self._plan = plan
         self._query, self._shape, self._teacher, self._hardware = plan.query, plan.shape, plan.teacher, plan.hardware
         self._count, self._is_compacted, self._has_kernels = count, is_compacted, plan.has_kernels
         self._wanted, self._budget = plan.query.grad_dtypes or NO_GRADS, plan.query.memory_budget
@@ -111,21 +111,70 @@ class _Scheduler:
         hidden_bytes += 4 * shape.rank * fuses_adapter * math.ceil(shape.vocab_size / ADAPTER_CLASSES)
         rows, sum_dtype = self._chunks(self._logit_bytes(shape.dtype), hidden_bytes)
         if wanted.weight and (has_row_stats or not sum_dtype) and (blocks := self._blocks_in_gemm()):
-            return (blocks,) if has_row_stats else (self.values_in_gemm(), blocks)
+            return (blocks,) if has_row_stats else (self.values_in_gemm("in_gemm"), blocks)
         if wanted.weight and not sum_dtype:
             return ()
         chunks = self._walk("in_gemm", rows, shape.vocab_size, self._sums._replace(weight=sum_dtype))
         return (chunks._replace(epilogue=() if has_row_stats else self._epilogue, fuses_adapter=fuses_adapter),)
 
-    def values_in_gemm(self) -> Walk:
-        """It keeps only each tile's sums, so it takes many rows at once."""
-        most = _ROWS_OF_BLOCKS * self._hardware.chunk_rows
-        rows = self._evenly(min(most, self._budget // self._sums_bytes()) if self._budget else most)
-        return Walk("in_gemm", rows, self._shape.vocab_size, buffer_rows=0, epilogue=self._epilogue)
+    def in_fp8(self, walks: tuple[Walk, ...], row_stats: int) -> tuple[Walk, ...]:
+        """Replaces the walks with the softmax inside the GEMM, if 8 bits are permitted and the quicker."""
+        if not self._query.precision:
+            return walks
+        found = self._plan.why_no_fp8 or self._fp8.instead_of(walks[-1], self._sums)
+        if isinstance(found, Walk) and found.from_row_stats and row_stats == HEAD_ROW_STATS:  # it has no picks
+            found = NO_ROOM
+        if isinstance(found, str):
+            return tuple(walk._replace(why_no_fp8=found) for walk in walks)
+        return (self.values_in_gemm("fp8"), found) if found.from_row_stats and not row_stats else (found,)
 
-    def _walk(
-        self, backend: Literal["torch", "cublas", "in_gemm"], rows: int, classes: int, sums: Head = NO_GRADS
-    ) -> Walk:
+    def before_backward(self, may_keep: bool) -> Walk:
+        """A forward pass that prepares nothing. For blocks, it finds any picks, and keeps the rows that fit."""
+        if self._query.is_summed or not self._wanted.weight or not (later := self.in_gemm(has_row_stats=True)):
+            return self.values_in_gemm("in_gemm")
+        (later,) = self.in_fp8(later, FP8_ROW_STATS)
+        walk = self.values_in_gemm(later.backend)
+        if not (may_keep and self._budget and later.from_row_stats):
+            return walk
+        fitting = self._fp8.chunk_rows if later.backend == "fp8" else lambda room: room // self._chunk_row_bytes()
+        if fitting(self._budget) >= self._count:
+            return walk._replace(kept_rows=self._count)
+        rows = min(walk.rows, self._hardware.chunk_rows)  # of the others, whose sums need room beside those
+        kept = fitting(self._budget - rows * self._values_bytes(walk.backend)) // TILE_CLASSES * TILE_CLASSES
+        return walk._replace(rows=rows, kept_rows=kept) if kept >= 2 * self._hardware.fewest_chunk_rows else walk
+
+    def after_kept(self, walks: tuple[Walk, ...], kept: Walk | None) -> tuple[Walk, ...]:
+        """The blocks of a backward pass have only the rows that its forward pass has not kept."""
+        blocks = walks[0]
+        if not kept or not blocks.from_row_stats or blocks.backend != kept.backend:
+            return walks
+        if (others := self._count - kept.kept_rows) > (MOST_NARROW_CHUNKS - 1) * blocks.rows:
+            return walks
+        rows = evenly(max(others, 1), blocks.rows)
+        return (blocks._replace(kept_rows=kept.kept_rows, rows=rows, buffer_rows=rows),)
+
+    def values_in_gemm(self, backend: BackendName) -> Walk:
+        """It keeps only a few numbers of each tile, so it takes many rows at once."""
+        most = (_ROWS_OF_BLOCKS // 2 if backend == "fp8" else _ROWS_OF_BLOCKS) * self._hardware.chunk_rows
+        rows = self._evenly(min(most, self._budget // self._values_bytes(backend)) if self._budget else most)
+        return Walk(backend, rows, self._shape.vocab_size, buffer_rows=0, epilogue=self._epilogue)
+
+    def _values_bytes(self, backend: BackendName) -> int:
+        return self._sums_bytes() + (self._fp8.offers_bytes if backend == "fp8" else 0)
+
+    def _chunk_row_bytes(self) -> int:
+        """Beside a row's exponentials are its sums, its scaled hidden state, and then that state's gradient in fp32."""
+        return (
+            round_up(self._shape.vocab_size) * self._shape.dtype.itemsize
+            + self._sums_bytes()
+            + 4 * self._shape.hidden_size
+        )
+
+    @cached_property
+    def _fp8(self) -> Fp8Sizes:
+        return Fp8Sizes(self._plan, self._count, self._sums_bytes())
+
+    def _walk(self, backend: BackendName, rows: int, classes: int, sums: Head = NO_GRADS) -> Walk:
         return Walk(backend, rows, classes, self._buffer_rows(rows), sums)
 
     def _buffer_rows(self, rows: int) -> int:
@@ -139,12 +188,12 @@ class _Scheduler:
         sum_dtype = dtype and compute_dtype(dtype)
         if budget is None:
             longest = int(self._hardware.chunk_stretch * default)
-            if sum_dtype is not dtype and self._count <= _MOST_NARROW_CHUNKS * longest:
+            if sum_dtype is not dtype and self._count <= MOST_NARROW_CHUNKS * longest:
                 return self._evenly(longest), dtype
             return self._evenly(default), sum_dtype
         row_bytes = round_up(self._shape.vocab_size) * logit_bytes + hidden_bytes
         rows = budget // row_bytes
-        if dtype is None or self._count <= _MOST_NARROW_CHUNKS * rows:
+        if dtype is None or self._count <= MOST_NARROW_CHUNKS * rows:
             return self._evenly(rows), dtype
         grad_bytes = self._shape.vocab_size * self._shape.hidden_size * dtype.itemsize
         if sum_dtype is not dtype:  # the sum stands in for the gradient until it is rounded, and then both exist
@@ -159,13 +208,13 @@ class _Scheduler:
         if self._budget:
             return math.ceil(rows / _TEACHER_PARTS)
         parts = _TEACHER_PARTS * (2 if self._is_wide else 1)
-        return _evenly(rows, math.ceil(max(rows, self._hardware.chunk_rows) / parts))
+        return evenly(rows, math.ceil(max(rows, self._hardware.chunk_rows) / parts))
 
     def _blocks(self) -> tuple[int, int, torch.dtype]:
         """Returns about as many rows as classes, and the dtype of a block's sum."""
         dtype, budget, (logit_bytes, hidden_bytes) = self._wanted.weight, self._budget or 0, self._bytes(None, 1)
         rows = self._evenly(min(math.isqrt(2 * budget // logit_bytes), budget // max(1, 3 * hidden_bytes)))
-        sum_dtype = dtype if self._count <= _MOST_NARROW_CHUNKS * rows else compute_dtype(dtype)
+        sum_dtype = dtype if self._count <= MOST_NARROW_CHUNKS * rows else compute_dtype(dtype)
         class_bytes = rows * logit_bytes + (0 if sum_dtype is dtype else self._shape.hidden_size * sum_dtype.itemsize)
         classes = (budget - rows * hidden_bytes) // class_bytes // TILE_CLASSES * TILE_CLASSES
         return rows, min(max(classes, TILE_CLASSES), round_up(self._shape.vocab_size)), sum_dtype
@@ -181,11 +230,10 @@ class _Scheduler:
             hidden_bytes = shape.hidden_size * (itemsize * self._is_copied(shape) + 4 * bool(self._wanted.hidden))
             rows = self._evenly(self._budget // (2 * max(hidden_bytes, TILE_CLASSES * itemsize)))
             most_classes = (self._budget - rows * hidden_bytes) // (rows * itemsize)
-        is_narrow = self._count <= _MOST_NARROW_CHUNKS * rows
+        is_narrow = self._count <= MOST_NARROW_CHUNKS * rows
         if self._budget and (most_classes < TILE_CLASSES or not is_narrow):
             return None
-        tiles = math.ceil(shape.vocab_size / TILE_CLASSES)
-        classes = math.ceil(tiles / math.ceil(tiles / max(1, most_classes // TILE_CLASSES))) * TILE_CLASSES
+        classes = block_classes(shape.vocab_size, most_classes)
         sums = self._sums if is_narrow else self._sums._replace(weight=torch.float32)
         return self._walk("in_gemm", rows, classes, sums)._replace(from_row_stats=True)
 
@@ -232,10 +280,4 @@ class _Scheduler:
         return self._is_compacted or not shape.is_contiguous
 
     def _evenly(self, most: int) -> int:
-        return _evenly(self._count, most)
-
-
-def _evenly(count: int, most: int) -> int:
-    """Returns the size of equal parts, in whole tiles of a GEMM where that takes no more parts."""
-    even = math.ceil(count / math.ceil(count / max(most, 1)))
-    return min(round_up(even), count) if round_up(even) <= most else even
+        return evenly(self._count, most)

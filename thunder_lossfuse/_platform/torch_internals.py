@@ -24,6 +24,11 @@ _library = torch.library.Library("aten", "IMPL")
 _Tensor = TypeVar("_Tensor", bound=torch.Tensor)
 
 
+def fp8_mm(first: torch.Tensor, second: torch.Tensor, one: torch.Tensor, out: torch.Tensor) -> None:
+    """The public `F.scaled_mm` takes no `out`. `one` is the scale of both factors."""
+    torch._scaled_mm(first, second, one, one, out_dtype=out.dtype, out=out)
+
+
 def dynamo_settings(most_graphs: int) -> AbstractContextManager[None]:
     """Lets Dynamo compile this many graphs of one function. Floats stay constants, which thunderfx's splitter needs.
 

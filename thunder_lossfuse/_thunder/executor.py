@@ -13,7 +13,7 @@ from thunder.extend import Executor, FusionExecutor, OperatorExecutor, get_execu
 from thunder.plugins import register_plugin
 
 from thunder_lossfuse import _kernels
-from thunder_lossfuse._ops.checks import checked_budget
+from thunder_lossfuse._ops.checks import checked_budget, permits_fp8
 from thunder_lossfuse._thunder import internals, patches
 from thunder_lossfuse._thunder.capture import dispatch, selections, source
 from thunder_lossfuse._thunder.capture.dispatch import lookaside
@@ -98,20 +98,28 @@ class LossFuseExecutor(OperatorExecutor, FusionExecutor):
         backend: "triton" for the kernels, "nvfuser" for the decompositions, or "auto" for the faster at each loss.
         memory_budget: the bytes of scratch memory for a linear layer that is fused into its loss. Less is slower.
             None takes what full speed needs.
+        grad_precision: "fp8" lets that layer's gradient GEMMs take the softmax's tail in 8 bits, where that is quicker.
 
     Raises:
-        ValueError: for any other `backend`, or a `memory_budget` that is not a positive integer.
+        ValueError: for any other `backend` or `grad_precision`, or a `memory_budget` that is not a positive integer.
         ImportError: for "triton" if Triton does not import.
     """
 
-    def __init__(self, backend: _Backend = "auto", *, memory_budget: int | None = None) -> None:
+    def __init__(
+        self,
+        backend: _Backend = "auto",
+        *,
+        memory_budget: int | None = None,
+        grad_precision: Literal["fp8"] | None = None,
+    ) -> None:
         memory_budget = checked_budget(memory_budget)
+        permits_fp8(grad_precision)
         if backend not in get_args(_Backend):
             raise ValueError(f"backend must be one of {get_args(_Backend)}, not {backend!r}")
         if backend == "triton" and (reason := _kernels.why_no_triton()):
             raise ImportError(f'backend="triton" cannot be used: {reason}')
         super().__init__(registry.name)
-        self._backend, self._memory_budget = backend, memory_budget
+        self._backend, self._memory_budget, self._grad_precision = backend, memory_budget, grad_precision
         self.implmap.update(registry.implmap)
         self.opmap.update(registry.opmap)
         internals.lookasides(self).update({callee: partial(lookaside, callee) for callee in TORCH_FUNCTIONS})
@@ -124,6 +132,10 @@ class LossFuseExecutor(OperatorExecutor, FusionExecutor):
     @property
     def memory_budget(self) -> int | None:
         return self._memory_budget
+
+    @property
+    def grad_precision(self) -> str | None:
+        return self._grad_precision
 
     def can_fuse(self, bsym: BoundSymbol) -> bool:
         return self.can_execute(bsym)

@@ -116,4 +116,5 @@ def _backend(site: Site, final: TraceCtx) -> str:
 
 def _row(site: Site, backend: str) -> Row:
     note = f"fallback: {site.fallback}" if site.fallback else "; ".join(dict.fromkeys(site.notes))
-    return Row(site.loss, os.path.basename(site.source), ", ".join(site.fused) or "-", backend, note)
+    row = Row(site.loss, os.path.basename(site.source), ", ".join(site.fused) or "-", backend, note)
+    return site.precision.added_to(row) if site.precision else row

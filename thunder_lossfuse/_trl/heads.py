@@ -20,6 +20,7 @@ from thunder_lossfuse._core.query import (
     Statistic,
     is_moderate,
 )
+from thunder_lossfuse._core.report import PrecisionLog
 from thunder_lossfuse._core.split import Split
 from thunder_lossfuse._ops import checks, sharded
 from thunder_lossfuse._ops.definitions import Inputs, functions
@@ -74,7 +75,8 @@ def _rows(part: slice, operand: Tensor) -> Tensor:
 
 
 class Heads:
-    def __init__(self, memory_budget: int | None) -> None:
+    def __init__(self, memory_budget: int | None, precision: PrecisionLog | None = None) -> None:
+        self.precision = precision
         self._budget, self._predictors = memory_budget, defaultdict[Hashable, Predictor](Predictor)
 
     def log_probs(
@@ -164,8 +166,8 @@ class Heads:
         tile = min(len(head.hidden), _TILE_TOKENS) * _TILE_CLASSES * tile_bytes
         classes, width = max(split.sizes) if split else len(head.weight), head.hidden.shape[1]
         budget = self._budget or tile + 4 * width * (classes if head.weight.requires_grad else len(head.hidden))
-        dtype = _operand_dtype(head)
-        return Query(statistics, torch.float32, scalings, operand_dtype=dtype, memory_budget=budget, split=split)
+        options: dict[str, Any] = {"memory_budget": budget, "precision": self.precision, "split": split}
+        return Query(statistics, torch.float32, scalings, operand_dtype=_operand_dtype(head), **options)
 
 
 def _operand_dtype(head: Head) -> torch.dtype:

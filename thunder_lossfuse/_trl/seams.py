@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, partial, wraps
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from thunder_lossfuse._core.report import Row, table
+from thunder_lossfuse._core.report import PrecisionLog, Row, noted, table
 from thunder_lossfuse._ops import sharded
-from thunder_lossfuse._ops.checks import checked_budget
+from thunder_lossfuse._ops.checks import checked_budget, permits_fp8
 from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._platform.versions import series
 from thunder_lossfuse._trl import comparison
@@ -51,6 +51,7 @@ class _Replacement:
         if not (isinstance(theirs, type) and issubclass(theirs, torch.autograd.Function)):
             raise Unsuited(f"{seam.name} is missing, as before TRL 1.15, or something else has replaced it")
         self.theirs: Any = theirs
+        self.precision = heads.precision
         self.calls, self._seam, self._ours = Counter[Row](), seam, getattr(heads, seam.method)
         self._signature = inspect.signature(partial(theirs.forward, None))
         self._known = inspect.signature(self._ours).parameters
@@ -131,7 +132,9 @@ class _Replacement:
         return self.theirs.apply(*self._bound(**named).values())
 
 
-def patch_trl(enabled: bool = True, *, memory_budget: int | None = None) -> bool:
+def patch_trl(
+    enabled: bool = True, *, memory_budget: int | None = None, grad_precision: Literal["fp8"] | None = None
+) -> bool:
     """Makes TRL's SFT, DPO, GRPO, KTO, RLOO and distillation trainers run on the fused head, and says whether they do.
 
     It applies to all trainers of the process, built before or after. It first compares TRL's functions with its own.
@@ -140,15 +143,16 @@ def patch_trl(enabled: bool = True, *, memory_budget: int | None = None) -> bool
     Args:
         enabled: False gives TRL its own functions back.
         memory_budget: bytes of scratch memory. Less is slower; None takes what TRL's own head would.
+        grad_precision: "fp8" lets the gradients' GEMMs take the softmax's tail in 8 bits, where that is quicker.
 
     Raises:
         ImportError: if TRL is not installed.
         TypeError: if `enabled` is no bool.
-        ValueError: if the budget is no positive integer.
+        ValueError: if the budget is no positive integer, or for any other `grad_precision`.
     """
     if type(enabled) is not bool:
         raise TypeError(f"patch_trl applies to all trainers, and takes True or False, not a {type(enabled).__name__}")
-    memory_budget = checked_budget(memory_budget)
+    memory_budget, precision = checked_budget(memory_budget), PrecisionLog() if permits_fp8(grad_precision) else None
     while _replaced:
         (module, name), function = _replaced.popitem()
         setattr(module, name, function.theirs)
@@ -158,7 +162,7 @@ def patch_trl(enabled: bool = True, *, memory_budget: int | None = None) -> bool
         version = importlib.import_module("trl").__version__
     except ImportError as error:
         raise ImportError("patch_trl needs TRL. Install thunder-lossfuse with its extra, [trl]") from error
-    heads, found = Heads(memory_budget), dict[tuple[Any, str], _Replacement]()
+    heads, found = Heads(memory_budget, precision), dict[tuple[Any, str], _Replacement]()
     try:
         for seam in _SEAMS:
             module = _home_of(seam)
@@ -225,4 +229,4 @@ def explain_trainer(trainer: object) -> str | None:
     if not any(kind.__module__.startswith("trl.trainer.") for kind in type(trainer).__mro__):
         return None
     if_empty = "No trainer has run its head since patch_trl." if _replaced else "TRL runs its own head. See patch_trl."
-    return table(sum((function.calls for function in _replaced.values()), Counter[Row]()), if_empty)
+    return table(sum((noted(own.calls, own.precision) for own in _replaced.values()), Counter[Row]()), if_empty)

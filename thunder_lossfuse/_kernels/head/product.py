@@ -21,15 +21,19 @@ from thunder_lossfuse._kernels.head.shared import (
     scaled,
     slope,
 )
+from thunder_lossfuse._kernels.head.tail import boost, store_offers, store_tail
 from thunder_lossfuse._kernels.launch import Tiles, kernel
 from thunder_lossfuse._kernels.layout import resources
 from thunder_lossfuse._kernels.tiles import INF, exp
-from thunder_lossfuse._planner.hardware import TILE_CLASSES
+from thunder_lossfuse._planner.hardware import TILE_CLASSES, TILE_GROUPS
 
 _TILE_ROWS, _TILE_WIDTH = 128, 64
 # Programs on a multiprocessor, so that one multiplies during the other's epilogue. Their shared memory only just fits,
 # with a tile stored in halves.
 _RESIDENTS = 2
+_BAND_PROGRAMS = (
+    128  # that make one tile of rows again. Where they find nothing to do, more would take longer to start.
+)
 _GROUP = tl.constexpr(16)  # tiles of rows that go through the classes together, so that they stay in the cache
 # Between a logit and its row's shift. e then stays below 2^60, which leaves bf16 and fp32 the range for its sum, and
 # for small gradients divided by that.
@@ -85,8 +89,15 @@ def head_product(
     moments: tl.tensor,
     logit_sums: tl.tensor,
     best: tl.tensor,
+    references: tl.tensor,
+    offers: tl.tensor,
+    by_rows: tl.tensor_descriptor,
+    by_classes: tl.tensor_descriptor,
+    band_tiles: tl.int32,
 ) -> None:
-    """With `coefficients` it writes the gradient, with `tile_sums` the exponentials, and otherwise it raises shifts.
+    """With `coefficients` it writes the gradient. Otherwise it takes the exponentials, if it has an output for them.
+
+    Without one it raises the `references`, or else the shifts. A retry skips a band of rows unless it `overflowed`.
 
     Each program stays on its multiprocessor, and loads the next tile's operands during a tile's epilogue. Triton 3.6
     fails to flatten the loops if the epilogue has a branch.
@@ -95,19 +106,24 @@ def head_product(
     tile_classes: tl.constexpr = weight.block_shape[0]
     tile_width: tl.constexpr = hidden.block_shape[1]
     padded_width: tl.constexpr = (hidden_size + tile_width - 1) // tile_width * tile_width
+    has_tail: tl.constexpr = by_rows is not None or by_classes is not None
     row_tiles, class_tiles = tl.cdiv(num_rows, tile_rows), tl.cdiv(num_classes, tile_classes)
-    tiles, shifts = row_tiles * class_tiles, row_stats + (SHIFT if coefficients is not None else FIRST_SHIFT)
+    programs = tl.num_programs(0) // tl.cdiv(row_tiles, band_tiles)
+    band, program = tl.program_id(0) // programs, tl.program_id(0) % programs
+    row_tiles = tl.minimum(row_tiles - band * band_tiles, band_tiles)
+    tiles, shifts = row_tiles * class_tiles, row_stats + (SHIFT if overflowed is None else FIRST_SHIFT)
     if overflowed is not None:
-        tiles = tl.where(tl.load(overflowed, is_retry != 0, 1) != 0, tiles, tl.program_id(0))
+        tiles = tl.where(tl.load(overflowed + band, is_retry != 0, 1) != 0, tiles, program)
     if tile_sums is not None:
         shifts += is_retry * (SHIFT - FIRST_SHIFT)
     largest_sum = tl.zeros((tile_rows,), tl.float32)
 
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+    for tile in tl.range(program, tiles, programs, flatten=True):
         group_start = tile // (class_tiles * _GROUP) * _GROUP
         group_size, in_group = tl.minimum(row_tiles - group_start, _GROUP), tile % (class_tiles * _GROUP)
         class_tile = in_group // group_size
-        row_start, class_start = (group_start + in_group % group_size) * tile_rows, class_tile * tile_classes
+        row_start = (band * band_tiles + group_start + in_group % group_size) * tile_rows
+        class_start = class_tile * tile_classes
         logits = tl.zeros((tile_rows, tile_classes), tl.float32)
         for at in range(0, hidden_size if adapter_weight is None else padded_width + rank, tile_width):
             if adapter_weight is None:
@@ -144,70 +160,111 @@ def head_product(
         else:
             is_left_out = is_label | ~is_class[None, :] if is_ragged else is_label
             others = tl.where(is_left_out, -INF, logits)
-            if tile_sums is not None:
+            if tile_sums is not None or has_tail:
                 if moments is None:
                     e = exp(others - shift[:, None])
                 else:  # finite, so that its product with e is 0
                     shifted = tl.where(is_left_out, _FAR_BELOW, logits - shift[:, None])
                     e = exp(shifted)
                 # Before the sum, or the logits and their exponentials would both wait in registers.
-                values = _through_cap(e, logits, cap).to(hidden.dtype)
-                if moments is None:
-                    sum_exp = tl.sum(e, 1)
+                values = _through_cap(e, logits, cap)
+                if offers is not None:
+                    store_offers(offers, kept, exists, num_rows, values)
+                if has_tail:
+                    values = values * boost(shift, tl.load(references + row, exists))[:, None]
                 else:
-                    sum_exp, moment = tl.reduce((e, e * shifted), 1, _add_both)
-                    tl.store(moments + kept, moment, exists)
-                tl.store(tile_sums + kept, sum_exp, exists)
-                largest_sum = tl.where(sum_exp > largest_sum, sum_exp, largest_sum)
+                    values = values.to(hidden.dtype)
+                if tile_sums is not None:
+                    if moments is None:
+                        sum_exp = tl.sum(e, 1)
+                    else:
+                        sum_exp, moment = tl.reduce((e, e * shifted), 1, _add_both)
+                        tl.store(moments + kept, moment, exists)
+                    tl.store(tile_sums + kept, sum_exp, exists)
+                    largest_sum = tl.where(sum_exp > largest_sum, sum_exp, largest_sum)
             else:  # the largest of all tiles wins in any order, so the bits are the same on each run
                 tile_max = tl.max(others, 1)
-                tl.atomic_max(row_stats + row * ROW_STATS + SHIFT, tile_max, tile_max - shift > _WIDEST_GAP, "relaxed")
+                if references is not None:
+                    tl.atomic_max(references + row, tile_max, tile_max > shift, "relaxed")
+                else:
+                    is_far = tile_max - shift > _WIDEST_GAP
+                    tl.atomic_max(row_stats + row * ROW_STATS + SHIFT, tile_max, is_far, "relaxed")
+        if has_tail:
+            store_tail(by_rows, by_classes, row_start, class_start, values)
         if out is not None:
             left, right = values.to(out.dtype).reshape(tile_rows, 2, tile_classes // 2).permute(0, 2, 1).split()
             out.store([row_start, class_start], left)
             out.store([row_start, class_start + tile_classes // 2], right)
 
     if tile_sums is not None:
-        tl.store(overflowed, 1, tl.max(largest_sum) > _SUSPECT_SUM)
+        tl.store(overflowed + band, 1, tl.max(largest_sum) > _SUSPECT_SUM)
 
 
 def _launcher(named: dict[str, Any], first_class: int) -> tuple[Callable[[dict[str, Any]], None], dict[str, Any]]:
     """Returns the launch for the logits of `named`'s operands, and its arguments."""
-    device, classes = named["hidden"].get_device(), named["weight"].shape[0]
-    tiles = -(-named["num_rows"] // _TILE_ROWS) * -(-classes // TILE_CLASSES)
-    own = {"num_classes": classes, "first_class": first_class, "is_retry": 0, "coefficients": None}
-    own |= {"is_ragged": classes % TILE_CLASSES != 0, "is_smoothed": False}
+    device, classes, row_tiles = named["hidden"].get_device(), len(named["weight"]), -(-named["num_rows"] // _TILE_ROWS)
+    tiles = row_tiles * -(-classes // TILE_CLASSES)
+    own = {"num_classes": classes, "first_class": first_class, "is_retry": 0, "band_tiles": row_tiles}
+    own |= {"coefficients": None, "is_ragged": classes % TILE_CLASSES != 0, "is_smoothed": False}
     for name in ("hidden", "weight", "adapter_hidden", "adapter_weight")[: 4 if named["rank"] else 2]:
         own[name] = Tiles(named[name], TILE_CLASSES if name.endswith("weight") else _TILE_ROWS, _TILE_WIDTH)
     return partial(head_product, min(tiles, _RESIDENTS * resources(device)[0]), device), named | own
 
 
-def exponentials(
-    named: dict[str, Any], out: Tensor | None, epilogue: Sequence[str], agree: Callable[[Tensor], None] | None = None
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """Writes e. Returns its sum in each tile and row, and what the `epilogue` keeps there for each statistic.
+def _stores(targets: dict[str, Any]) -> dict[str, Tiles]:
+    """Takes a `chunk` in bf16, or the copies of a tail."""
+    if "chunk" in targets:
+        return {"out": Tiles(targets["chunk"], _TILE_ROWS, TILE_CLASSES // 2)}
+    copies = {"by_rows": targets.get("rows_bytes"), "by_classes": targets.get("classes_bytes")}
+    return {name: Tiles(own, _TILE_ROWS // 2, TILE_CLASSES) for name, own in copies.items() if own is not None}
 
-    The last two launches find nothing to do, unless a logit lies far above its label's. So the host never waits.
-    `agree` takes the sums. It may raise shifts to those of other ranks and set `overflowed`, for one more such launch.
+
+class Exponentials:
+    """Writes e to any `targets`. Has its sum in each tile and row, and what the `epilogue` keeps there.
+
+    A retry reads a flag on the device, and usually finds nothing to do. So the host never waits.
     """
-    launch, arguments = _launcher(named, 0)
-    tile_sums = named["row_stats"].new_empty(-(-named["vocab_size"] // TILE_CLASSES), named["num_rows"])
-    outputs = {"tile_sums": tile_sums, "out": None if out is None else Tiles(out, _TILE_ROWS, TILE_CLASSES // 2)}
-    kept = {}
-    for name in epilogue:
-        kept[name] = outputs[_KEPT[name]] = torch.empty_like(tile_sums, dtype=torch.int32 if name == "argmax" else None)
-    launch(arguments | outputs)
-    arguments["is_retry"] = 1
-    launch(arguments)
-    launch(arguments | outputs)
-    if agree:
-        agree(tile_sums)
-        launch(arguments | outputs)
-    return tile_sums, kept
+
+    def __init__(
+        self, named: dict[str, Any], epilogue: Sequence[str], targets: dict[str, Any], has_offers: bool = False
+    ) -> None:
+        self._launch, arguments = _launcher(named, 0)
+        self.tile_sums = named["row_stats"].new_empty(-(-named["vocab_size"] // TILE_CLASSES), named["num_rows"])
+        self.outputs, self.kept = _stores(targets) | {"tile_sums": self.tile_sums}, dict[str, Tensor]()
+        for name in epilogue:
+            dtype = torch.int32 if name == "argmax" else None
+            self.kept[name] = self.outputs[_KEPT[name]] = torch.empty_like(self.tile_sums, dtype=dtype)
+        if has_offers:
+            self.outputs["offers"] = self.tile_sums.new_empty(*self.tile_sums.shape, TILE_GROUPS, dtype=torch.int32)
+        self._launch(arguments | self.outputs)
+        # If a logit lies far above its label's, its row's shift is raised.
+        self._retry = arguments | self.outputs | {"is_retry": 1}
+        self._launch(arguments | {"is_retry": 1, "references": None})
+        self.again()
+
+    def again(self) -> None:
+        self._launch(self._retry)
+
+    def again_in_tiles(self, is_redone: Tensor) -> None:
+        """Takes a flag for each tile of rows."""
+        programs = len(is_redone) * min(_BAND_PROGRAMS, len(self.tile_sums))
+        head_product(programs, is_redone.get_device(), self._retry | {"overflowed": is_redone, "band_tiles": 1})
+
+
+def raise_references(named: dict[str, Any]) -> None:
+    """To each row's largest logit. The weight is a sample of the classes, in which no label has its place."""
+    launch, arguments = _launcher(named, -(2**30))
+    launch(arguments | {"is_ragged": True})
+
+
+def tail(named: dict[str, Any], first_class: int, targets: dict[str, Any]) -> None:
+    """Writes the tail from `first_class` on, given the statistics and the references of the whole rows."""
+    launch, arguments = _launcher(named, first_class)
+    launch(arguments | _stores(targets) | {"is_ragged": named["vocab_size"] % TILE_CLASSES != 0})
 
 
 def gradient(named: dict[str, Any], first_class: int, out: Tensor) -> None:
     """Writes the gradient of the logits from `first_class` on, given the statistics of the whole rows."""
     launch, arguments = _launcher(named, first_class)
     own = {"coefficients": named["coefficients"], "is_ragged": False, "is_smoothed": "smoothing" in named}
-    launch(arguments | own | {"out": Tiles(out, _TILE_ROWS, TILE_CLASSES // 2)})
+    launch(arguments | own | _stores({"chunk": out}))

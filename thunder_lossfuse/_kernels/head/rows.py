@@ -34,7 +34,7 @@ _BIAS_COLUMNS, _TILE_CLASSES = tl.constexpr(BIAS_COLUMNS), tl.constexpr(TILE_CLA
 
 
 @triton.jit
-def _own_rows(labels: tl.tensor, num_rows: tl.int32, vocab_size: tl.int32) -> tl.tuple:
+def own_rows(labels: tl.tensor, num_rows: tl.int32, vocab_size: tl.int32) -> tl.tuple:
     """Returns this program's rows, which of them exist, their labels, and which of those are in range."""
     row = tl.program_id(0).to(tl.int64) * PROGRAM_ROWS + tl.arange(0, PROGRAM_ROWS)
     label = tl.load(labels + row, row < num_rows, -1)
@@ -42,7 +42,7 @@ def _own_rows(labels: tl.tensor, num_rows: tl.int32, vocab_size: tl.int32) -> tl
 
 
 @triton.jit
-def _among(mask: tl.tensor, row: tl.tensor, exists: tl.tensor) -> tl.tensor:
+def among(mask: tl.tensor, row: tl.tensor, exists: tl.tensor) -> tl.tensor:
     return exists if mask is None else tl.load(mask + row, exists, 0) != 0
 
 
@@ -83,7 +83,7 @@ def gather_label_logits(
 
     Of a split head, it writes this rank's terms of their sums over all ranks.
     """
-    row, exists, label, in_range = _own_rows(labels, num_rows, vocab_size)
+    row, exists, label, in_range = own_rows(labels, num_rows, vocab_size)
     is_gathered = row < num_rows * has_index
     place = tl.load(index + first_row + row, is_gathered, row)
     terms, mean = tl.zeros((PROGRAM_ROWS, _COLUMNS), tl.float32), tl.zeros((PROGRAM_ROWS,), tl.float32)
@@ -112,7 +112,7 @@ def gather_label_logits(
     is_elsewhere = (label >= -shard_start) & (label < all_classes - shard_start)
     logit = tl.where(in_range, scaled(logit, scale, cap), tl.where(is_elsewhere, 0.0, float("nan")))
     # Without a finite logit the row overflows, and so takes its max. An ignored row's e is 0.
-    shift = tl.where(_among(valid, row, exists), tl.where(tl.abs(logit) < INF, logit, _LOWEST), INF)
+    shift = tl.where(among(valid, row, exists), tl.where(tl.abs(logit) < INF, logit, _LOWEST), INF)
     tl.store(row_stats + row * ROW_STATS + LOGIT, logit, exists)
     tl.store(row_stats + row * ROW_STATS + FIRST_SHIFT, shift, exists)
     tl.store(row_stats + row * ROW_STATS + SHIFT, shift, exists)
@@ -175,12 +175,12 @@ def finalize_loss(
     all_classes: tl.int32,
     all_ranks_sums: tl.tensor,
 ) -> None:
-    """With `tile_sums` it completes the row statistics and writes the losses. It may also write `coefficients`.
+    """With `tile_sums` it completes the row statistics, and may write the losses. It may also write `coefficients`.
 
     It then makes a `chunk` of e and the scaled operands the factors of the weight's and the bias's gradients. Of a
     split head it has `vocab_size` classes, from whose start the labels count, and the ranks have added up their sums.
     """
-    row, exists, label, is_here = _own_rows(labels, num_rows, vocab_size)
+    row, exists, label, is_here = own_rows(labels, num_rows, vocab_size)
     in_range = (label >= -shard_start) & (label < all_classes - shard_start)
     own = row_stats + row * ROW_STATS
     logit = tl.load(own + LOGIT, exists)
@@ -195,11 +195,12 @@ def finalize_loss(
         sum_exp = sum_others + tl.where(in_range, exp(shifted), 0.0)
         tl.store(own + SUM_OTHERS, sum_others, exists)
         tl.store(own + SUM_EXP, sum_exp, exists)
+    if losses is not None:
         loss = label_weight * (tl.log(sum_exp) - shifted)
         if smoothing is not None:
             uniform_loss = tl.log(sum_exp) - (tl.load(own + MEAN, exists) - tl.load(own + SHIFT, exists))
             loss = (1 - smoothing) * loss + smoothing * uniform_loss
-        tl.store(losses + row, tl.where(_among(valid, row, exists), loss, 0.0), exists)
+        tl.store(losses + row, tl.where(among(valid, row, exists), loss, 0.0), exists)
 
     if chunk is not None and cap is None:
         # Eager rounds a probability near 1 without error. So the likeliest classes' e count as they were rounded.
@@ -210,7 +211,7 @@ def finalize_loss(
         sum_others, sum_exp = sum_others + rounding, sum_exp + rounding
 
     if coefficients is not None:
-        is_active = _among(active, row, exists)
+        is_active = among(active, row, exists)
         own_grad_output = (
             tl.full((PROGRAM_ROWS,), 1, tl.float32)
             if grad_output is None
@@ -278,8 +279,8 @@ def finalize_grads(
     mean_weight: tl.tensor,
 ) -> None:
     """Rounds the `product` of e and the weight into `grad_hidden`, and adds the labels' terms to all gradients."""
-    row, exists, label, in_range = _own_rows(labels, num_rows, vocab_size)
-    is_active = _among(active, row, exists)
+    row, exists, label, in_range = own_rows(labels, num_rows, vocab_size)
+    is_active = among(active, row, exists)
     place = tl.load(index + first_row + row, row < num_rows * has_index, first_row + row)
     if coefficients is not None:
         factor = tl.load(coefficients + row * COEFFICIENTS + FACTOR, exists)

@@ -5,7 +5,7 @@ import math
 import triton
 import triton.language as tl
 
-from thunder_lossfuse._kernels import HEAD_ROW_STATS
+from thunder_lossfuse._planner.hardware import HEAD_ROW_STATS
 
 # The columns of a row's statistics: the logit at the label, the shift before and after an overflow has raised it,
 # the sum of e without the label and with it, and under smoothing the mean logit.

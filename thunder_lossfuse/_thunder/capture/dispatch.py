@@ -64,7 +64,7 @@ def capture(callee: Callable[..., Any], called_at: str, args: Sequence[object], 
         return loss(*args, **kwargs)
     # One that torch lacks runs its definition, which the passes then fuse.
     kwargs = {name: pinned(value) for name, value in kwargs.items()}
-    site.memory_budget = kwargs.get("memory_budget")
+    site.memory_budget, site.grad_precision = kwargs.get("memory_budget"), kwargs.get("grad_precision")
     losses = loss if function.loss == "log_softmax" else _log_softmax, loss, loss, _logsumexp, _logaddexp
     layers = ltorch.linear, partial(_wide_linear, site)
     traced = definitions.Functions(TensorProxy, internals.autocast_dtype, *layers, *losses)

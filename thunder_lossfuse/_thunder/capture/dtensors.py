@@ -13,7 +13,7 @@ from torch import Tensor
 
 from thunder_lossfuse import _kernels, functional
 from thunder_lossfuse._core.trees import leaves, map_arguments
-from thunder_lossfuse._ops import sharded
+from thunder_lossfuse._ops import from_hidden, sharded
 from thunder_lossfuse._ops.sharded_logits import splits_classes
 from thunder_lossfuse._recognition.logits import Logits
 from thunder_lossfuse._recognition.records import Kind
@@ -22,7 +22,7 @@ from thunder_lossfuse._thunder.backends import eager_call
 from thunder_lossfuse._thunder.capture.functions import CAUGHT, OWN_FUNCTIONS
 from thunder_lossfuse._thunder.internals import pinned
 from thunder_lossfuse._thunder.traces.knowledge import Knowledge
-from thunder_lossfuse._thunder.traces.registry import is_gpu, requested_budget
+from thunder_lossfuse._thunder.traces.registry import is_gpu, requested
 from thunder_lossfuse._thunder.traces.sites import Site
 
 _FALLBACK = "an operand is a DTensor, and it is no cross-entropy over sharded classes, nor functional's loss of them"
@@ -58,7 +58,8 @@ def trace(callee: Callable[..., Any], site: Site, args: Sequence[object], kwargs
                 function, args, kwargs = _from_head, (*head, kwargs["target"]), options
         if function is not functional.cross_entropy:
             site.fused.append("linear")
-            kwargs["memory_budget"] = kwargs.get("memory_budget") or requested_budget()
+            kwargs |= {name: kwargs.get(name) or requested(name) for name in ("memory_budget", "grad_precision")}
+            site.precision = from_hidden.PRECISION if kwargs["grad_precision"] else None
         site.fused.append("sharded classes")
     tensors, places = leaves(TensorProxy, (*args, *kwargs.values())), map(_Place, count())
     of_tensors = partial(_call, function, map_arguments(TensorProxy, lambda _: next(places), args, kwargs))

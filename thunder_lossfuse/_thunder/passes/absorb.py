@@ -39,7 +39,7 @@ from thunder_lossfuse._thunder.operators import (
 from thunder_lossfuse._thunder.passes import refusals
 from thunder_lossfuse._thunder.traces.edits import in_place_of, recorded
 from thunder_lossfuse._thunder.traces.knowledge import Knowledge
-from thunder_lossfuse._thunder.traces.registry import is_operator, name_of, requested_budget
+from thunder_lossfuse._thunder.traces.registry import head_options, is_operator, name_of
 from thunder_lossfuse._thunder.traces.sites import own_site, site_of, walk
 
 ARITHMETIC = frozenset((prims.add, prims.sub, prims.mul, prims.div, prims.neg, prims.tanh, prims.where))
@@ -168,10 +168,8 @@ def merge_head(loss: BoundSymbol, flow: Knowledge) -> TensorProxy | None:
         site.notes += refusals.notes(reason, operand.root.tensor, flow) or refusals.notes(reason, root.tensor, flow)
         return None
     _, labels, class_weights, given = loss.args
-    budget, rounding = site.memory_budget or requested_budget(), next(iter(logits.roundings), None)
-    query = label_loss_query(
-        given.as_loss(), logits.scaling, operand_dtype=root.dtype, rounding=rounding, memory_budget=budget
-    )
+    options, rounding = head_options([site]), next(iter(logits.roundings), None)
+    query = label_loss_query(given.as_loss(), logits.scaling, operand_dtype=root.dtype, rounding=rounding, **options)
     site.fused[:0] = [*layer_names(root.linear), *fused_steps(logits.skipped, flow)]
     labels = labels_for(logits, labels, given.ignore_index, flow)
     result = linear_cross_entropy(tuple(operands_of(root.linear, logits.classes)), labels, class_weights, query)

@@ -1,7 +1,7 @@
 """The package's symbols, which operators need without the executor; and the executors of the compilation."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
 
 from thunder.core import prims
 from thunder.core.compile_data import get_compile_data
@@ -10,7 +10,9 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import Symbol
 from thunder.extend import Executor, OperatorExecutor
 
+from thunder_lossfuse._core.report import PrecisionLog
 from thunder_lossfuse._thunder.nvfuser import NVFUSER
+from thunder_lossfuse._thunder.traces.sites import Site
 
 # `lossfuse_ex` takes this name and these tables.
 registry = OperatorExecutor("lossfuse")
@@ -61,10 +63,19 @@ def requested_backend(executors: Iterable[Executor | str] | None = None) -> str:
     return next((getattr(executor, "backend", "auto") for executor in listed if executor == registry), "auto")
 
 
-def requested_budget() -> int | None:
-    return next(
-        (getattr(executor, "memory_budget", None) for executor in active_executors() if executor == registry), None
-    )
+def requested(option: Literal["memory_budget", "grad_precision"]) -> Any:
+    """Returns what the user gave the executor of this compilation."""
+    return next((getattr(executor, option, None) for executor in active_executors() if executor == registry), None)
+
+
+def head_options(sites: Sequence[Site]) -> dict[str, Any]:
+    """Returns the fields of a head's query that its calls give, or else the executor. The sites get its log."""
+    budget = next(filter(None, (site.memory_budget for site in sites)), requested("memory_budget"))
+    permits_fp8 = requested("grad_precision") or any(site.grad_precision for site in sites)
+    precision = PrecisionLog() if permits_fp8 else None
+    for site in sites:
+        site.precision = precision
+    return {"memory_budget": budget, "precision": precision}
 
 
 def earlier_executors() -> tuple[Executor, ...]:

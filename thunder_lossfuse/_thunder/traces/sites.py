@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from thunder.core.symbol import BoundSymbol
 
+from thunder_lossfuse._core.report import PrecisionLog
+
 
 @dataclass(eq=False)
 class Site:
@@ -14,6 +16,8 @@ class Site:
     fallback: str | None = None  # why other executors run it
     notes: list[str] = field(default_factory=list)
     memory_budget: int | None = None  # that the call itself gives
+    grad_precision: str | None = None  # likewise
+    precision: PrecisionLog | None = None  # of its fused head
     widens_logits: bool = False  # the call keeps its heads' logits in fp32
 
 

@@ -25,7 +25,7 @@ from thunder_lossfuse._thunder.passes.readouts.groups import ReaderGroup, find_g
 from thunder_lossfuse._thunder.traces.edits import in_order, in_place_of, recorded, without_repeats
 from thunder_lossfuse._thunder.traces.knowledge import Knowledge
 from thunder_lossfuse._thunder.traces.primitives import ASSEMBLE, Places, filled
-from thunder_lossfuse._thunder.traces.registry import requested_budget
+from thunder_lossfuse._thunder.traces.registry import head_options
 from thunder_lossfuse._thunder.traces.sites import Site
 
 _OUT_OF_ORDER = refusals.WHOLE + "one reader needs another's result, or a random operation stands between them"
@@ -101,7 +101,7 @@ class _Merger:
                 operand_dtype=group.roots[0].dtype,
                 teacher_dtype=group.roots[1].dtype if any(group.layers[1:]) else None,
                 widens_logits=any(site.widens_logits for site in group.sites),
-                memory_budget=next(filter(None, (site.memory_budget for site in group.sites)), requested_budget()),
+                **head_options(group.sites),
             )
         labels = tuple(self._in_all_rows(lane, filler=0) for lane in packed.labels)
         constants = tuple(self._in_all_rows(lane, filler=1) for lane in packed.constants)

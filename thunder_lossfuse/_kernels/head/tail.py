@@ -1,0 +1,87 @@
+"""How the softmax's tail is stored in 8 bits, and the part of the logits' GEMM that stores it.
+
+Hopper's 8-bit GEMMs want both factors contiguous along the dimension that they sum over, so a tile is stored twice:
+by rows for the hidden states' gradient, and by classes for the weight's. A sum may take its terms in any order. So
+within each 128, the classes or the rows have the order in which the threads of the GEMM hold them, which makes each
+thread's bytes neighbours. The other factor is written in the same order.
+"""
+
+import triton
+import triton.language as tl
+
+from thunder_lossfuse._kernels.tiles import exp
+from thunder_lossfuse._planner.hardware import TILE_CLASSES, TILE_GROUPS
+
+TILE = tl.constexpr(TILE_CLASSES)  # rows, and classes
+# One thread holds a group of a row's classes in each tile, and offers the largest as a pick.
+GROUPS, GROUP = tl.constexpr(TILE_GROUPS), tl.constexpr(TILE_CLASSES // TILE_GROUPS)
+LARGEST_E5M2, LARGEST_E4M3 = tl.constexpr(57344.0), tl.constexpr(448.0)
+# What is stored for a logit at its row's reference. A seven times likelier class still fits, and one that is 2^30 times
+# less likely is not yet 0.
+_AT_REFERENCE = tl.constexpr(2.0**13)
+_WIDEST_BOOST = tl.constexpr(60.0)  # as a logarithm, so that it stays finite
+
+
+@triton.jit
+def boost(shift: tl.tensor, reference: tl.tensor) -> tl.tensor:
+    """The factor from a row's e to what is stored. An ignored row has both at infinity."""
+    return exp(tl.where(shift - reference < _WIDEST_BOOST, shift - reference, _WIDEST_BOOST)) * _AT_REFERENCE
+
+
+@triton.jit
+def class_place(index: tl.tensor) -> tl.tensor:
+    return (index & -TILE) | (index & 6) << 4 | (index & 120) >> 2 | (index & 1)
+
+
+@triton.jit
+def class_at(place: tl.tensor) -> tl.tensor:
+    return (place & -TILE) | (place & 96) >> 4 | (place & 30) << 2 | (place & 1)
+
+
+@triton.jit
+def row_place(index: tl.tensor) -> tl.tensor:
+    return (index & -TILE) | (index & 48) << 1 | (index & 7) << 2 | (index & 64) >> 5 | (index & 8) >> 3
+
+
+@triton.jit
+def row_at(place: tl.tensor) -> tl.tensor:
+    return (place & -TILE) | (place & 96) >> 1 | (place & 28) >> 2 | (place & 2) << 5 | (place & 1) << 3
+
+
+@triton.jit
+def _classes_in_place(tile: tl.tensor) -> tl.tensor:
+    return tile.reshape(TILE, GROUP // 2, GROUPS, 2).permute(0, 2, 1, 3).reshape(TILE, TILE)
+
+
+@triton.jit
+def store_offers(offers: tl.tensor, kept: tl.tensor, exists: tl.tensor, num_rows: tl.int32, values: tl.tensor) -> None:
+    """An offer is the bits of a group's largest value, but for the lowest ones, which are its place in the group."""
+    bits = _classes_in_place(values).reshape(TILE, GROUPS, GROUP).to(tl.int32, bitcast=True)
+    # The compiler cannot tell that this is a constant, and so masks and tags in one instruction.
+    high_bits = num_rows >> 31 | -GROUP
+    largest = tl.max((bits & high_bits) | tl.arange(0, GROUP)[None, None, :], 2)
+    tl.store(offers + (kept * GROUPS)[:, None] + tl.arange(0, GROUPS)[None, :], largest, exists[:, None])
+
+
+@triton.jit
+def store_tail(
+    by_rows: tl.tensor_descriptor,
+    by_classes: tl.tensor_descriptor,
+    row_start: tl.int32,
+    class_start: tl.int32,
+    values: tl.tensor,
+) -> None:
+    """The descriptors are of bytes, and take half a tile. The conversion saturates."""
+    tail = values.to(tl.float8e5).to(tl.int8, bitcast=True)
+    if by_rows is not None:
+        _store_halves(by_rows, row_start, class_start, _classes_in_place(tail))
+    if by_classes is not None:
+        transposed = tail.reshape(2, 4, 2, 8, TILE).permute(4, 1, 3, 0, 2).reshape(TILE, TILE)
+        _store_halves(by_classes, class_start, row_start, transposed)
+
+
+@triton.jit
+def _store_halves(out: tl.tensor_descriptor, first_row: tl.int32, first_column: tl.int32, tile: tl.tensor) -> None:
+    upper, lower = tile.reshape(2, TILE // 2, TILE).permute(1, 2, 0).split()
+    out.store([first_row, first_column], upper)
+    out.store([first_row + TILE // 2, first_column], lower)
