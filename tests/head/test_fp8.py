@@ -17,6 +17,7 @@ CHUNKS, BLOCKS = ["rows, fp8"], ["sums, fp8", "classes, fp8"]
 WALKS = {"mean": CHUNKS, "sum": CHUNKS, "none": BLOCKS}
 both_walks = pytest.mark.parametrize("reduction", ["mean", "none"])
 mostly_chunks = pytest.mark.parametrize("reduction", ["mean", extended("none")])
+OF_ONE_TERM = 0.09  # a product of an e5m2 and an e4m3 errs by 6% on average, and so may a row of few such terms
 in_fp8_head = partial(in_functional, grad_precision="fp8")
 
 
@@ -36,7 +37,7 @@ def assert_close(walks, *args, reduction, expected=None, budget=None, upstream=N
     walks.clear()
     exact = partial(_exact_loss, reduction=reduction, **options)
     for whole, of_rows in errors_against_float64(ours[1:], exact, args, upstream):
-        assert whole < bound and of_rows < 0.06
+        assert whole < bound and of_rows < OF_ONE_TERM
     return ours
 
 
@@ -113,7 +114,7 @@ def test_an_adapter(in_fp8, reduction, rank):
 
     args = hidden, weight.detach(), *adapter
     for whole, of_rows in errors_against_float64(step(ours, *args)[1:], exact, args):
-        assert whole < 0.012 and of_rows < 0.06
+        assert whole < 0.012 and of_rows < OF_ONE_TERM
     assert in_fp8[-1:] == CHUNKS
 
 
@@ -126,7 +127,7 @@ def test_logged_statistics_keep_their_bits(in_fp8):
     for whole, of_rows in errors_against_float64(
         grads, partial(head_loss, reduction="sum"), (hidden, weight, None, labels)
     ):
-        assert whole < 0.012 and of_rows < 0.06
+        assert whole < 0.012 and of_rows < OF_ONE_TERM
     assert in_fp8 == ["sums, fp8", "sums", "classes, fp8"]
 
 
@@ -210,10 +211,10 @@ def test_extreme_inputs(in_fp8, change, reduction):
 def test_upstream_gradients_of_any_size(in_fp8, upstream):
     sizes = torch.logspace(-9, 4.8, 24) if upstream == "both" else torch.full((24,), upstream)
     args = inputs()
-    _, grad, *others = ours = step(partial(in_fp8_head, reduction="none"), *args, upstream=sizes)
+    ours = step(partial(in_fp8_head, reduction="none"), *args, upstream=sizes)
     errors = errors_against_float64(ours[1:], partial(head_loss, reduction="none"), args, sizes)
-    assert in_fp8 == BLOCKS and all(whole < 0.012 and of_rows < 0.07 for whole, of_rows in errors)
-    assert grad.all()
+    assert in_fp8 == BLOCKS and all(whole < 0.012 and of_rows < OF_ONE_TERM for whole, of_rows in errors)
+    assert ours[1].all()
 
 
 @mostly_chunks

@@ -94,6 +94,8 @@ def compile_all():
     )
     launch.starter, select = compile_only, selection.select  # no kernel runs, so torch finds the rows
     selection.select = lambda *args: select(*args) and rows._select_in_torch(*args)
+    index_select = torch.Tensor.index_select  # nor does one write a sample of the classes
+    torch.Tensor.index_select = lambda tensor, dim, index: index_select(tensor, dim, index % tensor.shape[dim])
     limits = {"widest_in_gemm": WIDTH, "least_work_for_sync": 0, "chunk_rows": 64, "fewest_smoothed_in_gemm": 0}
     limits |= {"fewest_in_fp8": 1, "least_fp8_work": 0, "largest_fp8_peak": 1e4}
     HARDWARE[torch.device("cpu")] = CPU._replace(has_kernels=True, **limits)

@@ -60,7 +60,7 @@ class Head(NamedTuple):
         """Returns `empty(operand, dtype)` for each gradient that is wanted."""
         return Head(*[dtype and empty(operand, dtype) for operand, dtype in zip(self, dtypes, strict=True)])
 
-    def to(self, dtype: torch.dtype, widens_logits: bool = False) -> "Head":
+    def to(self, dtype: torch.dtype, widens_logits: bool = False, cast: Callable[..., Tensor] = cast) -> "Head":
         """Casts the operands for a GEMM in `dtype`. The bias of logits in fp32 is not rounded."""
         head = Head(
             *[operand if operand is None or operand.dtype is dtype else cast(operand, dtype) for operand in self]
@@ -233,10 +233,10 @@ class Readout(NamedTuple):
         valid = None if self.valid is None else change(self.valid)
         return self._replace(labels=labels, weights=weights, constants=constants, valid=valid, **others)
 
-    def with_heads_cast(self) -> "Readout":
+    def with_heads_cast(self, cast: Callable[..., Tensor] = cast) -> "Readout":
         query, teacher = self.query, self.teacher
-        teacher = teacher.to(query.teacher_dtype, query.widens_logits) if query.teacher_dtype else teacher
-        return self._replace(logits=self.logits.to(query.operand_dtype, query.widens_logits), teacher=teacher)
+        teacher = teacher.to(query.teacher_dtype, query.widens_logits, cast) if query.teacher_dtype else teacher
+        return self._replace(logits=self.logits.to(query.operand_dtype, query.widens_logits, cast), teacher=teacher)
 
     def with_top_labels(self, results: Sequence[Tensor]) -> "Readout":
         """Makes the top classes among a forward pass's results labels, as another GEMM might swap ties."""

@@ -64,6 +64,9 @@ class Backend(ABC):
         """For a back end that multiplies its tiles itself, and so makes no `Tile`."""
         raise NotImplementedError
 
+    def finish(self, grads: Head) -> None:  # noqa: B027
+        """Adds what such a back end has left for after the last tile."""
+
     @abstractmethod
     def product_buffer(self, part: slice, grad: Tensor) -> Tensor:
         """Returns where the GEMMs write these rows' part of a gradient of hidden states."""

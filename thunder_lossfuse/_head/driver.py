@@ -186,6 +186,8 @@ def _walk(backend: Backend, sums: dict[str, Tensor]) -> None:
             backend.finish_rows(part, Head(**products), grads)
             products.clear()
         del grad_logits
+    if grads:
+        backend.finish(grads)
 
 
 def _empty_sums(head: Head, dtypes: Head, rows: ActiveRows) -> dict[str, Tensor]:

@@ -8,6 +8,7 @@ e5m2 spans 31 binades, so each row is stored relative to a *reference* near its 
 the forward pass. A chunk guesses it from the logits of its own labels, and makes a tile of rows again if it was wrong.
 """
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -17,16 +18,17 @@ from thunder_lossfuse._core.query import NO_GRADS, Head
 from thunder_lossfuse._head import gemms
 from thunder_lossfuse._head.backend import RowResults
 from thunder_lossfuse._head.in_gemm import InGemm, uniform_grad
-from thunder_lossfuse._head.rows import cut
+from thunder_lossfuse._head.rows import ALL, cut
 from thunder_lossfuse._kernels.head import fp8, picks, product
 from thunder_lossfuse._kernels.head.rows import PROGRAM_ROWS, finalize_loss
-from thunder_lossfuse._kernels.head.shared import COEFFICIENTS, FIRST_SHIFT
+from thunder_lossfuse._kernels.head.shared import CLASSES, COEFFICIENTS, GRADS, PICKS, VALUES
 from thunder_lossfuse._planner.hardware import BIAS_COLUMNS, HEAD_ROW_STATS, PICK_SLOTS, SAMPLED_CLASSES, TILE_CLASSES
 from thunder_lossfuse._planner.walk import round_up
 from thunder_lossfuse._platform import torch_internals
 
 _ALIGNMENT = 16  # of each size of an 8-bit GEMM
-_OF_PICKS = {"references": 1, "picked_classes": PICK_SLOTS, "picked_values": PICK_SLOTS}  # with their columns
+_SORT_BYTES = 40 * PICK_SLOTS  # that a row's picks take while they are sorted
+_Tail = dict[str, Tensor]  # flat buffers of words, for its copies "by_rows" and "by_classes"
 
 
 class _Factor(NamedTuple):
@@ -39,100 +41,80 @@ class _Factor(NamedTuple):
 
 class Fp8Tail(InGemm):
     def __post_init__(self) -> None:
-        given, wanted = self.row_stats, self.readout.query.grad_dtypes or NO_GRADS
+        wanted = self.readout.query.grad_dtypes or NO_GRADS
+        self._trains_rows = bool(wanted.hidden or wanted.adapter_hidden)
+        self._trains_classes = bool(wanted.weight or wanted.bias or wanted.adapter_weight)
+        has_chunks = self.grad_output is not None and (self.walk.kept_rows or not self.walk.from_row_stats)
+        self._weights = self._quantized_weights(ALL) if has_chunks else None  # first, to keep the GPU busy meanwhile
         super().__post_init__()
-        if not self.walk.from_row_stats:
-            vectors = [self._new(self.rows.count, columns) for columns in _OF_PICKS.values()]
-        else:
-            vectors = [own.contiguous() for own in given[:, HEAD_ROW_STATS:].split([*_OF_PICKS.values()], 1)]
-        self._vectors |= dict(zip(_OF_PICKS, vectors, strict=True))
-        self._vectors["picked_classes"] = self._vectors["picked_classes"].view(torch.int32)
-        self._has_rows_copy = bool(wanted.hidden or wanted.adapter_hidden)
-        self._has_classes_copy = bool(wanted.weight or wanted.bias or wanted.adapter_weight)
-        self._weights: _Factor | None = None
-        self._constants: list[Tensor] = []
+        self._vectors["picks"] = self._picks = self._new(self.rows.count, PICKS.value)
+        if self.walk.from_row_stats:
+            self._picks[:, : GRADS.value] = self.row_stats[:, HEAD_ROW_STATS:]
+        self._earlier_peaks: Tensor | None = None  # while the weight's gradient holds a product that is not yet scaled
 
-    def _new_buffer(self, rows: int, classes: int) -> Tensor:
-        """Holds both copies of the tail. The one by rows later takes the product of the other."""
-        features = sum(
-            round_up(own, _ALIGNMENT) for own in (self._shared["hidden_size"], self._shared["rank"], BIAS_COLUMNS)
-        )
-        size = max(round_up(classes) * round_up(rows), 2 * features * TILE_CLASSES)
-        return self.head.hidden.new_empty(1 + self._has_classes_copy, size, dtype=torch.int8)
+    def _new_buffer(self, rows: int, classes: int) -> _Tail:
+        """The copy by rows later takes the product of the other, so it exists even if no gradient reads it."""
+        features = self._shared["hidden_size"] + self._shared["rank"] + 3 * _ALIGNMENT
+        words = max(round_up(classes) * round_up(rows), 2 * features * TILE_CLASSES) // 4
+        names = ("by_rows", "by_classes")[: 1 + self._trains_classes]
+        return {name: self._new(words, dtype=torch.int32) for name in names}
 
-    def _tail(self, buffer: Tensor, classes: int) -> dict[str, Any]:
-        rows, classes, own = round_up(self._named["num_rows"]), round_up(classes), {"buffer": buffer}
-        if self._has_rows_copy:
-            own["rows_bytes"] = buffer.as_strided((rows, classes), (classes, 1))
-        if self._has_classes_copy:
-            own["classes_bytes"] = buffer.as_strided((classes, rows), (rows, 1), buffer.stride(0))
-        return own
+    def _copies(self, tail: _Tail) -> _Tail:
+        return tail if self._trains_rows else {"by_classes": tail["by_classes"]}
 
-    def _exponentials(self, buffer: Tensor | None) -> dict[str, Any]:
-        named, vocab_size = self._named, self._named["vocab_size"]
-        if self.grad_output is not None:
-            self._quantize_weights(slice(None))  # first, as it keeps the GPU busy while the host goes on
-        self._label_logits()
-        if buffer is not None:
-            self._guess_references()
-        tail = {} if buffer is None else self._tail(buffer, vocab_size)
-        gemm = product.Exponentials(named, self.walk.epilogue, tail, has_offers=True)
+    def _exponentials(self, buffer: _Tail | None) -> dict[str, Any]:
+        named, device = self._named, self._grid[1]
+        count, copies = named["num_rows"], self._copies(buffer) if buffer else {}
+        self._guess_references() if buffer else self._label_logits()
+        gemm = product.Exponentials(named, self.walk.epilogue, copies, has_offers=True)
         self._share_sums(gemm)
-        picks.pick_classes(*self._grid, named | gemm.outputs)
-        tiles = -(-named["num_rows"] // TILE_CLASSES)
-        is_redone = None if buffer is None else self._new(tiles, dtype=torch.int32)
-        picks.review_references(tiles, self._grid[1], named | tail | {"is_redone": is_redone})
+        picks.pick_classes(-(-count // picks.PICKING_ROWS.value), device, named | gemm.outputs)
+        tiles = -(-count // TILE_CLASSES)
+        is_redone = self._new(tiles, dtype=torch.int32) if buffer else None
+        picks.review_references(tiles, device, named | copies | {"is_redone": is_redone})
         if is_redone is not None:
             gemm.again_in_tiles(is_redone)
-        return self._of_tiles(gemm) | tail
+        return self._of_tiles(gemm) | {"tail": buffer}
 
     def _guess_references(self) -> None:
-        """The classes that are labels somewhere nearby are nearly always among a row's likeliest."""
-        named = self._named
-        sample = named["labels"][:: -(-named["num_rows"] // SAMPLED_CLASSES)].remainder(named["vocab_size"])
-        sampled = self.head.map_classes(lambda operand: operand.index_select(0, sample))
-        named["references"].copy_(named["row_stats"][:, FIRST_SHIFT.value, None])
-        product.raise_references(
-            named | {name: getattr(sampled, name) for name in ("weight", "bias", "adapter_weight")}
-        )
+        """The classes that are labels somewhere nearby nearly always include one of a row's likeliest."""
+        named, step = self._named, -(-self._named["num_rows"] // SAMPLED_CLASSES)
+        sample = self._new(-(-named["num_rows"] // step), dtype=torch.int64)
+        self._label_logits(sample=sample, sample_step=step)
+        operands = {name: named[name] for name in ("weight", "bias", "adapter_weight") if named[name] is not None}
+        product.raise_references(named | {name: own.index_select(0, sample) for name, own in operands.items()})
 
-    def _gradient_of_chunk(self, own: dict[str, Any]) -> dict[str, Any]:
-        self._quantize_weights(slice(None))
+    def _gradient_of_chunk(self, own: dict[str, Any]) -> _Tail:
         self._coefficients(own)
-        return {name: own.get(name) for name in ("buffer", "rows_bytes", "classes_bytes")}
+        return own["tail"]
 
-    def _block(self, classes: slice) -> dict[str, Any]:
+    def _block(self, classes: slice) -> _Tail:
+        own = {"weight": cut(self._named["weight"], classes), "bias": cut(self._named["bias"], classes)}
+        self._weights = None  # before the next are allocated
+        product.tail(self._named | own, classes.start or 0, self._copies(self._buffer))
+        self._weights = self._quantized_weights(classes)
         if not classes.start:
             self._coefficients({"num_tiles": 0, "chunk_stride": 0})
-        self._weights = None
-        self._quantize_weights(classes)
-        own = {"weight": cut(self._named["weight"], classes), "bias": cut(self._named["bias"], classes)}
-        tail = self._tail(self._buffer, len(own["weight"]))
-        product.tail(self._named | own, classes.start or 0, tail)
-        return tail
+        return self._buffer
 
     def _coefficients(self, own: dict[str, Any]) -> None:
         named, count = self._named, self._named["num_rows"]
         named |= {"coefficients": self._new(count, COEFFICIENTS.value), "tail_factors": self._new(count)}
-        named["picked_grads"] = self._new(count, PICK_SLOTS)
         finalize_loss(*self._grid, named | own)
 
-    def add_grads(self, tile: dict[str, Any], part: slice, classes: slice, grads: Head) -> None:
+    def add_grads(self, tile: _Tail, part: slice, classes: slice, grads: Head) -> None:
         named = self._named
         first, end, _ = classes.indices(named["vocab_size"])
-        picks.take_out_picks(*self._grid, named | tile | {"first_class": first, "num_classes": end - first})
-        if not self._constants:
-            starts = range(0, named["vocab_size"] + fp8.PROGRAM_CLASSES.value, fp8.PROGRAM_CLASSES.value)
-            arange = torch.arange(
-                starts.start, starts.stop, starts.step, dtype=torch.int32, device=self.head.hidden.device
-            )
-            self._constants = [self._new(()).fill_(1), arange.clamp_(max=named["vocab_size"])]
-        if self._has_rows_copy:
-            self._add_row_grads(tile["rows_bytes"], first, end, grads)
-        if self._has_classes_copy:
-            self._add_class_grads(tile, first, end, bool(part.start), grads)
+        picks.take_out_picks(
+            *self._grid, named | self._copies(tile) | {"first_class": first, "num_classes": end - first}
+        )
+        if self._weights:
+            self._add_row_grads(_matrix(tile["by_rows"], named["num_rows"], end - first), first, end, grads)
+        if self._trains_classes:
+            if not first:
+                named["states"] = self._quantized_states(part)
+            self._add_class_grads(tile, part, first, end, grads)
         if end == named["vocab_size"]:
-            self._weights = None if self.walk.from_row_stats else self._weights
             named.clear()
 
     def _add_row_grads(self, tail: Tensor, first: int, end: int, grads: Head) -> None:
@@ -144,54 +126,89 @@ class Fp8Tail(InGemm):
                 named["total"] = self._new(named["num_rows"], operand["width"])
             arguments = named | own | operand | {"accumulate": int(first > 0)}
             if is_last:  # the picks are among all classes
-                whole = named["weight" if name == "hidden" else "adapter_weight"]
-                arguments |= {"grad": getattr(grads, name), "operand": whole}
+                arguments |= {"grad": getattr(grads, name), "operand": named[name.replace("hidden", "weight")]}
             fp8.finish_row_grads(_programs(named["num_rows"], PROGRAM_ROWS.value, operand), self._grid[1], arguments)
 
-    def _add_class_grads(self, tile: dict[str, Any], first: int, end: int, accumulate: bool, grads: Head) -> None:
-        named, device = self._named, self._grid[1]
-        if not first:
-            named["states"] = self._quantize_states()
-            named["sorted_classes"], named["order"] = named["picked_classes"].view(-1).sort(stable=True)
-            named["first_picks"] = torch.searchsorted(named["sorted_classes"], self._constants[1], out_int32=True)
-        states, room = named["states"], tile["buffer"][0].view(torch.bfloat16)
-        features = len(states.matrix)
-        most = len(room) // features // TILE_CLASSES * TILE_CLASSES
-        for piece in gemms.slices(round_up(end - first), most):
-            tail = tile["classes_bytes"][piece]
-            own = self._multiply(tail, states, room.as_strided((len(tail), features), (features, 1)))
-            count = min(len(tail), end - first - piece.start)
-            own |= {"first_class": first + piece.start, "num_classes": count, "accumulate": int(accumulate)}
+    def _add_class_grads(self, tile: _Tail, part: slice, first: int, end: int, grads: Head) -> None:
+        named, states = self._named, self._named["states"]
+        tail, features = _matrix(tile["by_classes"], end - first, named["num_rows"])[: end - first], len(states.matrix)
+        is_first_chunk = not self.walk.from_row_stats and not part.start and part.stop not in (None, self.rows.count)
+        is_alone = grads.weight is not None and grads.weight.shape[1] == features and "smoothing" not in named
+        if is_first_chunk and is_alone and grads.weight.dtype is torch.bfloat16:  # the next chunk's pass scales it too
+            self._earlier_peaks = self._multiply(tail, states, grads.weight)["peaks"]
+            return
+        room = tile["by_rows"].view(torch.bfloat16)
+        for piece in gemms.slices(len(tail), len(room) // features // TILE_CLASSES * TILE_CLASSES):
+            count = piece.stop - piece.start
+            own = self._multiply(tail[piece], states, room.as_strided((count, features), (features, 1)))
+            own |= {"first_class": first + piece.start, "num_classes": count, "earlier_peaks": self._earlier_peaks}
             for name, operand in states.operands.items():
-                programs = _programs(count, fp8.PROGRAM_CLASSES.value, operand)
-                fp8.finish_class_grads(programs, device, named | own | operand | {"grad": getattr(grads, name)})
+                arguments = own | operand | {"grad": getattr(grads, name), "accumulate": int(bool(part.start))}
+                fp8.add_class_grads(_programs(count, fp8.PROGRAM_CLASSES.value, operand), self._grid[1], arguments)
+        self._earlier_peaks = None
+
+    def finish(self, grads: Head) -> None:
+        """Adds the exact terms to the parameters' gradients, for as many rows at once as the tail has left room for."""
+        if not self._trains_classes:
+            return
+        vars(self).pop("_buffer", None)
+        self._weights, walk, device = None, self.walk, self._grid[1]
+        room = 2 * round_up(walk.rows) * round_up(walk.classes) + 2 * walk.kept_rows * self._shared["vocab_size"]
+        most = room // (2 * (self._shared["hidden_size"] + self._shared["rank"]) + _SORT_BYTES)
+        for part in gemms.slices(self.rows.count, max(most, walk.rows)):
+            own_picks = self._picks[part]
+            classes, order = own_picks[:, CLASSES.value : VALUES.value].reshape(-1).sort(stable=True)
+            named = {"picks": own_picks, "sorted_classes": classes, "order": order, "num_picks": len(order)}
+            for name, states in self._states(part).items():
+                own = {"operand": states, "operand_stride": states.stride(0), "width": states.shape[1]}
+                own |= {"grad": getattr(grads, name), "vocab_size": self._shared["vocab_size"]}
+                programs = _programs(len(order), fp8.SORTED_PICKS.value, own, fp8.PICKS_FEATURES.value)
+                fp8.add_picks(programs, device, named | own)
 
     def _multiply(self, tail: Tensor, factor: _Factor, out: Tensor) -> dict[str, Any]:
-        torch_internals.fp8_mm(tail.view(torch.float8_e5m2), factor.matrix.T, self._constants[0], out)
+        torch_internals.fp8_mm(tail, factor.matrix.T, self._one, out)
         return {"product": out, "product_stride": out.stride(0), "peaks": factor.peaks}
 
-    def _quantize_weights(self, classes: slice) -> None:
-        if self._weights is None and self._has_rows_copy:
-            weights = {"hidden": self.head.weight, "adapter_hidden": self.head.adapter_weight}
-            wanted = [name for name in weights if getattr(self.walk.grad_dtypes, name)]
-            self._weights = _quantized({name: weights[name][classes] for name in wanted}, None)
+    @cached_property
+    def _one(self) -> Tensor:
+        return self.head.hidden.new_ones((), dtype=torch.float32)
 
-    def _quantize_states(self) -> _Factor:
-        named, wanted = self._named, self.walk.grad_dtypes
-        states = {"weight": named["hidden"], "adapter_weight": named.get("adapter_hidden")}
+    def _quantized_weights(self, classes: slice) -> _Factor | None:
+        weights, wanted = (
+            {"hidden": self.head.weight, "adapter_hidden": self.head.adapter_weight},
+            self.walk.grad_dtypes,
+        )
+        matrices = {name: cut(weight, classes) for name, weight in weights.items() if getattr(wanted, name)}
+        return _quantized(matrices, None) if matrices else None
+
+    def _states(self, part: slice) -> dict[str, Tensor]:
+        """Returns some rows of each parameter's other factor. A bias's has columns that add up to 1."""
+        wanted, named, states = self.walk.grad_dtypes, self._named, {}
+        for name, source in (("weight", "hidden"), ("adapter_weight", "adapter_hidden")):
+            if getattr(wanted, name):
+                states[name] = named[source] if named else self.rows.matrix(part, getattr(self.head, source))
         if wanted.bias:
-            states["bias"] = named["hidden"].new_full((named["num_rows"], BIAS_COLUMNS), 1 / BIAS_COLUMNS)
-        factor = _quantized({name: own for name, own in states.items() if getattr(wanted, name)}, named["tail_factors"])
-        for operand in factor.operands.values() if "smoothing" in named else ():
-            operand["uniform_grad"] = uniform_grad(named["coefficients"], operand["operand"])
+            count = len(range(self.rows.count)[part])
+            states["bias"] = self.head.hidden.new_full((count, BIAS_COLUMNS), 1 / BIAS_COLUMNS)
+        return states
+
+    def _quantized_states(self, part: slice) -> _Factor:
+        factor = _quantized(self._states(part), self._named["tail_factors"])
+        for operand in factor.operands.values() if "smoothing" in self._named else ():
+            operand["uniform_grad"] = uniform_grad(self._named["coefficients"], operand["operand"])
         return factor
 
     def results(self) -> RowResults:
-        """Only blocks read the picks."""
-        values, row_stats, kept = super().results()
-        if self.grad_output is None:
-            row_stats = torch.cat([row_stats, *[self._vectors[name].view(torch.float32) for name in _OF_PICKS]], 1)
-        return RowResults(values, row_stats, kept)
+        """Only a backward pass reads the picks."""
+        results = super().results()
+        if self.grad_output is not None:
+            return results
+        return results._replace(row_stats=torch.cat((results.row_stats, self._picks[:, : GRADS.value]), 1))
+
+
+def _matrix(words: Tensor, rows: int, columns: int) -> Tensor:
+    """Views a copy of the tail, with its padding."""
+    return words.view(torch.float8_e5m2).as_strided((round_up(rows), round_up(columns)), (round_up(columns), 1))
 
 
 def _quantized(matrices: dict[str, Tensor], row_factors: Tensor | None) -> _Factor:
@@ -205,10 +222,10 @@ def _quantized(matrices: dict[str, Tensor], row_factors: Tensor | None) -> _Fact
     factor = like.new_empty(features, round_up(len(like)), dtype=torch.float8_e4m3fn)
     for operand in operands.values():
         arguments = operand | {"row_factors": row_factors, "peaks": peaks, "factor": factor}
-        fp8.find_peaks(_programs(len(like), fp8.PEAK_ROWS.value, operand), like.get_device(), arguments)
-        fp8.quantize(_programs(len(like), TILE_CLASSES, operand), like.get_device(), arguments)
+        for launch in (fp8.find_peaks, fp8.quantize):
+            launch(_programs(len(like), TILE_CLASSES, operand), like.get_device(), arguments)
     return _Factor(factor, peaks, operands)
 
 
-def _programs(rows: int, step: int, operand: dict[str, Any]) -> int:
-    return -(-rows // step) * -(-operand["width"] // fp8.FEATURES.value)
+def _programs(rows: int, step: int, operand: dict[str, Any], features: int = fp8.FEATURES.value) -> int:
+    return -(-rows // step) * -(-operand["width"] // features)

@@ -79,11 +79,11 @@ class InGemm(Backend):
                 self._more_rows = _UNIFORM_ROWS
 
     @cached_property
-    def _buffer(self) -> Tensor:
+    def _buffer(self) -> Any:
         """It is not allocated before the rows that were kept have made room."""
         return self._new_buffer(self.walk.buffer_rows, self.walk.classes)
 
-    def _new_buffer(self, rows: int, classes: int) -> Tensor:
+    def _new_buffer(self, rows: int, classes: int) -> Any:
         return self.head.hidden.new_empty(rows + self._more_rows, round_up(classes))
 
     def tile(self, part: slice, classes: slice) -> Any:
@@ -105,7 +105,9 @@ class InGemm(Backend):
     def _begin_rows(self, part: slice) -> None:
         head, rows, first_row = self.head, self.rows, part.start or 0
         count = (part.stop or rows.count) - first_row
-        vectors = self._vectors if part is ALL else {name: cut(own, part) for name, own in self._vectors.items()}
+        # The kernels read only `count` rows of a vector, so the first rows need no views, for which the GPU would wait.
+        is_cut = first_row or (self._split and part is not ALL)
+        vectors = {name: cut(own, part) for name, own in self._vectors.items()} if is_cut else self._vectors
         self._named: dict[str, Any] = self._shared | vectors | {"num_rows": count, "first_row": first_row}
         named, self._grid = self._named, (-(-count // PROGRAM_ROWS.value), head.hidden.get_device())
         if rows.index is not None and head.hidden.is_contiguous() and not self.walk.from_row_stats:
@@ -116,7 +118,7 @@ class InGemm(Backend):
         if head.adapter_hidden is not None:
             named["adapter_hidden"] = rows.matrix(part, head.adapter_hidden)
 
-    def _exponentials(self, buffer: Tensor | None) -> dict[str, Any]:
+    def _exponentials(self, buffer: Any) -> dict[str, Any]:
         """Returns the kernels' arguments for what it has made."""
         named = self._named
         chunk = {} if buffer is None else {"chunk": gemms.as_tile(buffer, named["num_rows"], named["vocab_size"])}
@@ -125,11 +127,11 @@ class InGemm(Backend):
         self._share_sums(gemm)
         return self._of_tiles(gemm) | chunk
 
-    def _label_logits(self) -> None:
+    def _label_logits(self, **more: object) -> None:
         named = self._named
         named["overflowed"] = self._new((), dtype=torch.int32)
         own = {} if "all_hidden" in named else {"all_hidden": named["hidden"], "has_index": 0}
-        gather_label_logits(*self._grid, named | own)
+        gather_label_logits(*self._grid, named | own | more)
         if self._split:
             ranks.summed(self._split, named["row_stats"])
 

@@ -33,8 +33,10 @@ _binaries: dict[Hashable, CompiledKernel] = {}
 class Tiles(TensorDescriptor):
     """A matrix whose maker has checked its alignment. Triton's own checks take as long as a launch."""
 
-    def __init__(self, matrix: Tensor, *tile: int) -> None:
-        self.base, self.shape, self.strides, self.block_shape = matrix, [*matrix.shape], [matrix.stride(0), 1], [*tile]
+    def __init__(self, matrix: Tensor, *tile: int, shape: tuple[int, int] | None = None) -> None:
+        """With a `shape`, it is the start of a flat buffer."""
+        self.base, self.shape, self.block_shape = matrix, [*(shape or matrix.shape)], [*tile]
+        self.strides = [shape[1] if shape else matrix.stride(0), 1]
 
 
 class Kernel:

@@ -25,7 +25,7 @@ INF = tl.constexpr(math.inf)
 HEADROOM = tl.constexpr(2.0**32)
 _CONFIDENT_EXCESS = tl.constexpr(2.0**-10)  # a larger one keeps 12 bits when 1 is subtracted from the sum
 _LOG2_E = tl.constexpr(math.log2(math.e))
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 class Span(NamedTuple):
@@ -152,7 +152,7 @@ def exp(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _tanh(values: tl.tensor) -> tl.tensor:
-    if _INTERPRETED:  # it has no libdevice
+    if INTERPRETED:  # it has no libdevice
         result = (1 - 2 / (tl.exp(2 * values.to(tl.float64)) + 1)).to(values.dtype)
     else:
         result = libdevice.tanh(values)

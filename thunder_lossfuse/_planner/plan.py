@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from thunder_lossfuse._core.query import NO_GRADS, STUDENT, Head, Query, Scaling, Statistic
+from thunder_lossfuse._core.query import MOST_CLASSES_FOR_ARGMAX, NO_GRADS, STUDENT, Head, Query, Scaling, Statistic
 from thunder_lossfuse._core.tensors import compute_dtype
 from thunder_lossfuse._planner.hardware import LARGEST_CAP, MOST_SMOOTHING, Hardware
 
@@ -101,6 +101,8 @@ class Plan:
             return "it is not asked for"
         if self.hardware.fewest_in_fp8 is None or not self.has_kernels:
             return "8 bits need a GPU of compute capability 9.0"
+        if self.shape.vocab_size >= MOST_CLASSES_FOR_ARGMAX:  # a pick's class is kept as a float too
+            return f"8 bits need fewer than {MOST_CLASSES_FOR_ARGMAX} classes"
         return self._why_no_epilogue() or self.why_too_small_for_fp8(self.shape.rows)
 
     def why_too_small_for_fp8(self, rows: int) -> str | None:

@@ -14,6 +14,8 @@ from thunder_lossfuse._kernels.head.shared import (
     COEFFICIENTS,
     FACTOR,
     FIRST_SHIFT,
+    PICKS,
+    REFERENCE,
     REMAINDER,
     ROW_STATS,
     SHIFT,
@@ -21,11 +23,12 @@ from thunder_lossfuse._kernels.head.shared import (
     scaled,
     slope,
 )
-from thunder_lossfuse._kernels.head.tail import boost, store_offers, store_tail
+from thunder_lossfuse._kernels.head.tail import WORD, boost, store_offers, store_tail
 from thunder_lossfuse._kernels.launch import Tiles, kernel
 from thunder_lossfuse._kernels.layout import resources
 from thunder_lossfuse._kernels.tiles import INF, exp
 from thunder_lossfuse._planner.hardware import TILE_CLASSES, TILE_GROUPS
+from thunder_lossfuse._planner.walk import round_up
 
 _TILE_ROWS, _TILE_WIDTH = 128, 64
 # Programs on a multiprocessor, so that one multiplies during the other's epilogue. Their shared memory only just fits,
@@ -89,7 +92,7 @@ def head_product(
     moments: tl.tensor,
     logit_sums: tl.tensor,
     best: tl.tensor,
-    references: tl.tensor,
+    picks: tl.tensor,
     offers: tl.tensor,
     by_rows: tl.tensor_descriptor,
     by_classes: tl.tensor_descriptor,
@@ -97,7 +100,8 @@ def head_product(
 ) -> None:
     """With `coefficients` it writes the gradient. Otherwise it takes the exponentials, if it has an output for them.
 
-    Without one it raises the `references`, or else the shifts. A retry skips a band of rows unless it `overflowed`.
+    Without one it raises the references of any `picks`, or else the shifts.
+    A retry skips each band of rows that has not `overflowed`.
 
     Each program stays on its multiprocessor, and loads the next tile's operands during a tile's epilogue. Triton 3.6
     fails to flatten the loops if the epilogue has a branch.
@@ -171,7 +175,7 @@ def head_product(
                 if offers is not None:
                     store_offers(offers, kept, exists, num_rows, values)
                 if has_tail:
-                    values = values * boost(shift, tl.load(references + row, exists))[:, None]
+                    values = values * boost(shift, tl.load(picks + row * PICKS + REFERENCE, exists))[:, None]
                 else:
                     values = values.to(hidden.dtype)
                 if tile_sums is not None:
@@ -184,8 +188,8 @@ def head_product(
                     largest_sum = tl.where(sum_exp > largest_sum, sum_exp, largest_sum)
             else:  # the largest of all tiles wins in any order, so the bits are the same on each run
                 tile_max = tl.max(others, 1)
-                if references is not None:
-                    tl.atomic_max(references + row, tile_max, tile_max > shift, "relaxed")
+                if picks is not None:
+                    tl.atomic_max(picks + row * PICKS + REFERENCE, tl.maximum(tile_max, shift), exists, "relaxed")
                 else:
                     is_far = tile_max - shift > _WIDEST_GAP
                     tl.atomic_max(row_stats + row * ROW_STATS + SHIFT, tile_max, is_far, "relaxed")
@@ -211,12 +215,14 @@ def _launcher(named: dict[str, Any], first_class: int) -> tuple[Callable[[dict[s
     return partial(head_product, min(tiles, _RESIDENTS * resources(device)[0]), device), named | own
 
 
-def _stores(targets: dict[str, Any]) -> dict[str, Tiles]:
-    """Takes a `chunk` in bf16, or the copies of a tail."""
+def _stores(named: dict[str, Any], targets: dict[str, Any]) -> dict[str, Tiles]:
+    """Takes a `chunk` in bf16, or the buffers for the copies of a tail. Those have whole tiles."""
     if "chunk" in targets:
         return {"out": Tiles(targets["chunk"], _TILE_ROWS, TILE_CLASSES // 2)}
-    copies = {"by_rows": targets.get("rows_bytes"), "by_classes": targets.get("classes_bytes")}
-    return {name: Tiles(own, _TILE_ROWS // 2, TILE_CLASSES) for name, own in copies.items() if own is not None}
+    rows, classes = round_up(named["num_rows"]), round_up(len(named["weight"]))
+    shapes = {"by_rows": (rows, classes // WORD.value), "by_classes": (classes, rows // WORD.value)}
+    tile = TILE_CLASSES // 2, TILE_CLASSES // WORD.value
+    return {name: Tiles(words, *tile, shape=shapes[name]) for name, words in targets.items()}
 
 
 class Exponentials:
@@ -230,7 +236,7 @@ class Exponentials:
     ) -> None:
         self._launch, arguments = _launcher(named, 0)
         self.tile_sums = named["row_stats"].new_empty(-(-named["vocab_size"] // TILE_CLASSES), named["num_rows"])
-        self.outputs, self.kept = _stores(targets) | {"tile_sums": self.tile_sums}, dict[str, Tensor]()
+        self.outputs, self.kept = _stores(named, targets) | {"tile_sums": self.tile_sums}, dict[str, Tensor]()
         for name in epilogue:
             dtype = torch.int32 if name == "argmax" else None
             self.kept[name] = self.outputs[_KEPT[name]] = torch.empty_like(self.tile_sums, dtype=dtype)
@@ -239,7 +245,7 @@ class Exponentials:
         self._launch(arguments | self.outputs)
         # If a logit lies far above its label's, its row's shift is raised.
         self._retry = arguments | self.outputs | {"is_retry": 1}
-        self._launch(arguments | {"is_retry": 1, "references": None})
+        self._launch(arguments | {"is_retry": 1, "picks": None})
         self.again()
 
     def again(self) -> None:
@@ -260,11 +266,11 @@ def raise_references(named: dict[str, Any]) -> None:
 def tail(named: dict[str, Any], first_class: int, targets: dict[str, Any]) -> None:
     """Writes the tail from `first_class` on, given the statistics and the references of the whole rows."""
     launch, arguments = _launcher(named, first_class)
-    launch(arguments | _stores(targets) | {"is_ragged": named["vocab_size"] % TILE_CLASSES != 0})
+    launch(arguments | _stores(named, targets) | {"is_ragged": named["vocab_size"] % TILE_CLASSES != 0})
 
 
 def gradient(named: dict[str, Any], first_class: int, out: Tensor) -> None:
     """Writes the gradient of the logits from `first_class` on, given the statistics of the whole rows."""
     launch, arguments = _launcher(named, first_class)
     own = {"coefficients": named["coefficients"], "is_ragged": False, "is_smoothed": "smoothing" in named}
-    launch(arguments | own | _stores({"chunk": out}))
+    launch(arguments | own | _stores(named, {"chunk": out}))

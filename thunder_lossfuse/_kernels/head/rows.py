@@ -10,6 +10,8 @@ from thunder_lossfuse._kernels.head.shared import (
     FIRST_SHIFT,
     LOGIT,
     MEAN,
+    PICKS,
+    REFERENCE,
     REMAINDER,
     ROW_STATS,
     SHIFT,
@@ -78,9 +80,13 @@ def gather_label_logits(
     adapter_stride: tl.int64,
     shard_start: tl.int32,
     all_classes: tl.int32,
+    picks: tl.tensor,
+    sample: tl.tensor,
+    sample_step: tl.int32,
 ) -> None:
     """Writes each row's logit and shift, and clears `overflowed`. With an index, it also gathers `hidden`.
 
+    For a tail in 8 bits, it takes a `sample` of the labels and clears the references that those will raise.
     Of a split head, it writes this rank's terms of their sums over all ranks.
     """
     row, exists, label, in_range = own_rows(labels, num_rows, vocab_size)
@@ -117,6 +123,11 @@ def gather_label_logits(
     tl.store(row_stats + row * ROW_STATS + FIRST_SHIFT, shift, exists)
     tl.store(row_stats + row * ROW_STATS + SHIFT, shift, exists)
     tl.store(overflowed, 0, tl.program_id(0) == 0)
+    if sample is not None:
+        tl.store(
+            sample + row // sample_step, tl.where(in_range, label, row % vocab_size), exists & (row % sample_step == 0)
+        )
+        tl.store(picks + row * PICKS + REFERENCE, _LOWEST, exists)
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import math
 import triton
 import triton.language as tl
 
-from thunder_lossfuse._planner.hardware import HEAD_ROW_STATS
+from thunder_lossfuse._planner.hardware import FP8_ROW_STATS, HEAD_ROW_STATS, PICK_SLOTS
 
 # The columns of a row's statistics: the logit at the label, the shift before and after an overflow has raised it,
 # the sum of e without the label and with it, and under smoothing the mean logit.
@@ -13,6 +13,11 @@ LOGIT, FIRST_SHIFT, SHIFT, SUM_OTHERS, SUM_EXP, MEAN, ROW_STATS = map(tl.constex
 # The columns of a row's coefficients. Its gradient is FACTOR·e + REMAINDER·onehot + UNIFORM. The weight's and the
 # bias's GEMMs leave out UNIQUE_LABEL_GRAD·onehot.
 FACTOR, REMAINDER, UNIQUE_LABEL_GRAD, UNIFORM, COEFFICIENTS = map(tl.constexpr, range(5))
+# The columns of a row's picks, for a tail in 8 bits: the logit that its scale refers to, and for each slot a class, its
+# value before the row's factor, and its gradient. The forward pass leaves those before the gradients for the backward.
+SLOTS = tl.constexpr(PICK_SLOTS)
+REFERENCE, CLASSES, VALUES = map(tl.constexpr, (0, 1, 1 + PICK_SLOTS))
+GRADS, PICKS = (tl.constexpr(FP8_ROW_STATS - HEAD_ROW_STATS + more) for more in (0, PICK_SLOTS))
 _TWICE_LOG2_E = tl.constexpr(2 / math.log(2))
 
 

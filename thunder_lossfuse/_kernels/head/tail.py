@@ -9,7 +9,7 @@ thread's bytes neighbours. The other factor is written in the same order.
 import triton
 import triton.language as tl
 
-from thunder_lossfuse._kernels.tiles import exp
+from thunder_lossfuse._kernels.tiles import INTERPRETED, exp
 from thunder_lossfuse._planner.hardware import TILE_CLASSES, TILE_GROUPS
 
 TILE = tl.constexpr(TILE_CLASSES)  # rows, and classes
@@ -20,6 +20,13 @@ LARGEST_E5M2, LARGEST_E4M3 = tl.constexpr(57344.0), tl.constexpr(448.0)
 # less likely is not yet 0.
 _AT_REFERENCE = tl.constexpr(2.0**13)
 _WIDEST_BOOST = tl.constexpr(60.0)  # as a logarithm, so that it stays finite
+WORD = tl.constexpr(4)  # bytes
+_PACK = tl.constexpr("""{
+    .reg .b16 low, high;
+    cvt.rn.satfinite.e5m2x2.f32 low, $2, $1;
+    cvt.rn.satfinite.e5m2x2.f32 high, $4, $3;
+    mov.b32 $0, {low, high};
+}""")
 
 
 @triton.jit
@@ -71,17 +78,28 @@ def store_tail(
     class_start: tl.int32,
     values: tl.tensor,
 ) -> None:
-    """The descriptors are of bytes, and take half a tile. The conversion saturates."""
-    tail = values.to(tl.float8e5).to(tl.int8, bitcast=True)
+    """The descriptors are of words, and take half a tile."""
     if by_rows is not None:
-        _store_halves(by_rows, row_start, class_start, _classes_in_place(tail))
+        _store_words(by_rows, row_start, class_start, _classes_in_place(values))
     if by_classes is not None:
-        transposed = tail.reshape(2, 4, 2, 8, TILE).permute(4, 1, 3, 0, 2).reshape(TILE, TILE)
-        _store_halves(by_classes, class_start, row_start, transposed)
+        _store_words(by_classes, class_start, row_start, values.reshape(2, 4, 2, 8, TILE).permute(4, 1, 3, 0, 2))
 
 
 @triton.jit
-def _store_halves(out: tl.tensor_descriptor, first_row: tl.int32, first_column: tl.int32, tile: tl.tensor) -> None:
-    upper, lower = tile.reshape(2, TILE // 2, TILE).permute(1, 2, 0).split()
-    out.store([first_row, first_column], upper)
-    out.store([first_row + TILE // 2, first_column], lower)
+def _store_words(out: tl.tensor_descriptor, first_row: tl.int32, first_column: tl.int32, tile: tl.tensor) -> None:
+    """Converts and packs four values at once, and saturates. Triton 3.6's ptxas garbles bytes that it transposes."""
+    even, odd = tile.reshape(TILE, TILE // WORD, 2, 2).split()
+    first, third = even.split()
+    second, fourth = odd.split()
+    if INTERPRETED:
+        words = _byte(first) | _byte(second) << 8 | _byte(third) << 16 | _byte(fourth) << 24
+    else:
+        words = tl.inline_asm_elementwise(_PACK, "=r,f,f,f,f", [first, second, third, fourth], tl.int32, True, 1)
+    upper, lower = words.reshape(2, TILE // 2, TILE // WORD).permute(1, 2, 0).split()
+    out.store([first_row, first_column // WORD], upper)
+    out.store([first_row + TILE // 2, first_column // WORD], lower)
+
+
+@triton.jit
+def _byte(values: tl.tensor) -> tl.tensor:
+    return values.to(tl.float8e5).to(tl.uint8, bitcast=True).to(tl.int32)

@@ -12,7 +12,7 @@ from thunder.core.symbol import BoundSymbol
 
 from thunder_lossfuse import _kernels
 from thunder_lossfuse._core.query import Head, Readout
-from thunder_lossfuse._core.tensors import Tensor
+from thunder_lossfuse._core.tensors import Tensor, torch_dtype
 from thunder_lossfuse._core.trees import map_leaves
 from thunder_lossfuse._head import passes
 from thunder_lossfuse._head.passes import saved_shape
@@ -20,7 +20,7 @@ from thunder_lossfuse._head.shielding import shielded
 from thunder_lossfuse._planner.plan import prepared_dtypes
 from thunder_lossfuse._thunder.backends.kernels import keywords, register
 from thunder_lossfuse._thunder.traces.primitives import Backward, proxy_like
-from thunder_lossfuse._thunder.traces.registry import is_gpu, requested_backend
+from thunder_lossfuse._thunder.traces.registry import is_gpu, opaque, requested_backend
 
 
 def _like(operand: TensorProxy, dtype: torch.dtype | None = None) -> TensorProxy:
@@ -71,6 +71,13 @@ def _with_label_counts(readout: Readout) -> Readout:
 
 FORWARD, BACKWARD = register("head", Readout, _forward_meta, _forward, _backward_meta, _backward)
 
+_CAST = opaque("lossfuse_cast", _like, lambda operand, dtype: operand.to(dtype))
+
+
+def _cast(operand: TensorProxy, dtype: torch.dtype) -> TensorProxy:
+    """Fusing a head's casts gains next to nothing, and the GPU would wait far longer for nvFuser to launch them."""
+    return operand if torch_dtype(operand) is dtype else _CAST(operand, dtype)
+
 
 def trace(readout: Readout) -> tuple[Any, Backward]:
     """Asks for every gradient. `passes.kernel_gradients` withdraws those that nothing reads."""
@@ -79,7 +86,7 @@ def trace(readout: Readout) -> tuple[Any, Backward]:
         to_torch_device(head.hidden.device)
     )
     query = replace(query, grad_dtypes=head.grad_dtypes(query.operand_dtype), forces_kernels=forces_kernels)
-    readout = readout._replace(query=query).with_heads_cast()
+    readout = readout._replace(query=query).with_heads_cast(_cast)
     result, saved, heads, *prepared = FORWARD(**keywords(readout))
     readout = readout._replace(logits=Head(*heads[0]), teacher=Head(*heads[1]) if heads[1:] else readout.teacher)
 
