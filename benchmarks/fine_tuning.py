@@ -3,24 +3,29 @@
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 import transformers
 
-from benchmarks import engines, measure, models
+from benchmarks import measure, processes
+from benchmarks.stored import Figures
 from thunder_lossfuse import defer_logits, explain
-from thunder_lossfuse._deferred import products
 
 BESIDE_LIGER = "Liger's layers, defer_logits"
-CONTENDERS = ("eager", "torch.compile", "Liger", "defer_logits", BESIDE_LIGER, "no copy", "no head")
+CONTENDERS = ("eager", "torch.compile", "Liger", "defer_logits", BESIDE_LIGER, f"{BESIDE_LIGER}, fp8")
 STEPS_A_TURN, _TURNS = 6, 5
-Figures = dict[str, Any]
+Batch = dict[str, torch.Tensor]
+
+
+def _qwen(layers: int) -> torch.nn.Module:
+    sizes = {"hidden_size": 896, "intermediate_size": 4864, "num_attention_heads": 14, "num_key_value_heads": 2}
+    config = transformers.Qwen2Config(**sizes, num_hidden_layers=layers, tie_word_embeddings=True, use_cache=False)
+    return transformers.Qwen2ForCausalLM(config)
 
 
 def _llama(layers: int) -> torch.nn.Module:
@@ -31,19 +36,14 @@ def _llama(layers: int) -> torch.nn.Module:
 
 @dataclass(frozen=True)
 class Loop:
-    name: str
     architecture: Callable[[int], torch.nn.Module]
     layers: int
     rows: int
     lengths: tuple[int, int]
     ignored: float
-    liger: str | None = None  # its name for the architecture, if it has one
+    liger: str  # its name for the architecture
 
-    @property
-    def contenders(self) -> list[str]:
-        return [each for each in CONTENDERS if "Liger" not in each or self.liger]
-
-    def batches(self, classes: int) -> Iterator[models.Batch]:
+    def batches(self, classes: int) -> Iterator[Batch]:
         """Each turn starts with the longest. The tokens follow Zipf's law, so that there is something to learn."""
         draw, generator = random.Random(0), torch.Generator("cuda").manual_seed(0)
         while True:
@@ -53,23 +53,10 @@ class Loop:
                 yield {"input_ids": tokens, "labels": tokens.masked_fill(uniform() < self.ignored, -100)}
 
 
-LOOPS = [
-    Loop("Qwen2.5-0.5B", models.qwen, 24, 16, (700, 1024), 0.4, "qwen2"),
-    Loop("Llama-3.2-1B", _llama, 16, 8, (700, 1024), 0.4, "llama"),
-    Loop("BERT-base", models.bert, 12, 32, (400, 512), 0.85),
-]
-
-
-def _without_head(model: Any) -> Any:
-    """The bound on what any head can gain. The hidden states' mean stands for the loss."""
-    model.forward = lambda input_ids, labels: SimpleNamespace(loss=model.base_model(input_ids)[0].mean())
-    return model
-
-
-def _without_copy(model: Any) -> Any:
-    """What late reads cost. Logits that were read after the optimizer's step would be wrong here."""
-    products.snapshot = lambda weight, cast: cast.detach()
-    return defer_logits(model)
+WORKLOADS = {
+    "Qwen2.5-0.5B": Loop(_qwen, 24, 16, (700, 1024), 0.4, "qwen2"),
+    "Llama-3.2-1B": Loop(_llama, 16, 8, (700, 1024), 0.4, "llama"),
+}
 
 
 def _built(loop: Loop, contender: str) -> Any:
@@ -82,25 +69,20 @@ def _built(loop: Loop, contender: str) -> Any:
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = loop.architecture(loop.layers).bfloat16().train()
-    changes = {
-        "torch.compile": partial(torch.compile, dynamic=True),
-        "defer_logits": defer_logits,
-        BESIDE_LIGER: defer_logits,
-        "no copy": _without_copy,
-        "no head": _without_head,
-    }
-    return changes[contender](model) if contender in changes else model
+    if "defer_logits" in contender:
+        return defer_logits(model, grad_precision="fp8" if "fp8" in contender else None)
+    return torch.compile(model, dynamic=True) if contender == "torch.compile" else model
 
 
-def _train(training: engines.Training, batches: list[models.Batch]) -> float:
-    for batch in batches:
-        loss = training.model(**batch).loss
-        training.step(loss)
-    return loss.item()
-
-
-def serve(loop: Loop, contender: str, engine: str, parent: Connection) -> None:
+def _serve(loop: Loop, contender: str, parent: Connection) -> None:
     """On the first request it takes its first step, and on each later one a turn. Between them it holds its weights."""
+
+    def train(batches: list[Batch]) -> float:
+        for batch in batches:
+            (loss := model(**batch).loss).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss.item()
 
     def rest() -> None:
         optimizer.state.clear()
@@ -109,16 +91,15 @@ def serve(loop: Loop, contender: str, engine: str, parent: Connection) -> None:
     import triton
 
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans for 100 ms at each new length
-    parent.recv()
     model, compiled = _built(loop, contender), []
     batches, first = loop.batches(model.config.vocab_size), [next(loop.batches(model.config.vocab_size))]
     optimizer = torch.optim.AdamW(list(model.parameters()), 1e-4, fused=True)
-    train = partial(_train, engines.ENGINES[engine](model, optimizer))
-    torch.cuda.synchronize()
+    rest()
+    parent.recv()
     seconds = measure.seconds(partial(train, first))
     rest()
     triton.knobs.compilation.listener = lambda **_: compiled.append(True)
-    parent.send({"first_step_s": seconds, "report": str(explain(model)) if "defer_logits" in contender else ""})
+    parent.send({"first_step_s": seconds})
     while parent.recv():
         longest, *others = [next(batches) for _ in range(1 + STEPS_A_TURN)]
         train([longest])  # fills the optimizer's state
@@ -127,28 +108,39 @@ def serve(loop: Loop, contender: str, engine: str, parent: Connection) -> None:
         start, loss = time.perf_counter(), train(others)
         figures = {"wall_ms": 1000 * (time.perf_counter() - start) / STEPS_A_TURN, "loss": loss}
         figures |= {"peak_gib": torch.cuda.max_memory_allocated() / 2**30, "later_compilations": len(compiled)}
+        report = str(explain(model)) if "defer_logits" in contender else "linear"
+        figures["is_fused"] = "linear" in report and "whole" not in report and "default precision" not in report
         rest()
         parent.send(figures)
 
 
-def asked(connection: Connection) -> Figures:
-    connection.send(True)
-    return connection.recv()
+def measured(names: Sequence[str]) -> Iterator[tuple[str, Figures | None]]:
+    jobs = {(name, contender): (_serve, WORKLOADS[name], contender) for name in names for contender in CONTENDERS}
+    with processes.started(jobs) as connections:
+        compiling = [key for key in jobs if key[1] == "torch.compile"]  # for minutes, so beside the others
+        for key in compiling:
+            connections[key].send(True)
+        first_steps = {key: processes.asked(connections[key]) for key in jobs if key not in compiling}
+        first_steps |= {key: processes.answer(connections[key]) for key in compiling}
+        for name in names:
+            own = {contender: first_steps[name, contender] for contender in CONTENDERS}
+            yield (
+                name,
+                _in_turns({each: connections[name, each] for each in CONTENDERS}, own) if all(own.values()) else None,
+            )
 
 
-def in_turns(benchmark: Any, connections: dict[str, Connection], figures: dict[str, Figures]) -> None:
-    """Adds to the `figures` of each contender's first step, and checks that all have learned alike."""
-
-    def take_turns() -> None:
-        for name in draw.sample(list(connections), len(connections)):
-            turns[name].append(asked(connections[name]))
-
-    turns, draw = {name: list[Figures]() for name in connections}, random.Random(0)
-    benchmark.pedantic(take_turns, rounds=_TURNS)
-    for name, connection in connections.items():
-        connection.send(False)
-        figures[name] |= turns[name][-1] | {"wall_ms": statistics.median(each["wall_ms"] for each in turns[name])}
-    report = "".join([each.pop("report") for each in figures.values()])
-    benchmark.extra_info["contenders"] = figures
-    assert "linear" in report and "whole" not in report
-    assert all(figures[name]["loss"] < turns[name][0]["loss"] - 0.25 for name in figures if "eager" in name)
+def _in_turns(connections: dict[str, Connection], figures: Figures) -> Figures | None:
+    """Adds to the `figures` of each contender's first step. Returns None unless all have learned alike."""
+    turns, draw = {name: list[dict[str, Any]]() for name in connections}, random.Random(0)
+    for _ in range(_TURNS):
+        for name in draw.sample(CONTENDERS, len(CONTENDERS)):
+            turns[name].append(processes.asked(connections[name]))
+    for name, own in turns.items():
+        figures[name] |= own[-1] | {"wall_ms": statistics.median(each["wall_ms"] for each in own)}
+    loss = figures["eager"]["loss"]
+    are_right = all(each["is_fused"] and abs(each["loss"] - loss) < 0.25 for each in figures.values())
+    if are_right and loss < turns["eager"][0]["loss"] - 0.25 and not figures["defer_logits"]["later_compilations"]:
+        return figures
+    print(figures)
+    return None

@@ -1,50 +1,82 @@
-"""The workloads that start from hidden states, and the peers' ways to compute them."""
+"""A linear layer and its loss under every contender."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 
+import thunder
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
-from benchmarks.workloads import Function, Tensors, random_labels
+from benchmarks import measure, peers, processes
+from benchmarks.measure import Function, Tensors
+from benchmarks.peers import TEMPERATURE
+from benchmarks.processes import Job
+from benchmarks.stored import Figures
+from benchmarks.workloads import random_labels
+from thunder_lossfuse import LossFuseExecutor, explain, functional, patch_trl
 
-_TRL_CLASSES = 32768  # of a chunk, as its trainers choose
+MIB = 2**20
+BUDGETS = {f"functional, {size} MiB": size * MIB for size in (512, 64)}
+KEPT = "functional, kept"
+_FP8_ERROR = 0.03
 
 
 @dataclass(frozen=True)
 class Head:
-    name: str
     tokens: int
     width: int
     classes: int
+    description: str = ""
     ignored: float = 0.0
-    autocast: torch.dtype | None = None  # of fp32 operands; without it they are bf16
+    reduction: str = "mean"
     trains: tuple[bool, bool] = (True, True)  # the hidden states, and the weight
+    autocast: torch.dtype | None = None  # of fp32 operands; without it they are bf16
+    is_peaked: bool = False
+    teacher_width: int | None = None
+    logged: tuple[str, ...] = ()  # by one of TRL's trainers
 
-    def inputs(self, times: int = 1) -> Tensors:
+    def inputs(self) -> Tensors:
         torch.manual_seed(0)
         random = partial(torch.randn, dtype=torch.float32 if self.autocast else torch.bfloat16, device="cuda")
-        hidden, weight = random(times * self.tokens, self.width), 0.02 * random(self.classes, self.width)
+        hidden, weight = random(self.tokens, self.width), 0.02 * random(self.classes, self.width)
         labels = random_labels(hidden.shape[:1], self.classes, self.ignored)
-        return hidden.requires_grad_(self.trains[0]), weight.requires_grad_(self.trains[1]), labels
+        if self.is_peaked:  # one feature gives the classes Zipf's law, and each token draws its label
+            weight *= 4
+            hidden[:, 0], weight[:, 0] = 1, -1.5 * torch.arange(1, self.classes + 1, device="cuda").log()
+            labels = torch.cat(
+                [(part @ weight.T).float().softmax(1).multinomial(1)[:, 0] for part in hidden.split(512)]
+            )
+        sizes = (self.tokens, 1.0), (self.classes, 0.02)
+        teacher = [scale * random(size, self.teacher_width) for size, scale in sizes if self.teacher_width]
+        return hidden.requires_grad_(self.trains[0]), weight.requires_grad_(self.trains[1]), labels, *teacher
 
-    def as_called(self, function: Function) -> Function:
-        return torch.autocast("cuda", self.autocast)(function) if self.autocast else function
+    def step(self, function: Function, inputs: Tensors, autocasts: bool = True) -> measure.Step:
+        upstream = torch.tensor(65536.0 if self.autocast is torch.float16 else 1.0, device="cuda")
+        if self.reduction == "none":
+            upstream = torch.randn(self.tokens, device="cuda", generator=torch.Generator("cuda").manual_seed(0))
+        function = torch.autocast("cuda", self.autocast)(function) if self.autocast and autocasts else function
+        return measure.Step(function, inputs, [upstream])
 
-    def loss_scale(self) -> torch.Tensor | None:
-        return torch.tensor(65536.0, device="cuda") if self.autocast is torch.float16 else None
+    def program(self) -> Function:
+        """A loss for each token is spelled as torch.compile runs it fastest."""
+        return _distillation if self.teacher_width else _cross_entropy if self.reduction == "mean" else _of_each_token
 
-    def bare_gemms(self, inputs: Tensors) -> tuple[Function, Tensors]:
-        """Returns the products that any head needs, on the rows that count, and their operands.
+    def bare_gemms(self, inputs: Tensors) -> measure.Step:
+        """The products that any head needs, on the rows that count.
 
         The vocabulary is padded and the results have their memory, so that nothing else takes time.
         """
-        hidden, weight = (each.detach().to(self.autocast or each.dtype) for each in inputs[:2])
-        states, weight = hidden[inputs[2] >= 0], F.pad(weight, (0, 0, 0, -self.classes % 128))
+        hidden, weight, labels, *teacher = (each.detach() for each in inputs)
+        hidden, weight = (each.to(self.autocast or each.dtype) for each in (hidden, weight))
+        states, weight = hidden[labels >= 0], F.pad(weight, (0, 0, 0, -self.classes % 128))
         logits, for_states, for_weight = states @ weight.T, torch.empty_like(states), torch.empty_like(weight)
 
-        def products(states: torch.Tensor) -> torch.Tensor:
+        def products(states: Tensor) -> Tensor:
+            if teacher:
+                torch.mm(teacher[0], teacher[1].T, out=logits)
             torch.mm(states, weight.T, out=logits)
             if self.trains[0]:
                 torch.mm(logits, weight, out=for_states)
@@ -52,52 +84,111 @@ class Head:
                 torch.mm(logits.T, states, out=for_weight)
             return logits
 
-        return products, (states,)
+        return measure.Step(products, (states,), [None])
 
 
-HEADS = [
-    Head("lce-llama3", 8192, 4096, 128256),
-    Head("lce-sft", 8192, 4096, 128256, ignored=0.5),
-    Head("lce-qwen", 16384, 896, 151936),
-    Head("lce-gpt2", 16384, 768, 50257),
-    Head("lce-bert", 16384, 768, 30522, ignored=0.85),
-    Head("lce-nanogpt", 12288, 768, 50304),
-    Head("lce-gemma-270m", 8192, 640, 262144),
-    Head("lce-sft-1b", 8192, 2048, 128256, ignored=0.5),
-    Head("lce-short", 1024, 2048, 128256, ignored=0.3),
-    Head("lce-bf16-autocast", 12288, 768, 50304, autocast=torch.bfloat16),
-    Head("lce-fp16-autocast", 12288, 768, 50304, autocast=torch.float16),
-]
+QWEN = 16384, 896, 151936
+WORKLOADS = {
+    "llama3": Head(8192, 4096, 128256),
+    "qwen": Head(*QWEN),
+    "gemma-270m": Head(8192, 640, 262144),
+    "nanogpt": Head(12288, 768, 50304),
+    "qwen-peaked": Head(
+        *QWEN, "Peaked like a trained model's softmax, from which the labels are drawn", is_peaked=True
+    ),
+    "sft-1b": Head(8192, 2048, 128256, "50% of the labels are ignored", ignored=0.5),
+    "short": Head(1024, 2048, 128256, "30% are ignored", ignored=0.3),
+    "mlm": Head(16384, 768, 30522, "85% are ignored", ignored=0.85),
+    "fp16": Head(8192, 2048, 32000, "fp32 operands under fp16 autocast, with a loss scale", autocast=torch.float16),
+    "logprobs": Head(*QWEN, "A loss for each token with a random upstream gradient, as in GRPO", reduction="none"),
+    "logprobs-lora": Head(8192, 1536, 151936, "The same with a frozen head", reduction="none", trains=(True, False)),
+    "logprobs-ref": Head(16384, 1024, 151936, "The same with no gradient", reduction="none", trains=(False, False)),
+    "distill": Head(8192, 896, 151936, "`kl_div` at temperature 2 from a teacher with H = 3584", teacher_width=3584),
+    "trl-sft": Head(*QWEN, "The head of TRL's SFT trainer, with what it logs", logged=("entropy", "is_top1")),
+    "trl-grpo": Head(*QWEN, "That of its GRPO trainer", reduction="none", logged=("entropy",)),
+}
 
 
-def loss(hidden: torch.Tensor, weight: torch.Tensor, labels: torch.Tensor, reduction: str = "mean") -> torch.Tensor:
-    return F.cross_entropy(F.linear(hidden, weight).float(), labels, reduction=reduction)
+def _cross_entropy(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(F.linear(hidden, weight).float(), labels)
 
 
-def libraries() -> dict[str, Function]:
-    """Each takes the arguments of `loss`, in bf16."""
-    liger = import_module("liger_kernel.transformers.functional").liger_fused_linear_cross_entropy
-    found = {
-        "Liger": liger,
-        "Liger, large chunks": partial(liger, chunk_mem_const=32),
-        "cut-cross-entropy": import_module("cut_cross_entropy").linear_cross_entropy,
-        "TRL": partial(_in_trl, import_module("trl.kernels").ChunkedLogProbFunction),
-    }
-    if hasattr(F, "linear_cross_entropy"):
-        found["linear_cross_entropy"] = partial(F.linear_cross_entropy, options=torch.nn.LinearCrossEntropyOptions())
+def _of_each_token(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(F.linear(hidden, weight).float(), labels, reduction="none")
+
+
+def _distillation(hidden: Tensor, weight: Tensor, _: Tensor, *teacher: Tensor) -> Tensor:
+    log_q = F.log_softmax(F.linear(hidden, weight).float() / TEMPERATURE, -1)
+    log_p = F.log_softmax(F.linear(*teacher).float() / TEMPERATURE, -1)
+    return F.kl_div(log_q, log_p, reduction="batchmean", log_target=True)
+
+
+def _our_distillation(hidden: Tensor, weight: Tensor, _: Tensor, *teacher: Tensor) -> Tensor:
+    return functional.linear_kl_div(hidden, weight, *teacher, temperature=TEMPERATURE)
+
+
+def _of_trainer(head: Head) -> dict[str, Function]:
+    def as_called(function: object, *inputs: Tensor) -> Tensor:
+        losses = peers.trls_head(function, head.logged, *inputs)
+        return losses.mean() if head.reduction == "mean" else losses
+
+    found = {"TRL": partial(as_called, import_module("trl.kernels").ChunkedLogProbFunction)}
+    for name, precision in (("patch_trl", None), ("patch_trl, fp8", "fp8")):
+        assert patch_trl(grad_precision=precision)
+        found[name] = partial(as_called, import_module("trl.trainer.utils")._ChunkedLogProbFunction)
     return found
 
 
-def _in_trl(
-    head: torch.autograd.Function,
-    hidden: torch.Tensor,
-    weight: torch.Tensor,
-    labels: torch.Tensor,
-    reduction: str = "mean",
-) -> torch.Tensor:
-    """With none of its logged statistics. As its trainers do, a mean leaves the ignored rows out beforehand."""
-    if reduction == "mean":
-        is_kept = labels >= 0
-        hidden, labels = hidden[is_kept], labels[is_kept]
-    losses = -head.apply(hidden, weight, None, labels, 1.0, _TRL_CLASSES, None, 1.0, (), None, None)[0]
-    return losses.mean() if reduction == "mean" else losses
+def _contenders(head: Head) -> dict[str, Function]:
+    def jitted(**options: str) -> Function:
+        return thunder.jit(program, executors=[LossFuseExecutor(**options), *thunder.get_default_executors()])
+
+    program = head.program()
+    if head.logged:
+        return {"eager": program} | _of_trainer(head)
+    ours = (
+        _our_distillation if head.teacher_width else partial(functional.linear_cross_entropy, reduction=head.reduction)
+    )
+    found = {"eager": program, "torch.compile": torch.compile(program, dynamic=False)}
+    found |= {"lossfuse": jitted(), "functional": ours}
+    if head.teacher_width:
+        return found | peers.of_distillation()
+    if head.autocast:
+        return found
+    if any(head.trains):
+        found |= {"lossfuse, fp8": jitted(grad_precision="fp8"), "functional, fp8": partial(ours, grad_precision="fp8")}
+        found |= {name: partial(ours, memory_budget=budget) for name, budget in BUDGETS.items()}
+    if head.reduction == "none" and head.trains[1]:  # with as much scratch memory as torch.compile takes
+        found[KEPT] = partial(ours, memory_budget=2 * head.tokens * head.classes)
+        found[f"{KEPT}, fp8"] = partial(found[KEPT], grad_precision="fp8")
+    return found | peers.of_cross_entropy(head.reduction, head.classes, head.width)
+
+
+def measured(names: Sequence[str]) -> Iterator[tuple[str, Figures | None]]:
+    return processes.one_at_a_time(_job, names)
+
+
+def _job(name: str) -> Job:
+    head = WORKLOADS[name]
+    inputs = head.inputs()
+    contenders = measure.compiled(_contenders(head), partial(head.step, inputs=inputs))
+    yield
+    wide = [
+        own.detach().float().requires_grad_(own.requires_grad) if own.is_floating_point() else own for own in inputs
+    ]
+    exact, steps, figures = head.step(head.program(), tuple(wide), autocasts=False)(), {}, {}
+    for contender, function in contenders.items():
+        steps[contender] = step = head.step(function, inputs)
+        errors = measure.relative_errors(step(), exact)
+        figures[contender] = {"errors": errors, "peak_mib": measure.peak_mebibytes(step)}
+        if contender.startswith("lossfuse"):
+            assert "linear" in explain(function), (name, contender)
+            figures[contender]["is_in_fp8"] = "tail is in fp8" in explain(function)
+        if measure.is_ours(contender):
+            bounds = [2 * error + 1e-6 for error in figures["eager"]["errors"]]
+            bounds[1:] = [_FP8_ERROR if "fp8" in contender else bound for bound in bounds[1:]]
+            assert all(map(float.__le__, errors, bounds)), (name, contender, errors, bounds)
+    del exact, wide
+    for contender, time in measure.wall_in_turns(steps | {"GEMMs": head.bare_gemms(inputs)}).items():
+        figures.setdefault(contender, {})["wall_ms"] = time
+    return figures

@@ -1,4 +1,4 @@
-"""One step of a workload: its correctness, GPU time, host time and peak memory."""
+"""One step of a workload: its correctness, time and peak memory."""
 
 import itertools
 import random
@@ -7,15 +7,20 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
+import torch._inductor.config
+import torch._inductor.utils
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 import thunder_lossfuse
-from benchmarks.workloads import Function, Tensors
 
-_TURNS = 9
+Tensors = tuple[torch.Tensor, ...]
+Function = Callable[..., Any]
+
+_TURNS = 7
 _TURN_SECONDS = 0.02  # so that short steps, whose times vary most, are taken more often
 
 
@@ -81,7 +86,7 @@ def relative_errors(results: Tensors, exact: Tensors) -> list[float]:
     return [((ours.float() - right).norm() / right.norm()).item() for ours, right in zip(results, exact, strict=True)]
 
 
-def gpu_milliseconds(step: Callable[[], object], setup: Callable[[], None] = lambda: None, repeats: int = 7) -> float:
+def gpu_milliseconds(step: Callable[[], object], setup: Callable[[], None] = lambda: None, repeats: int = 3) -> float:
     """The median, over steps, of the summed durations of a step's kernels and copies."""
     times = []
     for _ in range(repeats):
@@ -98,21 +103,36 @@ def gpu_milliseconds(step: Callable[[], object], setup: Callable[[], None] = lam
 def copy_milliseconds(tensor: torch.Tensor) -> float:
     destination = torch.empty_like(tensor)
     step = Step(destination.copy_, (tensor.detach(),), [None])
-    return gpu_milliseconds(step, step.restore, repeats=3)
+    return gpu_milliseconds(step, step.restore)
 
 
-def host_milliseconds(steps: Mapping[str, Step], turns: int = 15, batch: int = 5) -> dict[str, float]:
-    """The median time to enqueue each step. They take turns, because a host's speed drifts by more than they differ."""
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    # The backward stays on this thread, whose wake-ups would drown the rest.
-    with torch.autograd.set_multithreading_enabled(False):
-        for _, (name, step) in itertools.product(range(turns), steps.items()):
-            step.restore()
-            for _ in range(batch):
-                start = time.perf_counter()
-                step.enqueue()
-                times[name].append(time.perf_counter() - start)
-    return {name: 1000 * statistics.median(each) for name, each in times.items()}
+def compiled(contenders: Mapping[str, Function], step: Callable[[Function], Step]) -> dict[str, Function]:
+    """Takes each contender's first step, while other processes use the GPU. Returns those that have not raised.
+
+    Inductor then forgets its kernels but for their binaries, so that it tunes them once it has the GPU to itself.
+    """
+    torch._inductor.config.autotune_local_cache = False
+    working = {}
+    for name, function in contenders.items():
+        try:
+            if name != "eager":
+                step(function)()
+        except torch.OutOfMemoryError:  # it compiles later
+            pass
+        except Exception as error:
+            if is_ours(name):
+                raise
+            print(f"{name} raises {error!r:.200}")
+            continue
+        working[name] = function
+        torch.cuda.empty_cache()
+    torch.compiler.reset()
+    torch._inductor.utils.clear_caches()
+    return working
+
+
+def is_ours(contender: str) -> bool:
+    return contender.startswith(("lossfuse", "functional", "patch_trl"))
 
 
 def seconds(step: Callable[[], object]) -> float:
@@ -121,13 +141,13 @@ def seconds(step: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def wall_in_turns(steps: Mapping[str, Callable[[], object]], turn_seconds: float = _TURN_SECONDS) -> dict[str, float]:
+def wall_in_turns(steps: Mapping[str, Callable[[], object]]) -> dict[str, float]:
     """Median wall times in ms. A GPU's clock follows its recent load, so the steps take turns in a changing order."""
     times: dict[str, list[float]] = {name: [] for name in steps}
     for turn in range(_TURNS):
         for name in random.Random(turn).sample(list(steps), len(steps)):
             steps[name]()  # after other work the host's caches are cold, which a training loop's are not
-            end = time.perf_counter() + turn_seconds
+            end = time.perf_counter() + _TURN_SECONDS
             while time.perf_counter() < end:
                 times[name].append(1000 * seconds(steps[name]))
     return {name: statistics.median(each) for name, each in times.items()}
@@ -135,10 +155,10 @@ def wall_in_turns(steps: Mapping[str, Callable[[], object]], turn_seconds: float
 
 def times_in_turns(steps: Mapping[str, Step]) -> dict[str, dict[str, float]]:
     """Median wall and GPU times. The profiler slows the steps after it, so it comes last."""
-    wall, on_gpu = wall_in_turns(steps), {name: [] for name in steps}
-    for _, (name, step) in itertools.product(range(3), steps.items()):
-        on_gpu[name].append(gpu_milliseconds(step, repeats=1))
-    return {name: {"wall_ms": wall[name], "gpu_ms": statistics.median(on_gpu[name])} for name in steps}
+    wall = wall_in_turns(steps)
+    return {
+        name: {"wall_ms": wall[name], "gpu_ms": gpu_milliseconds(step, step.restore)} for name, step in steps.items()
+    }
 
 
 def python_calls(step: Callable[[], object]) -> int:

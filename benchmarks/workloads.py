@@ -1,4 +1,4 @@
-"""The workloads: ordinary PyTorch on random normal logits, and Liger's nearest equivalent."""
+"""The workloads that start from logits: ordinary PyTorch on random normal logits, and Liger's nearest equivalent."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-Tensors = tuple[torch.Tensor, ...]
-Function = Callable[..., Any]
+from benchmarks.measure import Function, Tensors
+
 Z_LOSS = 1e-2  # large enough for the check to see its gradient
 
 
@@ -23,11 +23,10 @@ class Workload:
     other_inputs: Callable[[torch.Tensor], Tensors]
     liger: Function | None = None
     trains: bool = True
-    dtype: torch.dtype = torch.bfloat16
 
     def inputs(self) -> Tensors:
         torch.manual_seed(0)
-        logits = torch.randn(self.shape, dtype=self.dtype, device="cuda")
+        logits = torch.randn(self.shape, dtype=torch.bfloat16, device="cuda")
         return logits.requires_grad_(self.trains), *self.other_inputs(logits)
 
 
@@ -82,14 +81,6 @@ def _liger_kl_div(log_q: torch.Tensor, p: torch.Tensor) -> torch.Tensor:
     return _liger("LigerKLDIVLoss", reduction="batchmean")(log_q, p)
 
 
-def _shifted_cross_entropy(x: torch.Tensor, y: torch.Tensor, loss: Function) -> torch.Tensor:
-    return loss(x[:, :-1].contiguous().view(-1, x.shape[-1]), y[:, 1:].contiguous().view(-1))
-
-
-def _attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-    return F.softmax(q @ k.transpose(-1, -2) / 8, -1, dtype=torch.float32).to(q.dtype) @ v
-
-
 def _softmax(name: str, shape: tuple[int, int]) -> Workload:
     return Workload(
         name,
@@ -103,9 +94,8 @@ def _softmax(name: str, shape: tuple[int, int]) -> Workload:
 
 
 LLAMA3 = (8192, 128256)
-WORKLOADS = [
+PROGRAMS = [
     Workload("ce-llama3", "`cross_entropy`", LLAMA3, _cross_entropy, _labels, _liger_cross_entropy),
-    Workload("ce-gpt2", "`cross_entropy`", (16384, 50257), _cross_entropy, _labels, _liger_cross_entropy),
     Workload(
         "ce-bert",
         "`cross_entropy`, 85% of the labels ignored",
@@ -123,30 +113,12 @@ WORKLOADS = [
         lambda x, y, w: _liger_cross_entropy(x, y, weight=w, label_smoothing=0.1),
     ),
     Workload(
-        "ce-plus",
-        "`cross_entropy(x, y) + (x * u).sum()`",
-        LLAMA3,
-        lambda x, y, u: _cross_entropy(x, y) + (x * u).sum(),
-        # As small as the loss's own gradient, or the check would not see that one.
-        lambda x: (*_labels(x), torch.randn_like(x) / x.numel()),
-        # The product comes first, because Liger overwrites the logits.
-        lambda x, y, u: (x * u).sum() + _liger_cross_entropy(x, y),
-    ),
-    Workload(
         "ce-z-loss",
         "`cross_entropy` plus a z-loss, and the `argmax` accuracy",
         LLAMA3,
         _with_z_loss_and_accuracy,
         _half_predicted_labels,
         _liger_with_z_loss_and_accuracy,
-    ),
-    Workload(
-        "ce-shift",
-        "`cross_entropy` of `x[:, :-1].contiguous().view(-1, V)`",
-        (4, 2048, 128256),
-        lambda x, y: _shifted_cross_entropy(x, y, _cross_entropy),
-        _labels,
-        lambda x, y: _shifted_cross_entropy(x, y, _liger_cross_entropy),
     ),
     Workload(
         "logprobs",
@@ -166,31 +138,11 @@ WORKLOADS = [
     ),
     _softmax("softmax-4k", (131072, 4096)),
     _softmax("softmax-128k", (8192, 131072)),
-    Workload(
-        "kl-small",
-        "`kl_div` in fp32",
-        (1000, 100),
-        _kl_div,
-        lambda x: (torch.randn_like(x).softmax(-1),),
-        _liger_kl_div,
-        dtype=torch.float32,
-    ),
-    Workload(
-        "attention",
-        "`softmax(q @ k.T / 8, dtype=float32).to(bfloat16) @ v`; the shape is q's",
-        (8, 16, 2048, 64),
-        _attention,
-        lambda q: tuple(torch.randn_like(q, requires_grad=True) for _ in "kv"),
-    ),
 ]
 
 
 # About 2^29 logits each.
 SWEEP = [
     Workload(f"V={classes}", "", (2**29 // classes, classes), _cross_entropy, _labels, _liger_cross_entropy)
-    for classes in (1000, 4096, 16384, 32000, 50257, 128256, 151936, 262144)
+    for classes in (1000, 4096, 32000, 50257, 262144)
 ]
-
-# The upstream gradients that a step cycles through, and the workloads that are measured with each.
-UPSTREAMS = {"always 1/8": [0.125], "always 65536": [65536.0], "new at each step": [0.3, 0.4, 0.5]}
-WITH_UPSTREAMS = WORKLOADS[:2]

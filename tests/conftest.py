@@ -144,7 +144,7 @@ def in_gemm(kernel_device, as_a_large_head, monkeypatch):
 @pytest.fixture
 def in_fp8(in_gemm, monkeypatch):
     """As `in_gemm`, with the tail in 8 bits for a head of any size that permits it."""
-    heads.tune(monkeypatch, fewest_in_fp8=1, least_fp8_work=0, narrowest_fp8=0, largest_fp8_peak=1e4)
+    heads.tune(monkeypatch, **heads.ANY_SIZE_IN_FP8)
     return in_gemm
 
 

@@ -35,3 +35,14 @@ def assert_accurate(actual, eager, exact, epsilon, terms, typical_terms, in_norm
         assert_within("an element", lambda values: values, size.max() + terms)
     if len(size) >= 256:
         assert_within("the median", torch.median, size.median() + typical_terms)
+
+
+def assert_accurate_in_fp8(actual, eager, exact, noise):
+    """Within 3% in the Euclidean norm, beyond the `noise` of each element where terms cancel. Returns that share."""
+    assert (actual.dtype, actual.shape) == (eager.dtype, eager.shape)
+    finite = exact.isfinite()
+    torch.testing.assert_close(actual[~finite].double(), exact[~finite], equal_nan=True)
+    excess = (actual.double() - exact)[finite].norm() - 16 * noise * math.sqrt(exact.numel())
+    share = 0.0 if excess <= 0 else (excess / exact[finite].norm()).item()
+    assert share <= 0.03, f"{share:.1%} in the gradient of shape {tuple(actual.shape)}"
+    return share

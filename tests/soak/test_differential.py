@@ -7,7 +7,7 @@ import pytest
 import thunder
 import torch
 
-from tests.soak.bounds import assert_accurate
+from tests.soak.bounds import assert_accurate, assert_accurate_in_fp8
 from tests.soak.draws import Draws
 from tests.soak.programs import FAMILIES, linear_cross_entropy, linear_readout, post_training
 from tests.support import helpers
@@ -94,7 +94,7 @@ def test_a_random_head_with_the_softmax_in_its_gemm(in_gemm, kernel_device, seed
     draws = Draws(seed, MOST_ELEMENTS[kernel_device], SUITED)
     program = draws.pick("family", linear_cross_entropy, linear_cross_entropy, linear_readout)(draws, in_eager=False)
     rows, classes = draws.log["rows, classes"]
-    budget = draws.pick("budget", None, None, *(math.prod(rows) * (classes + 2048) // each for each in (1, 4)))
+    budget = draws.pick("budget", None, None, *(math.prod(rows) * (classes + 2048) // each for each in (1, 4)), 2**30)
     ours = program.in_functional
     if ours is None or draws.flag("in Thunder"):
         ours = helpers.compiled_with_lossfuse(program.plain, budget=budget)
@@ -103,6 +103,22 @@ def test_a_random_head_with_the_softmax_in_its_gemm(in_gemm, kernel_device, seed
         _compare_each_case(helpers.compiled_with_lossfuse(program.plain), program, draws)
     is_dense = draws.log.get("smoothing") and (draws.log["class weights"] or draws.log["cap"])
     assert bool(in_gemm) != bool(is_dense), draws.log
+
+
+@pytest.mark.parametrize("seed", [seed if seed < 1 else helpers.extended(seed) for seed in range(200)])
+def test_a_random_head_with_its_tail_in_8_bits(in_fp8, kernel_device, seed, record_property):
+    torch.manual_seed(seed)
+    draws = Draws(seed, MOST_ELEMENTS[kernel_device], SUITED)
+    program = draws.pick("family", linear_cross_entropy, linear_cross_entropy, linear_readout)(draws, in_eager=False)
+    ours = helpers.compiled_with_lossfuse(
+        program.plain, budget=draws.pick("budget", None, None, 2**30), grad_precision="fp8"
+    )
+    errors = []
+    _compare_each_case(ours, program, draws, errors)
+    record_property("largest error", max(errors, default=0.0))
+    is_dense = draws.log.get("smoothing") and (draws.log["class weights"] or draws.log["cap"])
+    has_gemm = any(draws.log["trained"][:2]) and not is_dense
+    assert any("fp8" in walk for walk in in_fp8) == has_gemm, (draws.log, explain(ours))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -117,15 +133,16 @@ def test_the_bound_sees_small_probabilities_beside_a_label(dtype, in_norm):
         )
 
 
-def _compare_each_case(ours, program, draws):
+def _compare_each_case(ours, program, draws, fp8_errors=None):
     for case in range(CASES_A_PROGRAM):
         try:
-            _compare(ours, program, draws)
+            _compare(ours, program, draws, fp8_errors)
         except Exception as error:
             raise AssertionError(f"case {case} of {draws.log}") from error
 
 
-def _compare(ours, program, draws):
+def _compare(ours, program, draws, fp8_errors):
+    """With a list for `fp8_errors`, the gradients have the bound of 8 bits."""
     args, upstreams = program.inputs(), []
     narrowest = min((each.dtype for each in args if _is_float(each)), key=lambda dtype: dtype.itemsize)
     run = partial(helpers.values_and_gradients, upstreams=upstreams)
@@ -154,7 +171,10 @@ def _compare(ours, program, draws):
         # A GEMM may add up the classes one by one, and a kernel has fewer lanes along another dimension than the last.
         if (is_product and narrowest.itemsize > 2) or draws.log.get("dim", len(rows)) != len(rows):
             terms = [each * (1 + min(classes / 512, 16)) for each in terms]
-        assert_accurate(*results, epsilon, *terms, in_norm=program.has_gemm)
+        if is_product and fp8_errors is not None:
+            fp8_errors.append(assert_accurate_in_fp8(*results, epsilon * terms[0]))
+        else:
+            assert_accurate(*results, epsilon, *terms, in_norm=program.has_gemm)
 
 
 def _terms_of_a_result(log):

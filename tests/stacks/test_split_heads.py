@@ -10,7 +10,16 @@ import torch
 import torch.nn.functional as F
 
 from tests.support import ranks
-from tests.support.heads import BUDGETS, gemm_count, head_inputs, record_walks, step, synchronisations, tune
+from tests.support.heads import (
+    ANY_SIZE_IN_FP8,
+    BUDGETS,
+    gemm_count,
+    head_inputs,
+    record_walks,
+    step,
+    synchronisations,
+    tune,
+)
 from tests.support.helpers import assert_as_accurate, compiled_with_lossfuse, extended, leaf
 from thunder_lossfuse import explain, functional
 from thunder_lossfuse._trl.heads import OUTPUTS, Heads
@@ -157,6 +166,28 @@ def inside_the_gemm(mesh):
                 assert_as_accurate(ours, *others, resolution=2**-12 if ours.dtype is torch.bfloat16 else 1e-6, norm=2)
 
 
+def in_fp8_and_with_kept_exponentials(mesh):
+    cases = ("a mean", {"grad_precision": "fp8"}), ("smoothing", {"grad_precision": "fp8"})
+    for options in (
+        {"grad_precision": "fp8"},
+        {"grad_precision": "fp8", "memory_budget": 2**30},
+        {"memory_budget": 2**30},
+    ):
+        cases += (("capped log-probabilities", options),)
+    expected = ["rows, fp8", "rows, fp8", "classes, fp8", "classes, kept, fp8", "classes, kept"]
+    with _tuned(widest_in_gemm=2**20, fewest_smoothed_in_gemm=0, **ANY_SIZE_IN_FP8) as walks:
+        for (name, options), walk, sizes in zip(cases, expected, itertools.cycle(SIZES[mesh.size()]), strict=False):
+            hidden, weight, bias, labels = head_inputs((36,), 32, CLASSES, torch.bfloat16)
+            hidden.data[:2], labels[:2] = 30 * weight.data[[5, -5]], torch.tensor([CLASSES - 1, 0])
+            exact = _results(QUERIES[name], *(each.double() for each in (hidden, weight, bias)), labels, None)
+            shards = [_own(each, sizes, mesh) for each in (weight, bias)]
+            query = partial(QUERIES[name], process_group=mesh.get_group(), **options)
+            for ours, whole in zip(_results(query, hidden, *shards, labels, None), exact, strict=True):
+                own = _own(whole, sizes, mesh) if whole.shape[:1] == (CLASSES,) else whole
+                assert (ours - own).norm() <= (0.015 if ours.dtype is torch.bfloat16 else 1e-5) * whole.norm(), name
+            assert walks[-1] == walk
+
+
 def trls_outputs_inside_the_gemm(mesh):
     """With a vocabulary that is padded, so that the last rank has fewer classes."""
 
@@ -268,7 +299,7 @@ def only_one_rank_keeps_a_loss(mesh):
 IN_TORCH = [each_query, each_divergence, an_adapter, a_shard_that_is_masked, only_one_rank_keeps_a_loss]
 IN_TORCH += [dtensors_in_eager_and_under_thunder]
 ON_KERNELS = [after_the_gemm, inside_the_gemm, the_work_and_the_traffic_of_a_step]
-ON_KERNELS += [trls_outputs_inside_the_gemm, in_half_precision]
+ON_KERNELS += [trls_outputs_inside_the_gemm, in_half_precision, in_fp8_and_with_kept_exponentials]
 
 
 @pytest.mark.parametrize("count", [extended(2), 3])

@@ -14,6 +14,7 @@ from thunder_lossfuse import functional
 from thunder_lossfuse._head.in_gemm import InGemm
 from thunder_lossfuse._planner.hardware import HARDWARE
 
+ANY_SIZE_IN_FP8 = {"fewest_in_fp8": 1, "least_fp8_work": 0, "narrowest_fp8": 0, "largest_fp8_peak": 1e4}
 FUSED = "linear_cross_entropy"
 # For 43 or 203 classes: one chunk; several, with a wide sum; several, and the weight gradient by blocks of classes.
 BUDGETS = [None, 30_000, 4_000]

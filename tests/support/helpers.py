@@ -37,14 +37,15 @@ def by_default(chosen, *axes):
     return [case if case in chosen else extended(*case) for case in cases]
 
 
-def executors(budget=None):
-    ours = lossfuse_ex if BACKEND == "auto" and budget is None else LossFuseExecutor(BACKEND, memory_budget=budget)
+def executors(budget=None, grad_precision=None):
+    ours = LossFuseExecutor(BACKEND, memory_budget=budget, grad_precision=grad_precision)
+    ours = lossfuse_ex if BACKEND == "auto" and not (budget or grad_precision) else ours
     # The kernels are forced without nvFuser, as on torch 2.11.
     return [ours, *(each for each in thunder.get_default_executors() if BACKEND != "triton" or each.name != "nvfuser")]
 
 
-def compiled_with_lossfuse(fn, via="jit", budget=None, **options):
-    return {"jit": thunder.jit, "thunderfx": thunderfx}[via](fn, executors=executors(budget), **options)
+def compiled_with_lossfuse(fn, via="jit", budget=None, grad_precision=None, **options):
+    return {"jit": thunder.jit, "thunderfx": thunderfx}[via](fn, executors=executors(budget, grad_precision), **options)
 
 
 def leaf(*shape, dtype=torch.float32):

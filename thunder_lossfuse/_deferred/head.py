@@ -68,6 +68,7 @@ class DeferredHead:
         self._ready: dict[int, list[Head]] = {}
         self._cuts: dict[tuple[int, int], DeferredHead] = {}
         self._guess: _Guess | None = None
+        self._saved: dict[Hashable, Tensor] = {}  # by a sweep that may have kept its exponentials, with keys as above
         self.operands, self.grad_dtypes = self.call.operands, self.call.grad_dtypes
         self.split, self.vocab_size = self.call.split, self.call.shape[-1]
         if self.bias is not None:
@@ -147,13 +148,16 @@ class DeferredHead:
             if wanted.keys().isdisjoint(group.places):
                 continue
             prepares = bool(guessed) and guessed.keys() <= group.places.keys()
-            readout = self._readout(group, swept, trains=prepares)._replace(valid=mask)
+            keeper = None if prepares else self._keeper(group, missing)
+            readout = self._readout(group, swept, trains=prepares or keeper is not None)._replace(valid=mask)
             if prepares:
                 weights = tuple(self._evenly(own, guessed[own], rows, swept) for own in group.places if own in guessed)
                 readout = readout._replace(query=replace(readout.query, is_summed=True), weights=weights)
                 row_stats, saved, prepared = passes.forward(readout)
                 backward = partial(passes.backward, readout, saved=saved, prepared=prepared)
                 self._guess = _Guess(guessed.keys(), rows, backward)
+            elif keeper:
+                row_stats, self._saved[swept.key, _key(keeper)], _ = passes.forward(readout)
             else:
                 row_stats = passes.row_stats(readout)
             values = group.query.values(row_stats)
@@ -166,6 +170,13 @@ class DeferredHead:
                     self._known[swept.key, _key(request._replace(name="logit"))] = row_stats[:, softmax : softmax + 2]
                 if request in wanted:
                     yield wanted[request], own
+
+    def _keeper(self, group: Group, missing: Sequence[Request]) -> Request | None:
+        """Returns the log-probability for whose gradient a `memory_budget` lets this sweep keep its exponentials."""
+        call, first = self.call, missing[0]
+        may_keep = call.memory_budget and self.grad_dtypes.weight and call.trains and call.saved_tensor_hooks is None
+        is_trained = first.name == "log_prob" and any(first.trains) and _key(first) in map(_key, group.places)
+        return first if may_keep and is_trained else None
 
     def _evenly(self, request: Request, share: float, rows: RowSet, swept: RowSet) -> Tensor:
         """Returns grad_outputs for the swept rows: the share for each of the request's values, and otherwise 0."""
@@ -266,7 +277,8 @@ class DeferredHead:
             elif group is groups[0]:
                 self.call.forecast.observe({}, guess is not None)
             guess = None  # frees what it has prepared
-            grads = passes.backward(self._readout(group, swept)._replace(weights=weights), None)
+            saved = self._saved.pop((swept.key, *map(_key, together)), None)
+            grads = passes.backward(self._readout(group, swept)._replace(weights=weights), None, saved)
             grads = grads.map_rows(lambda grad: self._unflattened(in_all_rows([Column(swept, grad)])))  # noqa: B023
             # Each sum in half precision would round.
             total = Head(*map(_accumulated, total or NO_GRADS, grads, repeat(len(groups) > 2)))

@@ -61,9 +61,7 @@ def schedule(
         if not with_grads:
             return (scheduler.before_backward(may_keep),)
         return scheduler.after_kept(scheduler.in_fp8(walks, row_stats), kept)
-    reason = (
-        reason or "8 bits need operands that are aligned to 16 bytes, no adapter on a trained weight, and more memory"
-    )
+    reason = reason or scheduler.why_unsuited() or NO_ROOM
     return tuple(walk._replace(why_no_fp8=reason) for walk in scheduler.after_gemm(with_grads))
 
 
@@ -99,11 +97,18 @@ class _Scheduler:
         blocks = Walk(walk.backend, rows, classes, rows, Head(weight=self._wanted.weight), True, rows, copies_weight)
         return walk._replace(blocks_follow=True), blocks._replace(block_sum_dtype=sum_dtype)
 
+    def why_unsuited(self) -> str | None:
+        """Why the operands rule out the softmax inside the GEMM, and with it 8 bits."""
+        shape = self._shape
+        if not (shape.weights_are_aligned and (shape.hidden_is_aligned or self._is_compacted)):
+            return "8 bits need operands with contiguous rows that are aligned to 16 bytes"
+        # The blocks have no adapter.
+        return "8 bits need a frozen weight beside an adapter" if shape.rank and self._wanted.weight else None
+
     def in_gemm(self, has_row_stats: bool) -> tuple[Walk, ...]:
         """Chunks of exponentials; or, given the row statistics, blocks of the gradient. Empty if neither fits."""
         shape, wanted = self._shape, self._wanted
-        is_aligned = shape.weights_are_aligned and (shape.hidden_is_aligned or self._is_compacted)
-        if not is_aligned or (shape.rank and wanted.weight):  # the blocks have no adapter
+        if self.why_unsuited():
             return ()
         fuses_adapter = bool(wanted.adapter_hidden and wanted.adapter_weight) and shape.rank <= HIGHEST_RANK_IN_ONE_READ
         # Beside the hidden states are their scaled copy, and then their gradient in fp32.
