@@ -162,6 +162,14 @@ def test_a_wrong_guess_of_the_scale_makes_only_its_tile_of_rows_again(in_fp8, re
     assert redone == [[0, 1]] and grad[classes, 0].float().sum().item() == pytest.approx(30, rel=0.03)
 
 
+@pytest.mark.parametrize("rows", [256, extended(2048)])
+def test_rows_with_the_same_softmax_do_not_all_round_alike(in_fp8, rows):
+    """The labels cancel most of the bias's gradient, so an error that all rows share would show."""
+    hidden, weight, bias, labels = inputs((rows,), 8, 40)
+    weight.detach()[:], bias.detach()[:] = 0, 0.1 * (torch.arange(40) % 3)
+    assert_close(in_fp8, hidden, weight, bias, labels, reduction="mean", bound=0.03)
+
+
 def _far_label(hidden, weight, bias, labels):
     bias[7] = 100
 

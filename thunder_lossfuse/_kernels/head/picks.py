@@ -38,6 +38,8 @@ PICKING_ROWS, _TILES = tl.constexpr(4), tl.constexpr(64)  # whose offers a progr
 _ROUNDS = tl.constexpr(2**11)  # of so many tiles each, which is enough for 2^24 classes
 _SATURATED = tl.constexpr(0x7B)  # the bits of the largest e5m2
 _TOO_SMALL = tl.constexpr(2.0**-4)  # as the largest stored value of many rows, it leaves their tails few binades
+# Rounding to e5m2 and to e4m3 shrinks values by these factors on average, if their logarithms are spread evenly.
+_MEAN_ROUNDING = tl.constexpr(0.9972 * 0.9993)
 _LEAST_SHARE = tl.constexpr(2.0**-8)  # of the label's gradient. A smaller pick errs less in 8 bits than that in bf16.
 
 
@@ -105,7 +107,7 @@ def review_references(
     shift, top = tl.load(row_stats + row * ROW_STATS + SHIFT, exists), tl.load(own + VALUES, exists, 0.0)
     moves = exists
     if is_redone is not None:
-        factor = boost(shift, tl.load(own + REFERENCE, exists))
+        factor = boost(shift, tl.load(own + REFERENCE, exists), row)
         largest = tl.max(tl.where(top > 0, top * factor, 0.0))
         is_lost = tl.load(own + VALUES + SLOTS - 1, exists, 0.0) * factor > LARGEST_E5M2
         if largest > LARGEST_E5M2:
@@ -145,9 +147,9 @@ def take_out_picks(
     row, exists, _, _ = own_rows(labels, num_rows, vocab_size)
     slot, mask, stats = tl.arange(0, SLOTS)[None, :], exists[:, None], row_stats + row * ROW_STATS
     own = picks + (row * PICKS)[:, None] + slot
-    stored = boost(tl.load(stats + SHIFT, exists), tl.load(picks + row * PICKS + REFERENCE, exists))
+    stored = boost(tl.load(stats + SHIFT, exists), tl.load(picks + row * PICKS + REFERENCE, exists), row)
     factor = tl.load(coefficients + row * COEFFICIENTS + FACTOR, exists)
-    tl.store(tail_factors + row, tl.where(stored == 0, factor * 0.0, factor / stored), exists)
+    tl.store(tail_factors + row, tl.where(stored == 0, factor * 0.0, factor / (stored * _MEAN_ROUNDING)), exists)
 
     values, picked = tl.load(own + VALUES, mask), tl.load(own + CLASSES, mask).to(tl.int32)
     is_small = values < tl.load(stats + SUM_OTHERS, exists)[:, None] * _LEAST_SHARE

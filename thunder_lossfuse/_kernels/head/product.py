@@ -175,7 +175,7 @@ def head_product(
                 if offers is not None:
                     store_offers(offers, kept, exists, num_rows, values)
                 if has_tail:
-                    values = values * boost(shift, tl.load(picks + row * PICKS + REFERENCE, exists))[:, None]
+                    values = values * boost(shift, tl.load(picks + row * PICKS + REFERENCE, exists), row)[:, None]
                 else:
                     values = values.to(hidden.dtype)
                 if tile_sums is not None:

@@ -6,6 +6,8 @@ within each 128, the classes or the rows have the order in which the threads of 
 thread's bytes neighbours. The other factor is written in the same order.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -16,10 +18,11 @@ TILE = tl.constexpr(TILE_CLASSES)  # rows, and classes
 # One thread holds a group of a row's classes in each tile, and offers the largest as a pick.
 GROUPS, GROUP = tl.constexpr(TILE_GROUPS), tl.constexpr(TILE_CLASSES // TILE_GROUPS)
 LARGEST_E5M2, LARGEST_E4M3 = tl.constexpr(57344.0), tl.constexpr(448.0)
-# What is stored for a logit at its row's reference. A seven times likelier class still fits, and one that is 2^30 times
-# less likely is not yet 0.
+# About this is stored for a logit at its row's reference. A five times likelier class still fits, and one that is 2^29
+# times less likely is not yet 0.
 _AT_REFERENCE = tl.constexpr(2.0**13)
 _WIDEST_BOOST = tl.constexpr(60.0)  # as a logarithm, so that it stays finite
+_GOLDEN_STEP, _LOG_OF_STEP = tl.constexpr(40503), tl.constexpr(math.log(2) / 2**16)  # of a binade in 2^16 steps
 WORD = tl.constexpr(4)  # bytes
 _PACK = tl.constexpr("""{
     .reg .b16 low, high;
@@ -30,9 +33,13 @@ _PACK = tl.constexpr("""{
 
 
 @triton.jit
-def boost(shift: tl.tensor, reference: tl.tensor) -> tl.tensor:
-    """The factor from a row's e to what is stored. An ignored row has both at infinity."""
-    return exp(tl.where(shift - reference < _WIDEST_BOOST, shift - reference, _WIDEST_BOOST)) * _AT_REFERENCE
+def boost(shift: tl.tensor, reference: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """The factor from a row's e to what is stored. An ignored row has both logits at infinity.
+
+    The rows' factors are dithered over a binade. Otherwise rows with the same softmax would all round the same way.
+    """
+    dither = ((row.to(tl.int32) * _GOLDEN_STEP & (2**16 - 1)).to(tl.float32) - 2**15) * _LOG_OF_STEP
+    return exp(tl.where(shift - reference < _WIDEST_BOOST, shift - reference, _WIDEST_BOOST) + dither) * _AT_REFERENCE
 
 
 @triton.jit
