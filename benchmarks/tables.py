@@ -1,112 +1,148 @@
 """The tables in README.md and docs, from benchmarks/results."""
 
 import re
-from collections.abc import Callable, Sequence
+import textwrap
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
-from benchmarks import feature_tables, fine_tuning_tables, head_tables, post_training_tables, small_head_tables, stored
-from benchmarks.stored import Results, table, three_digits
-from benchmarks.workloads import SWEEP, UPSTREAMS, WITH_UPSTREAMS, WORKLOADS
+from tabulate import tabulate
+
+from benchmarks import accuracy, convergence, fine_tuning, heads, logits, rewrites, stored
+from benchmarks.stored import Figures
+from benchmarks.workloads import PROGRAMS
 
 ROOT = Path(__file__).parent.parent
-PAGES = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "rewrites.md")
-OURS, TRITON = "lossfuse", "lossfuse, Triton"
-STOCK = ("Thunder", "Thunder, nvFuser only")
-FORCED = ("lossfuse, nvFuser", TRITON)
-CONTENDERS = ("eager", "torch.compile", *STOCK, "Liger", OURS, *FORCED)
-SWEPT = ("torch.compile", "Liger", *FORCED)
+PAGES = ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in ("benchmarks", "fp8", "rewrites"))
+LARGE_HEADS = ("llama3", "qwen", "gemma-270m", "nanogpt", "qwen-peaked")
+_PEERS = ("eager", "torch.compile", "Liger", "Liger, large chunks", "Liger, CuTe", "quack", "cut-cross-entropy", "TRL")
+_OURS = ("lossfuse", "functional", *heads.BUDGETS, heads.KEPT, "patch_trl")
+_IN_FP8 = ("lossfuse, fp8", "functional, fp8", f"{heads.KEPT}, fp8", "patch_trl, fp8")
+_HEAD_CONTENDERS = ("GEMMs", *_PEERS, "linear_cross_entropy", *_OURS, *_IN_FP8)
+Cell = Callable[[dict[str, Any]], str]
 
 
-def measured(results: Results) -> list[str]:
-    return [workload.name for workload in WORKLOADS if (workload.name, OURS) in results]
+def _table(rows: Iterable[Sequence[object]], headers: Sequence[str]) -> str:
+    return tabulate(list(rows), headers, tablefmt="github", disable_numparse=True)
 
 
-def _figures(
-    results: Results,
-    field: str,
-    names: Sequence[str],
-    show: Callable[[float], str] = three_digits,
-) -> str:
-    def cell(result: dict[str, Any] | None) -> str:
-        return "-" if result is None else show(result[field]) if result["correct"] else "wrong"
-
-    rows = [[name, *(cell(results.get((name, contender))) for contender in CONTENDERS)] for name in names]
-    return table(rows, ["workload", *CONTENDERS])
+def _three_digits(value: float) -> str:
+    return f"{value:#.3g}" if value < 99.95 else f"{value:.0f}"
 
 
-def _against_a_copy(result: dict[str, Any]) -> list[str]:
-    rates = result["least_bytes"] / result["gpu_ms"], result["copy_bytes"] / result["copy_ms"]
-    return [*(f"{rate / 1e6:.0f}" for rate in rates), f"{result['gpu_ms'] / result['copy_ms']:.2f}×"]
+def _time_and_peak(figures: dict[str, Any]) -> str:
+    return _three_digits(figures["wall_ms"]) + (f" / {figures['peak_mib']:.0f}" if "peak_mib" in figures else "")
 
 
-_COPY_HEADERS = ("GB/s", "a copy's GB/s", "time over a copy's")
+def _by_contender(results: dict[str, Figures], names: Sequence[str], contenders: Sequence[str], cell: Cell) -> str:
+    rows = [[own, *(cell(results[name][own]) if own in results[name] else "-" for name in names)] for own in contenders]
+    return _table([row for row in rows if set(row[1:]) != {"-"}], ["", *names])
 
 
-def _bandwidth(results: Results) -> str:
-    names = [name for name in measured(results) if name not in ("ce-bert", "kl-small", "attention")]
-    return table([[name, *_against_a_copy(results[name, OURS])] for name in names], ["workload", *_COPY_HEADERS])
+def _headline(results: dict[str, Figures]) -> str:
+    def row(name: str) -> list[str]:
+        own = results[name]
+        liger = min((own[each] for each in own if "Liger" in each), key=lambda each: each["wall_ms"])
+        in_fp8 = own["lossfuse, fp8"] if own.get("lossfuse, fp8", {}).get("is_in_fp8") else None
+        chosen = own["GEMMs"], own["eager"], own["torch.compile"], liger, own.get("quack"), own["lossfuse"], in_fp8
+        return [name, *(_time_and_peak(each) if each else "-" for each in chosen)]
+
+    names = *LARGE_HEADS[:4], "sft-1b", "mlm", "logprobs", "logprobs-lora", "distill"
+    headers = "", "GEMMs", "eager", "torch.compile", "Liger at its fastest", "quack", "lossfuse", "lossfuse, fp8"
+    return _table(map(row, names), headers)
 
 
-def _sweep(results: Results) -> str:
-    rows = []
-    for workload in SWEEP:
-        each = [results[workload.name, contender] for contender in SWEPT]
-        times = [three_digits(result["gpu_ms"]) if result["correct"] else "wrong" for result in each]
-        rows.append([str(workload.shape[1]), *times, *_against_a_copy(each[-1])])
-    return table(rows, ["V", *SWEPT, *_COPY_HEADERS])
+def _over_the_gemms(results: dict[str, Figures]) -> str:
+    def row(name: str) -> list[str]:
+        own = results[name]
+        ratios = [own[each]["wall_ms"] / own["GEMMs"]["wall_ms"] for each in columns]
+        peak = own["functional, fp8"]["peak_mib"] / own["functional"]["peak_mib"]
+        return [name, *(f"{ratio:.2f}" for ratio in (*ratios, peak))]
+
+    columns = "torch.compile", "functional", "functional, fp8", "lossfuse, fp8"
+    names = *LARGE_HEADS, "sft-1b", "logprobs", "logprobs-lora"
+    return _table(map(row, names), ["", *columns, "peak over the default's"])
 
 
-def _upstreams(results: Results) -> str:
-    def cell(name: str, upstream: str) -> str:
-        time = results[name, upstream]["gpu_ms"]
-        return f"{three_digits(time)} ({time / results[name, OURS]['copy_ms']:.2f}×)"
+def _of_heads() -> dict[str, str]:
+    results = stored.results("heads")
+    shapes = [[name, own.tokens, own.width, own.classes, own.description] for name, own in heads.WORKLOADS.items()]
+    groups = {
+        "large_heads": LARGE_HEADS,
+        "other_heads": ("sft-1b", "short", "mlm", "fp16"),
+        "post_training": ("logprobs", "logprobs-lora", "logprobs-ref", "distill"),
+        "trl": ("trl-sft", "trl-grpo"),
+    }
+    found = {key: _by_contender(results, names, _HEAD_CONTENDERS, _time_and_peak) for key, names in groups.items()}
+    found["head_errors"] = _by_contender(
+        results,
+        ("llama3", "qwen", "qwen-peaked"),
+        (*_PEERS, "lossfuse", "lossfuse, fp8"),
+        lambda own: " / ".join(f"{100 * error:.2f}" for error in own["errors"][1:]),
+    )
+    found["heads"] = _table(shapes, ["", "N", "H", "V", ""])
+    return found | {"headline": _headline(results), "over_the_gemms": _over_the_gemms(results)}
 
-    rows = [[each.name, *(cell(each.name, upstream) for upstream in (OURS, *UPSTREAMS))] for each in WITH_UPSTREAMS]
-    return table(rows, ["workload", "always 1", *UPSTREAMS])
 
+def _of_logits() -> dict[str, str]:
+    def by_workload(field: str, show: Callable[[float], str] = _three_digits) -> str:
+        def cell(figures: dict[str, Any] | None) -> str:
+            return "-" if figures is None else show(figures[field]) if figures["correct"] else "wrong"
 
-def _functional(results: Results) -> str:
-    columns = ("cuda", "gpu_ms"), ("cuda", "wall_ms"), ("cpu", "wall_ms")
-    rows = [
-        [passes, module, *(three_digits(results[f"{passes} on {device}", module][field]) for device, field in columns)]
-        for passes in ("forward", "backward", "double backward")
-        for module in ("eager", "functional")
+        rows = [[own.name, *(cell(results[own.name].get(each)) for each in logits.CONTENDERS)] for own in PROGRAMS]
+        return _table(rows, ["", *logits.CONTENDERS])
+
+    results = stored.results("logits")
+    of_rewrites = [
+        [name, form, _three_digits(own["wall_ms"]), _three_digits(own["gpu_ms"]), f"{own['peak_mib']:.0f}"]
+        for name in rewrites.PASSES
+        for form, own in results[name].items()
     ]
-    return table(rows, ["up to", "kl_div of", "GPU time", "wall time on the GPU", "wall time on the CPU"])
+    programs = [[own.name, " × ".join(map(str, own.shape)), own.description] for own in PROGRAMS]
+    return {
+        "programs": _table(programs, ["", "shape", "program"]),
+        "logits_wall": by_workload("wall_ms"),
+        "logits_gpu": by_workload("gpu_ms"),
+        "logits_memory": by_workload("peak_mib", "{:.0f}".format),
+        "rewrites": _table(of_rewrites, ["pass", "form", "wall ms", "GPU ms", "peak MiB"]),
+    }
 
 
-def _rewrites() -> str:
+def _accuracy() -> str:
     rows = [
-        [name, form, three_digits(each["wall_ms"]), three_digits(each["gpu_ms"]), f"{each['peak_mib']:.0f}"]
-        for (name, form), each in stored.results("rewrites").items()
+        [name, contender, *(f"{own[part]:.2%}" for part in ("hidden", "weight", "median_row")), own["lost_rows"]]
+        for name in accuracy.WORKLOADS
+        for contender, own in stored.results("accuracy")[name].items()
     ]
-    return table(rows, ["pass", "form", "wall ms", "GPU ms", "peak MiB"])
+    return _table(rows, ["model", "", "hidden states", "weight", "one class's row", "rows lost"])
+
+
+def _convergence() -> str:
+    seeds, rows = [stored.results("convergence")[name] for name in convergence.WORKLOADS], []
+    for stage in convergence.STAGES:
+        for contender in convergence.CONTENDERS:
+            last = [seed[contender][stage][-1] for seed in seeds]
+            rows.append([stage, contender, *(f"{loss:.3f}" for loss in (*last, mean(last)))])
+    return _table(rows, ["after", "", *convergence.WORKLOADS, "mean"])
+
+
+def _machine() -> str:
+    machines = stored.machines()
+    versions = {f"{name} {version}" for own in machines for name, version in own["packages"].items()}
+    text = f"{' and '.join(sorted({own['gpu'] for own in machines}))}, with {', '.join(sorted(versions))}."
+    return textwrap.fill(text, 120, break_on_hyphens=False)
 
 
 def tables() -> dict[str, str]:
-    results = stored.results("from_logits") | stored.results("functional")
-    names = measured(results)
-    workloads = [
-        [each.name, " × ".join(map(str, each.shape)), each.description] for each in WORKLOADS if each.name in names
-    ]
-    from_hidden = head_tables.tables() | post_training_tables.tables() | fine_tuning_tables.tables()
-    from_hidden |= feature_tables.tables() | small_head_tables.tables()
-    return from_hidden | {
-        "machine": stored.machine(),
-        "workloads": table(workloads, ["workload", "shape", "program"]),
-        "gpu": _figures(results, "gpu_ms", names),
-        "rewrites": _rewrites(),
-        "bandwidth": _bandwidth(results),
-        "sweep": _sweep(results),
-        "upstreams": _upstreams(results),
-        "functional": _functional(results),
-        "host": _figures(results, "host_ms", names),
-        "wall": _figures(results, "wall_ms", names),
-        "memory": _figures(
-            results, "peak_mib", names, show=lambda value: f"{value:.1f}" if value < 10 else f"{value:.0f}"
-        ),
-    }
+    loops = _by_contender(
+        stored.results("fine_tuning"),
+        list(fine_tuning.WORKLOADS),
+        fine_tuning.CONTENDERS,
+        lambda own: f"{_three_digits(own['wall_ms'])} / {own['peak_gib']:.1f}",
+    )
+    others = {"fine_tuning": loops, "accuracy": _accuracy(), "convergence": _convergence(), "machine": _machine()}
+    return _of_heads() | _of_logits() | others
 
 
 def refreshed(page: str) -> str:

@@ -147,7 +147,7 @@ def test_the_tables_match_the_stored_results(page):
 def test_a_plot_draws_each_of_its_contenders(name):
     lines = plots.PLOTS[name]().axes[0].lines
     assert len(lines) >= 5 and all(len(line.get_xdata()) for line in lines)
-    assert f"(plots/{name}.png)" in (ROOT / "docs" / "benchmarks.md").read_text()
+    assert f"(plots/{name}.png)" in "".join(page.read_text() for page in tables.PAGES)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

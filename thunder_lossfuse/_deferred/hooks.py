@@ -32,7 +32,7 @@ class Deferral:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         """Version 1 of the format has only the first two."""
-        self.memory_budget, self._handles, self.permits_fp8 = (*state, False)[:3]
+        (self.memory_budget, self._handles), self.permits_fp8 = state[:2], any(state[2:])
         self.log = StepLog(self.permits_fp8)
         torch_internals.call_also_after_errors(self._handles[1])
         _prepare_torch()

@@ -135,9 +135,9 @@ class _Scheduler:
 
     def before_backward(self, may_keep: bool) -> Walk:
         """A forward pass that prepares nothing. For blocks, it finds any picks, and keeps the rows that fit."""
-        if self._query.is_summed or not self._wanted.weight or not (later := self.in_gemm(has_row_stats=True)):
+        if self._query.is_summed or not self._wanted.weight or not (walks := self.in_gemm(has_row_stats=True)):
             return self.values_in_gemm("in_gemm")
-        (later,) = self.in_fp8(later, FP8_ROW_STATS)
+        (later,) = self.in_fp8(walks, FP8_ROW_STATS)
         walk = self.values_in_gemm(later.backend)
         if not (may_keep and self._budget and later.from_row_stats):
             return walk
