@@ -160,6 +160,7 @@ class Query:
     rounding: torch.dtype | None = None  # a narrower dtype that the logits pass through
     widens_logits: bool = False  # to fp32, as rounding them would swamp a small divergence
     memory_budget: int | None = None  # bytes of scratch memory
+    may_keep: bool = True  # exponentials until the backward pass, if it has a budget that holds them
     precision: PrecisionLog | None = None  # permits the softmax's tail in 8 bits
     forces_kernels: bool = False  # also on the CPU, under Triton's interpreter
     needs_row_max: bool = False  # the caller reads the columns before the values

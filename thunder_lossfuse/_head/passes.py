@@ -67,7 +67,7 @@ def forward(readout: Readout, keeps_grads: bool = True) -> Forward:
         receipt.is_prepared, receipt.is_read_only = keeps_grads, is_captured(head.hidden.get_device())
         saved = grad_scale if query.is_summed else None
     else:
-        may_keep = bool(query.memory_budget and receipt.grad_buffer_key) and _may_keep(receipt, head)
+        may_keep = bool(query.memory_budget and query.may_keep and receipt.grad_buffer_key) and _may_keep(receipt, head)
         results, _ = driver.run(plan.preparing or plan, readout, rows, may_keep=may_keep)
         prepared = head.empty_like(prepared_dtypes(query), _placeholder)
         if results.row_stats is not None and trains_weight and not query.is_summed:

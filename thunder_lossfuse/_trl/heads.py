@@ -167,6 +167,7 @@ class Heads:
         classes, width = max(split.sizes) if split else len(head.weight), head.hidden.shape[1]
         budget = self._budget or tile + 4 * width * (classes if head.weight.requires_grad else len(head.hidden))
         options: dict[str, Any] = {"memory_budget": budget, "precision": self.precision, "split": split}
+        options["may_keep"] = self._budget is not None  # TRL holds none of its own while a reference model runs
         return Query(statistics, torch.float32, scalings, operand_dtype=_operand_dtype(head), **options)
 
 
