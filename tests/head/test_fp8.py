@@ -170,6 +170,15 @@ def test_rows_with_the_same_softmax_do_not_all_round_alike(in_fp8, rows):
     assert_close(in_fp8, hidden, weight, bias, labels, reduction="mean", bound=0.03)
 
 
+def test_the_worst_case_that_the_manual_states(in_fp8):
+    """The weight's rows share a part that is 16 times their differences, which cancels in the hidden states' gradient."""
+    hidden, weight, _, labels = inputs((64,), 64, 512)
+    weight.detach().add_(4 * torch.randn(64))
+    args = hidden, weight, None, labels
+    (of_hidden, _), (of_weight, _) = errors_against_float64(step(in_fp8_head, *args)[1:], head_loss, args)
+    assert of_hidden < 0.08 and of_weight < 0.01 and in_fp8 == CHUNKS
+
+
 def _far_label(hidden, weight, bias, labels):
     bias[7] = 100
 

@@ -40,7 +40,7 @@ class Hardware(NamedTuple):
 
 CPU = Hardware(is_cpu=True, has_kernels=False, chunk_rows=512, fewest_chunk_rows=1)
 GPU = Hardware(is_cpu=False, has_kernels=True, chunk_rows=4096, fewest_chunk_rows=512, fewest_deferred_logits=10**8)
-# A GPU is listed only once the tests and the soak have passed on it, and the `paths` benchmark has found its width.
+# A GPU is listed only once the tests and the soak have passed on it, and its limits have been measured.
 BY_CAPABILITY = {(9, 0): GPU._replace(widest_in_gemm=2048, fewest_in_fp8=2048)}
 
 
