@@ -7,6 +7,7 @@ driver      for each tile (n rows, v classes):  grad_logits (n, v) = backend.til
                 grad_hidden (n, H) += grad_logits @ weight (v, H)
 after_gemm  the back ends that make a tile's logits, and then pass over them in torch or in Triton
 in_gemm     the back end whose GEMM takes the exponentials itself
+fp8         the same, with the softmax's tail in 8 bits for the gradient GEMMs
 shards      where the classes are split: each rank's part of a tile, and the merge of their statistics
 ranks       the collectives for that
 """

@@ -169,11 +169,8 @@ class _Scheduler:
 
     def _chunk_row_bytes(self) -> int:
         """Beside a row's exponentials are its sums, its scaled hidden state, and then that state's gradient in fp32."""
-        return (
-            round_up(self._shape.vocab_size) * self._shape.dtype.itemsize
-            + self._sums_bytes()
-            + 4 * self._shape.hidden_size
-        )
+        shape = self._shape
+        return round_up(shape.vocab_size) * shape.dtype.itemsize + self._sums_bytes() + 4 * shape.hidden_size
 
     @cached_property
     def _fp8(self) -> Fp8Sizes:
