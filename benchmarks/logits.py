@@ -32,10 +32,14 @@ def _job(name: str) -> Job:
         found[contender] = thunder.jit(program, executors=[LossFuseExecutor(backend.lower()), *defaults])
 
     def first_step(function: measure.Function) -> measure.Step:
-        rows = torch.ones(workload.shape[0], device="cuda") if name == "logprobs" else None
-        return measure.Step(function, workload.inputs(), [rows])
+        inputs = workload.inputs()
+        like = {"logprobs": inputs[-1].float(), "attention": inputs[0].detach()}.get(
+            name
+        )  # the results that are no scalar
+        return measure.Step(function, inputs, [like])
 
-    contenders = measure.compiled({own: found[own] for own in (SWEPT if workload in SWEEP else CONTENDERS)}, first_step)
+    chosen = {own: found[own] for own in (SWEPT if workload in SWEEP else CONTENDERS) if found[own]}
+    contenders = measure.compiled(chosen, first_step)
     yield
     inputs = workload.inputs()
     expected, upstream = measure.reference(program, inputs)

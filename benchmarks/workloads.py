@@ -81,6 +81,10 @@ def _liger_kl_div(log_q: torch.Tensor, p: torch.Tensor) -> torch.Tensor:
     return _liger("LigerKLDIVLoss", reduction="batchmean")(log_q, p)
 
 
+def _attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    return F.softmax(q @ k.transpose(-1, -2) / 8, -1, dtype=torch.float32).to(q.dtype) @ v
+
+
 def _softmax(name: str, shape: tuple[int, int]) -> Workload:
     return Workload(
         name,
@@ -138,6 +142,13 @@ PROGRAMS = [
     ),
     _softmax("softmax-4k", (131072, 4096)),
     _softmax("softmax-128k", (8192, 131072)),
+    Workload(
+        "attention",
+        "`softmax(q @ k.T / 8, dtype=float32).to(bfloat16) @ v`; the shape is q's",
+        (8, 16, 2048, 64),
+        _attention,
+        lambda q: tuple(torch.randn_like(q, requires_grad=True) for _ in "kv"),
+    ),
 ]
 
 
