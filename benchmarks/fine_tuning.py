@@ -54,8 +54,8 @@ class Loop:
 
 
 WORKLOADS = {
-    "Qwen2.5-0.5B": Loop(_qwen, 24, 16, (700, 1024), 0.4, "qwen2"),
     "Llama-3.2-1B": Loop(_llama, 16, 8, (700, 1024), 0.4, "llama"),
+    "Qwen2.5-0.5B": Loop(_qwen, 24, 16, (700, 1024), 0.4, "qwen2"),  # last, as eager needs the others' memory
 }
 
 
@@ -91,11 +91,10 @@ def _serve(loop: Loop, contender: str, parent: Connection) -> None:
     import triton
 
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans for 100 ms at each new length
+    parent.recv()
     model, compiled = _built(loop, contender), []
     batches, first = loop.batches(model.config.vocab_size), [next(loop.batches(model.config.vocab_size))]
     optimizer = torch.optim.AdamW(list(model.parameters()), 1e-4, fused=True)
-    rest()
-    parent.recv()
     seconds = measure.seconds(partial(train, first))
     rest()
     triton.knobs.compilation.listener = lambda **_: compiled.append(True)
@@ -120,14 +119,15 @@ def measured(names: Sequence[str]) -> Iterator[tuple[str, Figures | None]]:
         compiling = [key for key in jobs if key[1] == "torch.compile"]  # for minutes, so beside the others
         for key in compiling:
             connections[key].send(True)
-        first_steps = {key: processes.asked(connections[key]) for key in jobs if key not in compiling}
-        first_steps |= {key: processes.answer(connections[key]) for key in compiling}
+        first_steps = {}
         for name in names:
-            own = {contender: first_steps[name, contender] for contender in CONTENDERS}
-            yield (
-                name,
-                _in_turns({each: connections[name, each] for each in CONTENDERS}, own) if all(own.values()) else None,
-            )
+            own = {contender: connections[name, contender] for contender in CONTENDERS}
+            first_steps |= {
+                key: processes.asked(connections[key]) for key in jobs if key[0] == name and key not in compiling
+            }
+            first_steps |= {key: processes.answer(connections[key]) for key in compiling if key not in first_steps}
+            figures = {contender: first_steps[name, contender] for contender in CONTENDERS}
+            yield name, _in_turns(own, figures) if all(figures.values()) else None
 
 
 def _in_turns(connections: dict[str, Connection], figures: Figures) -> Figures | None:
@@ -137,6 +137,7 @@ def _in_turns(connections: dict[str, Connection], figures: Figures) -> Figures |
         for name in draw.sample(CONTENDERS, len(CONTENDERS)):
             turns[name].append(processes.asked(connections[name]))
     for name, own in turns.items():
+        connections[name].send(False)
         figures[name] |= own[-1] | {"wall_ms": statistics.median(each["wall_ms"] for each in own)}
     loss = figures["eager"]["loss"]
     are_right = all(each["is_fused"] and abs(each["loss"] - loss) < 0.25 for each in figures.values())

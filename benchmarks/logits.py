@@ -36,7 +36,7 @@ def _job(name: str) -> Job:
         like = {"logprobs": inputs[-1].float(), "attention": inputs[0].detach()}.get(
             name
         )  # the results that are no scalar
-        return measure.Step(function, inputs, [like])
+        return measure.Step(function, inputs, [like], copies=False)
 
     chosen = {own: found[own] for own in (SWEPT if workload in SWEEP else CONTENDERS) if found[own]}
     contenders = measure.compiled(chosen, first_step)

@@ -34,9 +34,12 @@ class Step:
     If `function` has several results, the first is differentiated and the others are only logged.
     """
 
-    def __init__(self, function: Function, inputs: Tensors, upstreams: Sequence[torch.Tensor | None]) -> None:
+    def __init__(
+        self, function: Function, inputs: Tensors, upstreams: Sequence[torch.Tensor | None], copies: bool = True
+    ) -> None:
         self._function, self._upstreams, self._pristine = function, itertools.cycle(upstreams), inputs[0].detach()
-        self._inputs = (inputs[0].detach().clone().requires_grad_(inputs[0].requires_grad), *inputs[1:])
+        first = self._pristine.clone().requires_grad_(inputs[0].requires_grad) if copies else inputs[0]
+        self._inputs = (first, *inputs[1:])
         self._trainable = [tensor for tensor in self._inputs if tensor.requires_grad]
 
     def restore(self) -> None:

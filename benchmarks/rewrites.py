@@ -66,7 +66,7 @@ def _arguments() -> Tensors:
 
 def job(name: str) -> Job:
     forms = {form: thunder.jit(function, executors=["nvfuser"]) for form, function in PASSES[name].items()}
-    forms = measure.compiled(forms, lambda function: measure.Step(function, _arguments(), [None]))
+    forms = measure.compiled(forms, lambda function: measure.Step(function, _arguments(), [None], copies=False))
     yield
     arguments = _arguments()
     expected = PASSES[name]["as written"](*arguments)[:1]

@@ -171,7 +171,7 @@ def test_rows_with_the_same_softmax_do_not_all_round_alike(in_fp8, rows):
 
 
 def test_the_worst_case_that_the_manual_states(in_fp8):
-    """The weight's rows share a part that is 16 times their differences, which cancels in the hidden states' gradient."""
+    """The weight's rows share 16 times their differences, which cancels in the hidden states' gradient."""
     hidden, weight, _, labels = inputs((64,), 64, 512)
     weight.detach().add_(4 * torch.randn(64))
     args = hidden, weight, None, labels
