@@ -60,6 +60,7 @@ def test_each_page_with_snippets_has_a_test_below():
         "api",
         "architecture",
         "deferred",
+        "fp8",
         "huggingface",
         "distributed",
     }
@@ -88,6 +89,11 @@ def test_the_deferred_page(capsys):
         "argmax",
     ]
     assert names["model"][1].weight.grad.any()
+
+
+def test_the_page_on_8_bits(capsys):
+    run_snippets("docs/fp8.md")
+    assert "default precision, as 8 bits need a GPU" in capsys.readouterr().out
 
 
 def test_the_architecture_page(monkeypatch):
