@@ -176,7 +176,7 @@ def test_the_worst_case_that_the_manual_states(in_fp8):
     weight.detach().add_(4 * torch.randn(64))
     args = hidden, weight, None, labels
     (of_hidden, _), (of_weight, _) = errors_against_float64(step(in_fp8_head, *args)[1:], head_loss, args)
-    assert of_hidden < 0.08 and of_weight < 0.01 and in_fp8 == CHUNKS
+    assert of_hidden < 0.1 and of_weight < 0.01 and in_fp8 == CHUNKS
 
 
 def _far_label(hidden, weight, bias, labels):

@@ -78,8 +78,16 @@ def test_under_autocast(in_fp8, kernel_device):
     assert in_fp8 == ["rows, fp8"] and IN_FP8 in explain(explained)
 
 
-def test_patch_trl(in_fp8):
-    trl = pytest.importorskip("trl")
+@pytest.fixture
+def trl():
+    """It comes before the limits are tuned, as its comparison on the CPU must launch no GPU kernel."""
+    module = pytest.importorskip("trl")
+    assert patch_trl(grad_precision="fp8", memory_budget=2**20)
+    yield module
+    patch_trl(False)
+
+
+def test_patch_trl(trl, in_fp8):
     from trl.trainer import utils
 
     def fn(hidden, weight, bias, labels):
@@ -87,12 +95,8 @@ def test_patch_trl(in_fp8):
             0
         ].mean()
 
-    try:
-        assert patch_trl(grad_precision="fp8", memory_budget=2**20)
-        assert_close(fn, inputs())
-        assert "fp8" in in_fp8[-1] and IN_FP8 in explain(object.__new__(trl.SFTTrainer))
-    finally:
-        patch_trl(False)
+    assert_close(fn, inputs())
+    assert "fp8" in in_fp8[-1] and IN_FP8 in explain(object.__new__(trl.SFTTrainer))
 
 
 @pytest.mark.parametrize("front_end", [_executor, _deferred])

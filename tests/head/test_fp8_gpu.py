@@ -44,7 +44,7 @@ def test_accuracy_and_the_same_bits_on_each_run(walks, tokens, width, classes, s
         torch.testing.assert_close(step(ours, *args), first, rtol=0, atol=0)
     errors = errors_against_float64(first[1:], partial(head_loss, reduction=reduction), args)
     assert all(whole < 0.006 for whole, _ in errors) and all("fp8" in walk for walk in walks), errors
-    assert spread > 1 or all(of_rows < 0.04 for _, of_rows in errors), errors
+    assert spread > 1 or all(of_rows < 0.07 for _, of_rows in errors), errors
     with torch.no_grad():
         assert torch.equal(ours(*args), first[0])
 
@@ -75,7 +75,7 @@ def test_copies_of_the_tail_with_offsets_past_2_to_the_31(walks):
         step(partial(fn, memory_budget=2**33), hidden, weight, None, labels) for fn in (in_fp8_head, in_functional)
     )
     for own, right in zip(ours[1:], default[1:], strict=True):
-        assert ((own - right)[-300:].float().norm(dim=1) / right[-300:].float().norm(dim=1)).median() < 0.04
+        assert ((own - right)[-300:].float().norm(dim=1) / right[-300:].float().norm(dim=1)).median() < 0.07
     assert walks == ["rows, fp8", "rows"]
 
 

@@ -142,6 +142,7 @@ class Fp8Tail(InGemm):
             count = piece.stop - piece.start
             own = self._multiply(tail[piece], states, room.as_strided((count, features), (features, 1)))
             own |= {"first_class": first + piece.start, "num_classes": count, "earlier_peaks": self._earlier_peaks}
+            own["first_tile"] = piece.start // TILE_CLASSES  # among those of the tail
             for name, operand in states.operands.items():
                 arguments = own | operand | {"grad": getattr(grads, name), "accumulate": int(bool(part.start))}
                 fp8.add_class_grads(_programs(count, fp8.PROGRAM_CLASSES.value, operand), self._grid[1], arguments)

@@ -36,7 +36,7 @@ class Fp8Sizes:
             if chunks := self._chunks(default, sums, room):
                 return chunks
             # Blocks make the logits twice, and so gain only on short chunks.
-            if default.rows >= self._fewest or not self._wanted.weight:
+            if 2 * default.rows >= self._fewest or not self._wanted.weight:
                 return NO_ROOM
         return self._blocks(default, sums, room) or NO_ROOM
 

@@ -35,7 +35,7 @@ class Hardware(NamedTuple):
     fewest_in_fp8: int | None = None
     least_fp8_work: int = 2**38  # multiplications of one GEMM; with fewer, the step waits for the further launches
     largest_fp8_peak: float = 1.3  # without a budget, over that of the default precision
-    narrowest_fp8: int = 512  # the hidden size below which storing the tail costs more than its GEMMs gain
+    narrowest_fp8: int = 256  # the hidden size below which storing the tail costs more than its GEMMs gain
 
 
 CPU = Hardware(is_cpu=True, has_kernels=False, chunk_rows=512, fewest_chunk_rows=1)

@@ -25,6 +25,7 @@ from thunder_lossfuse._core.split import Split
 from thunder_lossfuse._ops import checks, sharded
 from thunder_lossfuse._ops.definitions import Inputs, functions
 from thunder_lossfuse._ops.from_hidden import ENTROPY, divergences_for
+from thunder_lossfuse._planner.hardware import HARDWARE
 from thunder_lossfuse._planner.predictor import Predictor
 from thunder_lossfuse._trl.autograd import read
 
@@ -166,6 +167,9 @@ class Heads:
         tile = min(len(head.hidden), _TILE_TOKENS) * _TILE_CLASSES * tile_bytes
         classes, width = max(split.sizes) if split else len(head.weight), head.hidden.shape[1]
         budget = self._budget or tile + 4 * width * (classes if head.weight.requires_grad else len(head.hidden))
+        if self.precision and not self._budget:  # 8 bits may raise the peak, of which the weight's gradient is a part
+            grad = classes * width * head.weight.itemsize * head.weight.requires_grad
+            budget = int(HARDWARE[head.hidden.device].largest_fp8_peak * (budget + grad)) - grad
         options: dict[str, Any] = {"memory_budget": budget, "precision": self.precision, "split": split}
         options["may_keep"] = self._budget is not None  # TRL holds none of its own while a reference model runs
         return Query(statistics, torch.float32, scalings, operand_dtype=_operand_dtype(head), **options)

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from thunder_lossfuse._kernels.head.rows import PROGRAM_ROWS, among
 from thunder_lossfuse._kernels.head.shared import CLASSES, COEFFICIENTS, GRADS, PICKS, SLOTS, UNIFORM
-from thunder_lossfuse._kernels.head.tail import LARGEST_E4M3, TILE, class_at, row_at
+from thunder_lossfuse._kernels.head.tail import LARGEST_E4M3, TILE, class_at, row_at, tile_dither
 from thunder_lossfuse._kernels.launch import kernel
 
 FEATURES = tl.constexpr(128)  # of a program's tile
@@ -65,6 +65,8 @@ def find_peaks(
     row, own = number * TILE + tl.arange(0, TILE), peaks + first_feature + feature
     so_far = tl.load(own, is_feature, 0.0)
     largest = tl.max(tl.abs(_rows_of(operand, operand_stride, row_factors, row, row < count, feature, is_feature)), 0)
+    if row_factors is None:
+        largest /= tile_dither(number)
     # Numbers that are not negative have the order of their bits.
     tl.atomic_max(own.to(tl.pointer_type(tl.int32)), largest.to(tl.int32, bitcast=True), largest > so_far, "relaxed")
 
@@ -85,7 +87,8 @@ def quantize(
     place = number * TILE + tl.arange(0, TILE)
     row = class_at(place) if row_factors is None else row_at(place)
     values = _rows_of(operand, operand_stride, row_factors, row, row < count, feature, is_feature)
-    values *= 1 / _scale(peaks + first_feature, feature, is_feature)[None, :]
+    scale = _scale(peaks + first_feature, feature, is_feature)
+    values *= (1 / (scale * tile_dither(number) if row_factors is None else scale))[None, :]
     start = (first_feature + feature).to(tl.int64) * (tl.cdiv(count, TILE) * TILE)
     tl.store(factor + start[None, :] + place[:, None], values.to(tl.float8e4nv), is_feature[None, :])
 
@@ -146,6 +149,7 @@ def add_class_grads(
     earlier_peaks: tl.tensor,
     uniform_grad: tl.tensor,
     first_class: tl.int32,
+    first_tile: tl.int32,
     num_classes: tl.int32,
     width: tl.int32,
     product_stride: tl.int64,
@@ -157,9 +161,10 @@ def add_class_grads(
     target = grad + ((first_class + row) * width)[:, None] + feature[None, :]
     earlier = tl.load(target, (row < num_classes * accumulate)[:, None] & is_feature[None, :], 0.0).to(tl.float32)
     values = _rows_of(product + first_feature, product_stride, None, row, row < num_classes, feature, is_feature)
+    dither = tile_dither(first_tile + number * PROGRAM_CLASSES // TILE)
     if earlier_peaks is not None:
-        earlier *= _scale(earlier_peaks, feature, is_feature)[None, :]
-    values = values * _scale(peaks + first_feature, feature, is_feature)[None, :] + earlier
+        earlier *= (_scale(earlier_peaks, feature, is_feature) / dither)[None, :]
+    values = values * (_scale(peaks + first_feature, feature, is_feature) / dither)[None, :] + earlier
     if uniform_grad is not None:
         values += tl.load(uniform_grad + feature, is_feature)[None, :]
     tl.store(target, values, (row < num_classes)[:, None] & is_feature[None, :])

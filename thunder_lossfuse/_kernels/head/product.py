@@ -23,7 +23,7 @@ from thunder_lossfuse._kernels.head.shared import (
     scaled,
     slope,
 )
-from thunder_lossfuse._kernels.head.tail import WORD, boost, store_offers, store_tail
+from thunder_lossfuse._kernels.head.tail import WORD, boost, store_offers, store_tail, tile_dither
 from thunder_lossfuse._kernels.launch import Tiles, kernel
 from thunder_lossfuse._kernels.layout import resources
 from thunder_lossfuse._kernels.tiles import INF, exp
@@ -175,7 +175,8 @@ def head_product(
                 if offers is not None:
                     store_offers(offers, kept, exists, num_rows, values)
                 if has_tail:
-                    values = values * boost(shift, tl.load(picks + row * PICKS + REFERENCE, exists), row)[:, None]
+                    reference = tl.load(picks + row * PICKS + REFERENCE, exists)
+                    values *= (boost(shift, reference, row) * tile_dither(class_tile))[:, None]
                 else:
                     values = values.to(hidden.dtype)
                 if tile_sums is not None:

@@ -18,9 +18,9 @@ TILE = tl.constexpr(TILE_CLASSES)  # rows, and classes
 # One thread holds a group of a row's classes in each tile, and offers the largest as a pick.
 GROUPS, GROUP = tl.constexpr(TILE_GROUPS), tl.constexpr(TILE_CLASSES // TILE_GROUPS)
 LARGEST_E5M2, LARGEST_E4M3 = tl.constexpr(57344.0), tl.constexpr(448.0)
-# About this is stored for a logit at its row's reference. A five times likelier class still fits, and one that is 2^29
+# About this is stored for a logit at its row's reference. A nine times likelier class still fits, and one that is 2^28
 # times less likely is not yet 0.
-_AT_REFERENCE = tl.constexpr(2.0**13)
+_AT_REFERENCE = tl.constexpr(2.0**12)
 _WIDEST_BOOST = tl.constexpr(60.0)  # as a logarithm, so that it stays finite
 _GOLDEN_STEP, _LOG_OF_STEP = tl.constexpr(40503), tl.constexpr(math.log(2) / 2**16)  # of a binade in 2^16 steps
 WORD = tl.constexpr(4)  # bytes
@@ -33,12 +33,26 @@ _PACK = tl.constexpr("""{
 
 
 @triton.jit
+def _log_dither(index: tl.tensor) -> tl.tensor:
+    return (index.to(tl.int32) * _GOLDEN_STEP & (2**16 - 1)).to(tl.float32) * -_LOG_OF_STEP
+
+
+@triton.jit
+def tile_dither(class_tile: tl.tensor) -> tl.tensor:
+    """A further factor from 1/2 to 1 for a tile of classes, so that a row's equal values round apart too.
+
+    The weight's rows and those of its gradient are divided by it.
+    """
+    return exp(_log_dither(class_tile))
+
+
+@triton.jit
 def boost(shift: tl.tensor, reference: tl.tensor, row: tl.tensor) -> tl.tensor:
     """The factor from a row's e to what is stored. An ignored row has both logits at infinity.
 
     The rows' factors are dithered over a binade. Otherwise rows with the same softmax would all round the same way.
     """
-    dither = ((row.to(tl.int32) * _GOLDEN_STEP & (2**16 - 1)).to(tl.float32) - 2**15) * _LOG_OF_STEP
+    dither = _log_dither(row) + 2**15 * _LOG_OF_STEP
     return exp(tl.where(shift - reference < _WIDEST_BOOST, shift - reference, _WIDEST_BOOST) + dither) * _AT_REFERENCE
 
 
