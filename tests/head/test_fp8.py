@@ -170,6 +170,16 @@ def test_rows_with_the_same_softmax_do_not_all_round_alike(in_fp8, rows):
     assert_close(in_fp8, hidden, weight, bias, labels, reduction="mean", bound=0.03)
 
 
+def test_a_rows_tied_classes_do_not_all_round_alike(in_fp8):
+    """All classes but the labels have one row of the weight, so an error that they share is that of the gradient."""
+    hidden, weight, _, labels = inputs((8,), 8, 2048)
+    weight.detach()[:], weight.detach()[:8], labels[:] = 1, 0, torch.arange(8)
+    hidden.detach().abs_()
+    args = hidden, weight, None, labels
+    (of_hidden, _), _ = errors_against_float64(step(in_fp8_head, *args)[1:], head_loss, args)
+    assert of_hidden < 0.03 and in_fp8 == CHUNKS
+
+
 def test_the_worst_case_that_the_manual_states(in_fp8):
     """The weight's rows share 16 times their differences, which cancels in the hidden states' gradient."""
     hidden, weight, _, labels = inputs((64,), 64, 512)

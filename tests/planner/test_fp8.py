@@ -53,6 +53,7 @@ def test_a_wide_head_without_a_gradient_gets_its_policys_bits():
         (loss(**FP8), {"shape": QWEN._replace(weights_are_aligned=False)}, "aligned"),
         (loss(**FP8), {"shape": QWEN._replace(rank=16)}, "adapter"),
         (loss(memory_budget=16 * MIB, **FP8), {}, "memory_budget"),
+        (loss(memory_budget=776 * MIB, **FP8), {}, "memory_budget"),  # blocks would be slower than its chunks
         (loss(memory_budget=1000, **FP8), {}, "memory_budget"),
         (loss(**FP8), {"shape": LLAMA3._replace(rows=2048)}, "memory_budget"),
         (loss(smoothing=0.5, **FP8), {}, "smoothing"),
