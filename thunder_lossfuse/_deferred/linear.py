@@ -11,9 +11,8 @@ from thunder_lossfuse._deferred.step_log import StepLog
 from thunder_lossfuse._ops import checks
 from thunder_lossfuse._platform import torch_internals
 
-logs: dict[
-    tuple[str, bool], StepLog
-] = {}  # by the line of the call and its precision, as a weight may be new in each step
+# By the line of the call, as a weight may be new in each step, and by whether it permits 8 bits.
+logs: dict[tuple[str, bool], StepLog] = {}
 
 
 def deferred_linear(
@@ -43,11 +42,9 @@ def _deferred(
     input: Tensor, weight: Tensor, bias: Tensor | None, memory_budget: object, grad_precision: object
 ) -> Tensor:
     checks.check_tensors("deferred_linear", input, weight, *checks.given(bias))
-    budget, key = (
-        checks.checked_budget(memory_budget),
-        (torch_internals.callers_line(), checks.permits_fp8(grad_precision)),
-    )
-    log = logs.get(key) or logs.setdefault(key, StepLog(permits_fp8=key[1]))
+    budget, permits_fp8 = checks.checked_budget(memory_budget), checks.permits_fp8(grad_precision)
+    key = torch_internals.callers_line(), permits_fp8
+    log = logs.get(key) or logs.setdefault(key, StepLog(permits_fp8))
     product = Product(input, weight, bias, log, budget, torch.is_grad_enabled())
     with torch_internals.unseen_by_checkpoints():
         result = product.deferred()

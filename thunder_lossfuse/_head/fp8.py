@@ -65,7 +65,10 @@ class Fp8Tail(InGemm):
     def _exponentials(self, buffer: _Tail | None) -> dict[str, Any]:
         named, device = self._named, self._grid[1]
         count, copies = named["num_rows"], self._copies(buffer) if buffer else {}
-        self._guess_references() if buffer else self._label_logits()
+        if buffer:
+            self._guess_references()
+        else:
+            self._label_logits()
         gemm = product.Exponentials(named, self.walk.epilogue, copies, has_offers=True)
         self._share_sums(gemm)
         picks.pick_classes(-(-count // picks.PICKING_ROWS.value), device, named | gemm.outputs)
@@ -175,10 +178,8 @@ class Fp8Tail(InGemm):
         return self.head.hidden.new_ones((), dtype=torch.float32)
 
     def _quantized_weights(self, classes: slice) -> _Factor | None:
-        weights, wanted = (
-            {"hidden": self.head.weight, "adapter_hidden": self.head.adapter_weight},
-            self.walk.grad_dtypes,
-        )
+        wanted = self.walk.grad_dtypes
+        weights = {"hidden": self.head.weight, "adapter_hidden": self.head.adapter_weight}
         matrices = {name: cut(weight, classes) for name, weight in weights.items() if getattr(wanted, name)}
         return _quantized(matrices, None) if matrices else None
 
