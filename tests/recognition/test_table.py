@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_map_only
 
 from tests.support.readers import WITH_A_TEACHER, WITH_LABELS, logit_inputs
 from thunder_lossfuse._core.statistics import scaled
-from thunder_lossfuse._recognition.layers import operands_of
+from thunder_lossfuse._recognition.layers import heads_of
 from thunder_lossfuse._recognition.logits import Logits, logits_of
 from thunder_lossfuse._recognition.records import Known
 from thunder_lossfuse._recognition.rows import backwards
@@ -118,7 +118,7 @@ def test_pending_steps_lead_back_to_the_layer(steps):
     hidden, weight, bias = torch.randn(3, 4, 5), torch.randn(5, 7), torch.randn(1, 7)
     known = after(lambda h, w, b: steps(h @ w + b), hidden, weight.requires_grad_(), bias)
     logits = logits_of(known)
-    torch.testing.assert_close(F.linear(*operands_of(logits.root.linear)[:3]), logits.root.tensor)
+    torch.testing.assert_close(F.linear(*heads_of(logits.root.linear)[0][:3]), logits.root.tensor)
     torch.testing.assert_close(restated(logits), known.tensor, check_dtype=False, rtol=1e-5, atol=1e-5)
 
 

@@ -5,7 +5,7 @@ The tensors are traced or real, and the classes are their last dimension.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import repeat
 from typing import Any, Literal, NamedTuple
 
@@ -32,8 +32,24 @@ def is_moderate(factor: float) -> bool:
     return 2**-60 < abs(factor) < 2**60
 
 
+@dataclass(frozen=True)
+class Edits:
+    """The numbers of a head whose logits the program has edited. Such logits are never rounded to half precision."""
+
+    tanh_scale: float | None = None  # the product z becomes tanh(tanh_scale·z), before the head's offset
+    replaces: int = 0  # so many entries of each row
+    filler: float | None = None  # of those, if the head has no replacements
+
+    @property
+    def are_linear(self) -> bool:
+        """Whether they have all gone into the operands of the GEMM."""
+        return not (self.tanh_scale or self.replaces)
+
+
 class Head(NamedTuple):
     """Stands for the logits hidden·weightᵀ + bias + adapter_hidden·adapter_weightᵀ, which are never whole.
+
+    With `Edits`, they may then pass through a tanh and gain an offset. Last, a few entries of each row are replaced.
 
     The same record holds the operands' gradients, or the dtypes of those, with None where none is wanted.
     """
@@ -43,18 +59,28 @@ class Head(NamedTuple):
     bias: Tensor = None  # (V,)
     adapter_hidden: Tensor = None  # (..., R)
     adapter_weight: Tensor = None  # (V, R)
+    offset: Tensor = None  # (V,)
+    replaced: Tensor = None  # (..., K) classes; one out of range replaces nothing
+    replacements: Tensor = None  # (..., K)
+
+    @property
+    def layer(self) -> tuple[Tensor, ...]:
+        """The operands of the GEMM."""
+        return self[:5]
 
     @property
     def shape(self) -> Shape:
         return (*self.hidden.shape[:-1], self.weight.shape[0])
 
     def map_rows(self, change: Callable[[Tensor], Tensor]) -> "Head":
-        hidden, weight, bias, adapter_hidden, adapter_weight = self
-        return Head(_changed(change, hidden), weight, bias, _changed(change, adapter_hidden), adapter_weight)
+        return self._map(change, (True, False, False, True, False, False, True, True))
 
     def map_classes(self, change: Callable[[Tensor], Tensor]) -> "Head":
-        weight, bias, adapter_weight = map(partial(_changed, change), (self.weight, self.bias, self.adapter_weight))
-        return Head(self.hidden, weight, bias, self.adapter_hidden, adapter_weight)
+        return self._map(change, (False, True, True, False, True, True, False, False))
+
+    def _map(self, change: Callable[[Tensor], Tensor], are_changed: Sequence[bool]) -> "Head":
+        pairs = zip(self, are_changed, strict=True)
+        return Head(*[change(own) if is_changed and own is not None else own for own, is_changed in pairs])
 
     def empty_like(self, dtypes: "Head", empty: Callable[[Tensor, torch.dtype], Tensor]) -> "Head":
         """Returns `empty(operand, dtype)` for each gradient that is wanted."""
@@ -62,16 +88,15 @@ class Head(NamedTuple):
 
     def to(self, dtype: torch.dtype, widens_logits: bool = False, cast: Callable[..., Tensor] = cast) -> "Head":
         """Casts the operands for a GEMM in `dtype`. The bias of logits in fp32 is not rounded."""
-        head = Head(
-            *[operand if operand is None or operand.dtype is dtype else cast(operand, dtype) for operand in self]
-        )
+        layer = [own if own is None or own.dtype is dtype else cast(own, dtype) for own in self.layer]
+        head = Head(*layer, *self[len(layer) :])
         return head._replace(bias=self.bias) if widens_logits else head
 
     def grad_dtypes(self, dtype: torch.dtype, wanted: Iterable[object] = repeat(True)) -> "Head":
         """A GEMM gives its factors' `dtype` or fp32. So an fp32 gradient is never rounded, and any other is cast."""
         dtypes: list[torch.dtype | None] = []
         for operand, is_wanted in zip(self, wanted, strict=False):
-            own = operand.dtype if is_wanted and operand is not None else None
+            own = operand.dtype if is_wanted and operand is not None and operand is not self.replaced else None
             dtypes.append(
                 own and (torch.float32 if own is not dtype and torch_dtype(operand) is torch.float32 else dtype)
             )
@@ -80,16 +105,13 @@ class Head(NamedTuple):
 
 NO_GRADS = Head()
 
-
-def _changed(change: Callable[[Tensor], Tensor], operand: Tensor | None) -> Tensor | None:
-    return None if operand is None else change(operand)
-
-
-# `statistics` defines them. "top" is the likeliest classes in their order, which only a head can be asked for.
+# `statistics` defines them. Only a head can be asked for "top", the likeliest classes in their order, and for "rank",
+# the count of the logits above the label's.
 StatisticName = Literal[
     "logsumexp",
     "argmax",
     "top",
+    "rank",
     "logit",
     "log_prob",
     "log_prob_sum",
@@ -98,7 +120,7 @@ StatisticName = Literal[
     "kl_div",
     "mixture",
 ]
-CLASS_VALUED = ("argmax", "top")  # so they have no gradient
+CLASS_VALUED = ("argmax", "top", "rank")  # they are integers, and have no gradient
 # A query reads up to three softmaxes: the student's under two scalings, and the teacher's.
 STUDENT, RESCALED_STUDENT, TEACHER = range(3)
 # The row statistics start with the max and the excess of each of those three. The excess is Σ exp(z - max) - 1: where
@@ -158,7 +180,8 @@ class Query:
     teacher_dtype: torch.dtype | None = None
     grad_dtypes: Head | None = None  # None until a front end knows which gradients are wanted
     rounding: torch.dtype | None = None  # a narrower dtype that the logits pass through
-    widens_logits: bool = False  # to fp32, as rounding them would swamp a small divergence
+    widens_logits: bool = False  # to fp32, as rounding them would swamp a small divergence, or an edit
+    edits: Edits | None = None  # of the student's head, which also widens its logits
     memory_budget: int | None = None  # bytes of scratch memory
     may_keep: bool = True  # exponentials until the backward pass, if it has a budget that holds them
     precision: PrecisionLog | None = None  # permits the softmax's tail in 8 bits

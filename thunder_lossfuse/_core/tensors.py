@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from thunder_lossfuse._platform import torch_internals
+
 Tensor = Any  # a Thunder proxy or a torch tensor
 Dims = tuple[int, ...]  # never negative
 Shape = Sequence[int]
@@ -94,6 +96,20 @@ def in_each_row(like: Tensor, values: Any, rows: Shape, dtype: torch.dtype) -> T
 
 
 @singledispatch
+def numbered(like: Tensor, count: int) -> Tensor:
+    """Returns 0, 1, 2 and so on, on the device of `like`."""
+    return torch.arange(count, device=like.device)
+
+
+@singledispatch
+def marked(like: Tensor, count: int, key: Any) -> Tensor:
+    """Returns a mask of `count` elements, which is true at those that the index `key` picks."""
+    mask = like.new_zeros(count, dtype=torch.bool)
+    mask[key] = True
+    return mask
+
+
+@singledispatch
 def sliced(tensor: Tensor, bounds: Bounds) -> Tensor:
     return tensor[tuple(map(slice, *bounds))]
 
@@ -121,6 +137,15 @@ def not_recomputed(values: Tensor) -> Tensor:
 def checked(labels: Tensor, classes: int, ignore_index: int | None) -> Tensor:
     """On a GPU the check would take a host sync, so there a label out of range gives NaN."""
     return labels if labels.is_cuda else check_labels(labels, classes, ignore_index)
+
+
+@singledispatch
+def asserted(indices: Tensor, classes: int) -> Tensor:
+    """For indices whose value cannot become NaN. On a GPU, one out of range is a device assert, as in eager."""
+    if not indices.is_cuda:
+        return check_labels(indices, classes, None)
+    torch_internals.assert_on_device(((indices >= 0) & (indices < classes)).all(), "an index is out of bounds")
+    return indices
 
 
 def check_labels(labels: Tensor, classes: int, ignore_index: int | None) -> Tensor:

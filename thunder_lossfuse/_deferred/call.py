@@ -28,6 +28,9 @@ class Watchers:
 
     reason: str | None = None  # if the program has asked a stand-in for its gradient
     has_hooks: bool = False  # on stand-ins, which get a stand-in for the gradient and so do not count here
+    hooks_count: bool = (
+        False  # as a learned factor has gone into a head's operands, where no hook's share can follow it
+    )
     _hooks: dict[int, Mapping[int, object]] = field(default_factory=dict)
     _tensors: list[weakref.ref[Tensor]] = field(default_factory=list)
 
@@ -38,6 +41,7 @@ class Watchers:
         return (
             self.reason is not None
             or may_be_asked_for
+            or (self.has_hooks and self.hooks_count)
             or any([*self._hooks.values(), *[own.retains_grad for own in held]])
         )
 
@@ -84,7 +88,7 @@ class HeadCall:
         self.forecast = Forecast(log.predictor, trains, may_prepare=trains and self.saved_tensor_hooks is None)
         self.cause: tuple[str, str] | None = None  # the reason and the line from which on everything runs as in eager
         self.watchers = Watchers()
-        self.logsumexps: dict[int, Any] = {}  # that have been handed out, by their address
+        self.handed_out: dict[int, Any] = {}  # logsumexps and gathered logits, by their address
         self.stand_ins: list[weakref.ref[Lazy]] = []
         # Each with the bytes that its values would take on this device, as far as they are this call's.
         self.memories: weakref.WeakKeyDictionary[Memory, int] = weakref.WeakKeyDictionary()

@@ -13,10 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from thunder_lossfuse._core.query import CLASS_VALUED, NO_GRADS, Head, Readout
+from thunder_lossfuse._core.query import CLASS_VALUED, NO_GRADS, Edits, Head, Readout
 from thunder_lossfuse._core.statistics import scaled
 from thunder_lossfuse._core.tensors import cast, compute_dtype, within
-from thunder_lossfuse._deferred import gradients
+from thunder_lossfuse._deferred import gradients, label_grads
 from thunder_lossfuse._deferred.call import HeadCall
 from thunder_lossfuse._deferred.vectors import in_all_rows, in_rows, summed, take
 from thunder_lossfuse._head import passes, ranks, shards
@@ -57,6 +57,8 @@ class DeferredHead:
     trains_bias: bool = False
     adapters: Sequence[tuple["DeferredHead", float]] = ()  # whose logits it has added, each times its number
     classes: tuple[int, int] | None = None  # to which it has cut them
+    derived: tuple[Head, Head] | None = None  # its operands and their gradients' dtypes, in place of the call's
+    edits: Edits | None = None
 
     def __post_init__(self) -> None:
         self.number, self.has_class_loss = next(numbers), False
@@ -69,8 +71,8 @@ class DeferredHead:
         self._cuts: dict[tuple[int, int], DeferredHead] = {}
         self._guess: _Guess | None = None
         self._saved: dict[Hashable, Tensor] = {}  # by a sweep that may have kept its exponentials, with keys as above
-        self.operands, self.grad_dtypes = self.call.operands, self.call.grad_dtypes
-        self.split, self.vocab_size = self.call.split, self.call.shape[-1]
+        self.operands, self.grad_dtypes = self.derived or (self.call.operands, self.call.grad_dtypes)
+        self.split, self.vocab_size = self.call.split, (self.operands if self.derived else self.call).shape[-1]
         if self.bias is not None:
             self.operands = self.operands._replace(bias=self.bias)
             self.grad_dtypes = self.grad_dtypes._replace(bias=self.bias.dtype if self.trains_bias else None)
@@ -187,7 +189,7 @@ class DeferredHead:
         """Returns what an earlier sweep has found. A logit without a label stands for the max and the excess."""
         if not self._known:
             return None
-        if has_one_label(request):
+        if has_one_label(request) and not self.edits:
             argmax, stats = (self._recalled(of_first_side(request, name), rows) for name in ("argmax", "logit"))
             return None if argmax is None or stats is None else self._at_label(request, argmax, *stats.unbind(1))
         if (values := self._known.get((rows.key, _key(request)))) is not None:
@@ -220,6 +222,8 @@ class DeferredHead:
             precision=self.call.log.precision,
             needs_row_max=any(request.name == "argmax" for request in group.places),
             split=self.split,
+            edits=self.edits,
+            widens_logits=bool(self.edits or getattr(group.teacher, "edits", None)),
         )
         labels = tuple(in_rows(rows, lane) for lane in group.labels)
         constants = tuple(in_rows(rows, lane, filler=1) for lane in group.constants)
@@ -233,7 +237,7 @@ class DeferredHead:
         self._shares.setdefault(torch_internals.backward_pass(), []).append(share)
 
     def add_ready(self, grads: Head) -> None:
-        if self.call.trains:  # or no node would collect them
+        if any(self.grad_dtypes):  # or no node would collect them
             self._ready.setdefault(torch_internals.backward_pass(), []).append(grads)
 
     def grads(self) -> list[Head]:
@@ -252,8 +256,10 @@ class DeferredHead:
         if self.has_class_loss and True not in [share.is_first_class_loss for share in shares]:
             self.call.forecast.first_asked = ()  # the program does not use that loss
         for cut in self._cuts.values():
-            pad = partial(_padded, (cut.own_classes[0], self.call.operands.shape[-1] - cut.own_classes[1]))
+            pad = partial(_padded, (cut.own_classes[0], self.operands.shape[-1] - cut.own_classes[1]))
             parts += [grads.map_classes(pad) for grads in cut.grads()]
+        if together and not (self.split or self.edits) and all(map(label_grads.is_one_logit, together)):
+            return [*parts, label_grads.of(self.operands, self.grad_dtypes, together)]
         return [*parts, self._grads_together(together)] if together else parts
 
     def _grads_together(self, together: Mapping[Request, Sequence[Column]]) -> Head:

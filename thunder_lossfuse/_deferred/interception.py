@@ -16,7 +16,7 @@ from thunder_lossfuse._deferred.stand_in import is_torchs
 from thunder_lossfuse._deferred.step_log import StepLog
 from thunder_lossfuse._ops import sharded
 from thunder_lossfuse._platform import torch_internals
-from thunder_lossfuse._recognition.layers import operands_of
+from thunder_lossfuse._recognition.layers import heads_of
 from thunder_lossfuse._recognition.records import Known
 from thunder_lossfuse._recognition.table import recognize
 
@@ -90,6 +90,6 @@ def _as_linear(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, 
         with suppress(RuntimeError, TypeError):  # eager raises it again
             found = recognize(name, function(*on_meta[0], **on_meta[1]), *map_arguments(Tensor, Known, args, kwargs))
             if isinstance(found, Known) and found.linear and (not found.linear.bias or found.linear.bias.ndim == 1):
-                head = operands_of(found.linear)
+                (head,) = heads_of(found.linear)
                 return head.hidden, head.weight, head.bias
     return None

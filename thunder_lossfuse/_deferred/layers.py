@@ -90,6 +90,18 @@ def _with_history(head: DeferredHead, hidden: Tensor, weight: Tensor, dense: Ten
     return _of_dense(Head(hidden, weight), head.grad_dtypes, dense).map_classes(own)
 
 
+def can_add(known: Known) -> bool:
+    """Whether a sum is its layer with a bias or adapters. BART adds zeros, which stay in fp32 under autocast."""
+    assert known.linear
+    bias, product = known.linear.bias, known.linear.product
+    is_widened = known.dtype.itemsize > product.dtype.itemsize and bias is not None and _is_nothing(bias.tensor)
+    return not why_not_in_chunks(known.linear, known, knows_gradients=True) or is_widened
+
+
+def _is_nothing(bias: Tensor) -> bool:
+    return not (bias.is_meta or bias.requires_grad or bias.any())
+
+
 def with_addends(result: Tracked, known: Known, heads: Mapping[Known, DeferredHead], lineage: Lineage) -> Tracked:
     """Makes a head of its own for logits with a bias or adapters added, which hands the layers their gradients."""
     linear, by_product = known.linear, {id(root.tensor): root for root in heads}
@@ -105,8 +117,7 @@ def with_addends(result: Tracked, known: Known, heads: Mapping[Known, DeferredHe
     if known.dtype.itemsize > root.dtype.itemsize:
         if linear.adapters:  # PEFT casts the sum back
             return result.track(known, heads, lineage)
-        if bias is not None and not bias.requires_grad and not bias.any():
-            # BART adds a buffer of zeros, which stays in fp32 under autocast.
+        if bias is not None and _is_nothing(bias):
             return result.track(Known(known.tensor, known.is_detached, step=Step(Kind.UPCAST, root)), heads, lineage)
     if reason := why_not_in_chunks(linear, known, knows_gradients=bool(linear.adapters)):
         raise Needed(reason)

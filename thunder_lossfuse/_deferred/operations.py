@@ -15,19 +15,23 @@ from thunder_lossfuse._core.tensors import row_shape
 from thunder_lossfuse._core.trees import leaves, map_arguments
 from thunder_lossfuse._deferred import gradients, lazy, ordinary
 from thunder_lossfuse._deferred.call import HeadCall
+from thunder_lossfuse._deferred.derived import why_not_derived, with_derived_head
 from thunder_lossfuse._deferred.head import DeferredHead
-from thunder_lossfuse._deferred.layers import with_addends
+from thunder_lossfuse._deferred.joined import JoinedHead, JoinedLoss
+from thunder_lossfuse._deferred.layers import can_add, with_addends
 from thunder_lossfuse._deferred.lazy import Needed
 from thunder_lossfuse._deferred.lineage import Lineage
 from thunder_lossfuse._deferred.nodes import Deferred, Replay
-from thunder_lossfuse._deferred.readers import ClassLoss, Reading, why_no_head
+from thunder_lossfuse._deferred.readers import ClassLoss, Reading, note_fused, why_no_head
 from thunder_lossfuse._deferred.tracked import Tracked
 from thunder_lossfuse._head import ranks
 from thunder_lossfuse._ops import checks
 from thunder_lossfuse._platform import torch_internals
+from thunder_lossfuse._recognition.derived import Derived
 from thunder_lossfuse._recognition.layers import why_no_class_loss
 from thunder_lossfuse._recognition.logits import read_by
-from thunder_lossfuse._recognition.records import Chosen, Kind, Known, Refusal, stands_between
+from thunder_lossfuse._recognition.readers import GATHER
+from thunder_lossfuse._recognition.records import CAPS, Chosen, Kind, Known, Refusal, stands_between
 from thunder_lossfuse._recognition.signatures import Function
 from thunder_lossfuse._recognition.table import recognize
 from thunder_lossfuse._recognition.values import Reader, Terms
@@ -39,7 +43,7 @@ class Operation:
     """Each method returns the call's result, or raises `Needed`."""
 
     def __init__(self, function: Callable[..., Any], args: Sequence[object], kwargs: dict[str, Any]) -> None:
-        self._function, self._heads = function, dict[Known, DeferredHead]()
+        self._function, self._heads = function, dict[Known, DeferredHead | JoinedHead]()
         self._known: dict[int, Known] = {}  # of each argument, and of each stand-in's meta tensor
         self._sources: dict[int, Lineage] = {}  # of each stand-in's meta tensor, and of each other tensor that trains
         tensors = leaves(Tensor, (*args, *kwargs.values()))
@@ -48,6 +52,7 @@ class Operation:
             self._known[id(operand)] = self._known[id(operand.meta)] = operand.facts()
             self._heads |= operand.heads
             self._sources[id(operand.meta)] = operand.lineage
+        self._anchors = [*{id(own): own for operand in self._operands for own in operand.anchors}.values()]
         if len(tensors) > len(self._operands):
             args, kwargs = map_arguments(Tensor, self._as_constant, args, kwargs)
         self._args: Sequence[Any] = args
@@ -90,11 +95,18 @@ class Operation:
         tensors = leaves(Tensor, (*self._args, *self._kwargs.values()))
         trains = torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, tensors))
         meta = torch.empty_like(target.meta, requires_grad=trains)
-        found = recognize(name, meta, *self._as_known())
-        if not isinstance(found, Known) or not found.before(Kind.SCALE, Kind.ROW_SCALE, Kind.TANH):
+        args, kwargs = self._as_known()
+        found = recognize(name, meta, ordinary.with_facts_for(name, args), kwargs)
+        if isinstance(found, Refusal):
+            raise Needed if found == stands_between(name) else Needed(found.reason)
+        lineage, derived = replace(self._lineage, function=partial(_on_a_copy, self._function)), found.fact(Derived)
+        if not (derived or found.before(Kind.SCALE, Kind.ROW_SCALE, *CAPS)):
             raise Needed
-        lazy.recorded(self._function, self._args, self._kwargs)
-        return target.track(found, self._heads, replace(self._lineage, function=getattr(torch, name)))
+        if derived and (reason := why_not_derived(derived, self._heads)):
+            raise Needed(reason)
+        returned = lazy.recorded(self._function, self._args, self._kwargs)
+        self._tracked(target, found, lineage, derived)
+        return returned
 
     def _as_known(self) -> tuple[Any, Any]:
         return map_arguments(Tensor, self._known_of, self._args, self._kwargs)
@@ -156,17 +168,28 @@ class Operation:
             found = found.of(meta)
         if found.facts and (reader := found.fact(Reader)):
             values = self._read(Reading(reader, self._heads), lineage)
-            if reader.name == "logsumexp":
-                total = ordinary.Logsumexp(values, found, lineage)
-                next(iter(self._heads.values())).call.logsumexps[values.data_ptr()] = total
+            if reader.name == "logsumexp" or (reader.name == GATHER and reader.values[-1].name == "logit"):
+                call = self._heads[reader.logits[0].root].call
+                call.handed_out[values.data_ptr()] = ordinary.HandedOut(values, found, lineage)
             return values
         if meta.shape != result.shape:  # a `keepdim` has yet to come
             raise Needed
-        if found.linear:
+        derived = found.fact(Derived)
+        if found.linear and (not derived or can_add(found)):
             return with_addends(result, found, self._heads, lineage)
         if found.facts and (terms := found.fact(Terms)) and any(known.tensor.is_meta for known in terms.constants):
             raise Needed
-        return result.track(found, self._heads, lineage)
+        if derived and (reason := why_not_derived(derived, self._heads)):
+            if not found.step:
+                raise Needed(reason)
+            found, derived = replace(found, facts=()), None
+        return self._tracked(result, found, lineage, derived)
+
+    def _tracked(self, result: Tracked, known: Known, lineage: Lineage, derived: Derived | None) -> Tracked:
+        result.anchors = self._anchors
+        if derived:
+            return with_derived_head(result, known, derived, self._heads, lineage)
+        return result.track(known, self._heads, lineage)
 
     def _other_loss(self, result: Tracked, name: str, *given: Any) -> Tensor:
         *operands, options = given
@@ -185,7 +208,7 @@ class Operation:
         given = options["ignore_index"], options["reduction"], options.get("label_smoothing", 0.0)
         settings = checks.constants(*given)
         are_stand_ins = [tensor is not None and tensor.is_meta for tensor in (input, target, weight)]
-        if are_stand_ins == [True, False, False] and input.ndim > 1 and checks.are_ordinary(*settings):
+        if are_stand_ins == [True, False, False] and input.ndim and checks.are_ordinary(*settings):
             dtype = checks.dtype_if_valid(self._operands[0], target, weight, settings[0])
             if dtype and target.numel():
                 return dtype
@@ -214,6 +237,13 @@ class Operation:
             if reading := as_reading():
                 return self._read(reading, self._lineage)
             raise Needed(reason)
+        if isinstance(head, JoinedHead):
+            if options.reduction == "none" and (reading := as_reading()):
+                return self._read(reading, self._lineage)
+            joined = JoinedLoss(logits, head, target, weight, options)
+            result = joined.result(trains)
+            note_fused(name, [logits], self._heads)
+            return self._differentiable(joined, self._lineage, result, joined.share if trains else None)
         if head.split:
             ranks.meet(head.split)
         is_first_class_loss = trains and not head.has_class_loss
@@ -223,10 +253,13 @@ class Operation:
             return self._read(reading, self._lineage, is_first_class_loss)
         loss = ClassLoss(logits, head, target, weight, options.as_loss())
         share = partial(loss.share, as_reading, is_first_class_loss) if trains else None
-        return self._differentiable(loss, self._lineage, loss.result(name, trains), share)
+        result = loss.result(trains)
+        note_fused(name, [logits], self._heads)
+        return self._differentiable(loss, self._lineage, result, share)
 
     def _read(self, reading: Reading, lineage: Lineage, is_first_class_loss: bool = False) -> Tensor:
-        return self._differentiable(reading, lineage, reading.result(self._operands, is_first_class_loss))
+        result = reading.result([*self._operands, *self._anchors], is_first_class_loss)
+        return self._differentiable(reading, lineage, result)
 
     def _differentiable(
         self, reader: object, lineage: Lineage, result: Tensor, share: Callable[[Tensor], None] | None = None
@@ -236,7 +269,8 @@ class Operation:
         is_claimed = torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, self._operands))
         if not result.is_floating_point() or not (share or result.requires_grad or is_claimed):
             return result
-        calls, count = [head.call for head in self._heads.values()], len(self._operands)
+        calls, count = [head.call for head in self._heads.values()], len(self._operands) + len(self._anchors)
+        anchors = [None] * len(self._anchors)
         replay = Replay(self._function, self._on_meta, self._autocast, self._operands)
 
         def differentiate(grad_output: Tensor | None) -> list[Tensor | None]:
@@ -244,7 +278,7 @@ class Operation:
                 return [None] * (1 + count)
             if any(map(HeadCall.wants_dense_gradient, calls)) or torch_internals.is_beyond_kernels(grad_output):
                 reason = next(filter(None, [call.watchers.reason for call in calls]), None)
-                return [None, *replay.gradients(grad_output, reason)]
+                return [None, *replay.gradients(grad_output, reason), *anchors]
             if any(map(_HAS_HOOKS, calls)):
                 gradients.add_reader(reader, lineage, grad_output)
             return [share(grad_output) if share else grad_output, *[None] * count]
@@ -252,7 +286,13 @@ class Operation:
         for call in calls:
             call.backward_passes.add(differentiate)
         # The caller may change the result, which its history may have saved.
-        return Deferred.apply(result.detach if share else result.clone, differentiate, result, *self._operands)
+        make = result.detach if share else result.clone
+        return Deferred.apply(make, differentiate, result, *self._operands, *self._anchors)
+
+
+def _on_a_copy(write: Callable[..., object], target: Tensor, *args: object, **kwargs: object) -> Tensor:
+    write(copy := target.clone(), *args, **kwargs)
+    return copy
 
 
 def _cast_of(source: Known, meta: Tensor) -> Known:

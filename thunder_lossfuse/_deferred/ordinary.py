@@ -22,8 +22,10 @@ from thunder_lossfuse._head.gemms import pieces
 from thunder_lossfuse._planner.packing import Column, Request
 from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._recognition.logits import is_matrix, logits_of
-from thunder_lossfuse._recognition.records import Kind, Known, RowNumbers, Step
+from thunder_lossfuse._recognition.readers import GATHER
+from thunder_lossfuse._recognition.records import Diagonal, Kind, Known, RowNumbers, Step
 from thunder_lossfuse._recognition.rows import RowSet
+from thunder_lossfuse._recognition.values import Reader
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -78,31 +80,37 @@ class GivenTeacher:
         return value.masked_fill(log_sum == -math.inf, 0.0) * log_sum.exp()
 
 
-class Logsumexp:
-    """One that a head has handed out. It may come back in `z - z.logsumexp(...)`."""
+class HandedOut:
+    """A reader's result, which may come back in `z - z.logsumexp(...)` or in `z > z.gather(...)`."""
 
     def __init__(self, values: Tensor, known: Known, lineage: Lineage) -> None:
         self.lineage = weakref.ref(lineage)  # its node holds it
         self._values, self._version, self.known = values.detach(), torch_internals.versions([values]), known
         self._node = weakref.ref(values.grad_fn) if values.grad_fn else None
 
-    def is_unsqueezed_in(self, tensor: Tensor) -> bool:
+    def has_values_of(self, tensor: Tensor) -> bool:
         """Takes a tensor that starts at the same address."""
         is_unchanged = torch_internals.versions([tensor]) == self._version
-        if not (is_unchanged and tensor.shape == (*self.known.shape, 1) and tensor.is_contiguous()):
+        is_alike = (tensor.numel(), tensor.dtype) == (self._values.numel(), self._values.dtype)
+        return is_unchanged and is_alike and tensor.is_contiguous()
+
+    def is_unsqueezed_in(self, tensor: Tensor) -> bool:
+        if not (self.has_values_of(tensor) and tensor.shape == (*self.known.shape, 1)):
             return False
         node, own = tensor.grad_fn, self._node and self._node()
         has_its_history = own and node and node.name() == "UnsqueezeBackward0" and node.next_functions[0][0] is own
-        return tensor.dtype is self._values.dtype and bool(has_its_history or not tensor.requires_grad)
+        return bool(has_its_history or not tensor.requires_grad)
 
 
 def constant(tensor: Tensor, heads: Iterable[DeferredHead]) -> tuple[Known, Lineage | None]:
     """Holds a copy, as it is read later. One that trains has a lineage, since a hook may change its gradient."""
     calls, step, lineage = [head.call for head in heads], None, None
     trains = tensor.requires_grad and torch.is_grad_enabled()
-    at_its_address = [call.logsumexps.get(tensor.data_ptr()) for call in calls if call.logsumexps]
-    if totals := [total for total in at_its_address if total and total.is_unsqueezed_in(tensor)]:
-        step, copy = Step(Kind.UNSQUEEZE, totals[0].known), _copied(tensor)
+    at_its_address = [call.handed_out.get(tensor.data_ptr()) for call in calls if call.handed_out]
+    readers = {own: own.known.fact(Reader) for own in at_its_address if own and own.has_values_of(tensor)}
+    gathers = tuple(reader for reader in readers.values() if reader.name == GATHER)
+    if totals := [own for own in readers if not gathers and own.is_unsqueezed_in(tensor)]:
+        step, copy = Step(Kind.RESHAPE, totals[0].known), _copied(tensor)
         for call, watched in product(calls, (tensor, torch_internals.viewed(tensor))):
             call.watchers.add_tensor(watched)
         if trains and (source := totals[0].lineage()):
@@ -113,7 +121,7 @@ def constant(tensor: Tensor, heads: Iterable[DeferredHead]) -> tuple[Known, Line
         copy = Deferred.apply(values.detach, lambda grad: [gradients.completed(lineage, grad)], tensor)
     else:
         copy = _copied(tensor)
-    return Known(copy, not trains, step=step), lineage
+    return Known(copy, not trains, step=step, facts=gathers), lineage
 
 
 def _given(values: Tensor, reason: str) -> Tensor:
@@ -129,8 +137,10 @@ def _copied(tensor: Tensor) -> Tensor:
 
 def with_facts_for(name: str, args: Sequence[Any]) -> Sequence[Any]:
     """Adds what the rules of this operation would ask of its ordinary arguments."""
-    if name == "__getitem__":
-        return args[0], _with_row_numbers(args[1])
+    if name in ("__getitem__", "setitem"):
+        return args[0], _with_row_numbers(args[1]), *args[2:]
+    if name in ("masked_fill", "where"):
+        return [_with_diagonal(arg) for arg in args]
     if len(args) < 2 or not isinstance(args[0], Known) or not isinstance(args[1], Known):
         return args
     first, second, *others = args
@@ -147,10 +157,20 @@ def with_facts_for(name: str, args: Sequence[Any]) -> Sequence[Any]:
     return as_softmax(first, kinds[0], second), as_softmax(second, kinds[1], first), *others
 
 
+def _with_diagonal(known: object) -> object:
+    if not isinstance(known, Known) or known.dtype is not torch.bool or known.tensor.is_meta or known.ndim != 2:
+        return known
+    mask = known.tensor
+    if min(mask.shape) < 2 or not mask.diagonal().all():
+        return known
+    count = sum(mask[part].count_nonzero() for part in pieces(*mask.shape))  # each makes a copy in int64
+    return replace(known, facts=(Diagonal(),)) if count == min(mask.shape) else known
+
+
 def _with_row_numbers(key: Any) -> Any:
     """The values tell whether the first index is `torch.arange`'s."""
     rows = key[0].tensor if type(key) is tuple and len(key) == 2 and isinstance(key[0], Known) else None
-    if rows is None or rows.is_meta or rows.ndim != 1 or rows.dtype not in (torch.int32, torch.int64):
+    if rows is None or rows.is_meta or not rows.ndim or rows.dtype not in (torch.int32, torch.int64):
         return key
-    are_numbers = rows.equal(torch.arange(len(rows), dtype=rows.dtype, device=rows.device))
+    are_numbers = rows.flatten().equal(torch.arange(len(rows), dtype=rows.dtype, device=rows.device))
     return (replace(key[0], facts=(RowNumbers(),)), key[1]) if are_numbers else key

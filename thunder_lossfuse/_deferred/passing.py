@@ -9,11 +9,10 @@ from torch import Tensor
 from thunder_lossfuse._core.trees import leaves
 from thunder_lossfuse._deferred import lazy
 from thunder_lossfuse._deferred.tracked import Tracked
+from thunder_lossfuse._recognition.joins import JOINS
 from thunder_lossfuse._recognition.steps import CASTS
-from thunder_lossfuse._recognition.terms import mixture_of
 
-_JOINS = ("cat", "concat", "concatenate", "stack")
-PASSING = frozenset((*_JOINS, *CASTS, "cpu", "cuda"))
+PASSING = frozenset((*JOINS, *CASTS, "cpu", "cuda"))
 
 
 def passed_along(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tracked | None:
@@ -21,14 +20,13 @@ def passed_along(function: Any, name: str, args: Sequence[Any], kwargs: dict[str
     tensors = leaves(Tensor, given := (*args, *kwargs.values()))
     sources = leaves(Tracked, tensors)
     names_a_device = name in ("cpu", "cuda") or not {str, int, torch.device}.isdisjoint(map(type, given))
-    is_mixture = name == "stack" and all(source.known and mixture_of(source.known, True) for source in sources)
-    if len(sources) < len(tensors) or is_mixture or not (name in _JOINS or names_a_device or sources[0].carries):
+    if len(sources) < len(tensors) or not (name in JOINS or names_a_device or sources[0].is_only_passed_along):
         return None
     result = lazy.recorded(function, args, kwargs)
     if result is sources[0]:
         return result
-    if name in _JOINS or sources[0].carries:
-        result.origin = name if name in _JOINS else sources[0].origin
+    if name in JOINS or sources[0].is_only_passed_along:
+        result.origin = name if name in JOINS else sources[0].origin
     elif result.device != sources[0].device:
         result.origin = "a move to another device"
     else:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,12 +17,18 @@ from thunder_lossfuse._head import passes
 from thunder_lossfuse._planner.packing import Column, Request
 from thunder_lossfuse._recognition.layers import layer_names, why_not_in_chunks
 from thunder_lossfuse._recognition.logits import Logits, names_of
-from thunder_lossfuse._recognition.readers import BOTH_TRAINED, OTHER_ROWS, TRAINED_CLASS_WEIGHTS, TRAINED_MIXTURE
+from thunder_lossfuse._recognition.readers import (
+    BOTH_TRAINED,
+    EDITED_TEACHER,
+    OTHER_ROWS,
+    TRAINED_CLASS_WEIGHTS,
+    TRAINED_MIXTURE,
+)
 from thunder_lossfuse._recognition.records import Known
 from thunder_lossfuse._recognition.rows import RowSet, backwards
 from thunder_lossfuse._recognition.values import Reader, Requester, RowValue, with_tangents
 
-Heads = Mapping[Known, DeferredHead]  # by what is known of each one's result
+Heads = Mapping[Known, Any]  # each `DeferredHead` or `JoinedHead`, by what is known of its result
 
 
 def why_no_head(logits: Logits) -> str:
@@ -35,7 +42,15 @@ def _head_of(logits: Logits, heads: Heads) -> DeferredHead:
     return heads[logits.root].cut(logits.classes)
 
 
-def _note(loss: str, operands: Sequence[Logits], heads: Heads) -> None:
+def _is_of_head(logits: Logits, student: Logits) -> bool:
+    return logits.root is student.root and logits.classes == student.classes
+
+
+def _may_teach(logits: Logits) -> bool:
+    return logits.root.linear is None or logits.root.linear.may_teach
+
+
+def note_fused(loss: str, operands: Sequence[Logits], heads: Heads) -> None:
     calls = {logits.root: heads[logits.root].call for logits in operands if logits.root in heads}
     skipped = [name for logits in operands for name in names_of(logits.skipped)]
     steps = dict.fromkeys(layer_names(*[root.linear for root in calls]) + skipped)
@@ -69,7 +84,10 @@ class Reading(Requester):
         if len({head.call.device for head in heads.values()}) != 1:
             raise Needed
         sides.sort(key=lambda logits: (not heads[logits].split, heads[logits].number if value.parts else 0))
-        student = (trained or sides)[0]
+        student = (trained or sorted(sides, key=_may_teach))[0]
+        is_joined = student.root.linear and student.root.linear.is_joined
+        if any(is_joined or not _may_teach(logits) for logits in value.logits if not _is_of_head(logits, student)):
+            raise Needed(EDITED_TEACHER)
         if any(head.split and not head.split.is_like(heads[student].split) for head in heads.values()):
             raise Needed("the teacher's classes are split otherwise than the student's")
         return student
@@ -79,7 +97,7 @@ class Reading(Requester):
 
     def teacher_of(self, logits: Logits, value: RowValue) -> DeferredHead | GivenTeacher | None:
         student = self._students[value]
-        if logits.root is student.root and logits.classes == student.classes:
+        if _is_of_head(logits, student):
             return None
         if not isinstance(logits.root, Given):
             return _head_of(logits, self._heads)
@@ -90,14 +108,15 @@ class Reading(Requester):
     def column(self, value: RowValue, key: Hashable, rows: RowSet, make: Callable[[Tensor], Tensor]) -> Column:
         head = _head_of(self._students[value], self._heads)
         if key not in head.columns:
-            head.columns[key] = Column(rows, make(head.operands.hidden).detach().reshape(-1))
+            head.columns[key] = Column(rows, make(head.call.operands.hidden).detach().reshape(-1))
         return head.columns[key]
 
     @cached_property
     def _asked(self) -> list[tuple[Request, Logits]]:
         """Each request, with its student."""
         label, students = self._bound.label, [self._students[value] for value in self._reader.values]
-        column = None if label is None else Column(students[0].rows, label.flatten(0, students[0].operand.ndim - 2))
+        row_dims = students[0].operand.ndim - 1
+        column = None if label is None else Column(students[0].rows, label.reshape(-1, *label.shape[row_dims:]))
         return list(zip(self.requests(self._reader, column, self._reader.dtype), students, strict=True))
 
     def result(self, operands: Sequence[Tensor], is_first_class_loss: bool = False) -> Tensor:
@@ -108,7 +127,7 @@ class Reading(Requester):
             valid = self._bound.valid if len(students) == 1 else None
             head = _head_of(student, self._heads)
             found |= zip(own, head.values([request for request, _ in own], student, valid), strict=True)
-        _note(self._reader.name, self._reader.logits, self._heads)
+        note_fused(self._reader.name, self._reader.logits, self._heads)
         values = [found[asked] for asked in self._asked]
         trained = {place: asked for place, asked in enumerate(self._asked) if any(asked[0].trains)}
         for place, (request, student) in trained.items():
@@ -133,10 +152,10 @@ class Reading(Requester):
 
     def _finished(self, values: Sequence[Tensor]) -> Tensor:
         own_rows, result = [], self._reader.result
-        for (request, student), value in zip(self._asked, values, strict=True):
+        for (request, student), own, value in zip(self._asked, self._reader.values, values, strict=True):
             for side in request.sides:
                 value = side.teacher.corrected(request, value) if isinstance(side.teacher, GivenTeacher) else value
-            own_rows.append(value.view(*student.operand.shape[:-1], *value.shape[1:]))
+            own_rows.append(own.of_operand(value.view((*student.operand.shape[:-1], *value.shape[1:]))))
         return self._bound.finish(*own_rows).to(result.dtype).reshape(result.shape).contiguous()
 
     def _share(
@@ -167,7 +186,7 @@ class ClassLoss:
         self._logits, self._head, self._is_first, self._loss = logits, head, not head.readers, loss
         self._labels, self._weight = backwards(logits.row_maps, labels, loss.ignore_index), weight
 
-    def result(self, name: str, trains: bool) -> Tensor:
+    def result(self, trains: bool) -> Tensor:
         logits, head = self._logits, self._head
         query = _label_loss_query(
             self._loss,
@@ -178,13 +197,14 @@ class ClassLoss:
             memory_budget=head.call.memory_budget,
             precision=head.call.log.precision,
             split=head.split,
+            edits=head.edits,
+            widens_logits=head.edits is not None,
         )
         self._readout = Readout(query, head.operands, labels=(self._labels,), class_weights=self._weight)
         result, self._saved, self._prepared = passes.forward(self._readout)
         head.readers.append(logits)
         is_narrow = self._loss.dtype.itemsize < 4
         head.call.log.predictor.has_only_narrow_losses &= is_narrow and self._is_first and query.is_summed
-        _note(name, [logits], {logits.root: head})
         return result if query.is_summed else logits.to_operand_rows(result).contiguous()
 
     def share(self, as_reading: Callable[[], Reading | None], is_first_class_loss: bool, grad_output: Tensor) -> None:
@@ -195,9 +215,9 @@ class ClassLoss:
                 self._head.call.forecast.note_later([request for request, _ in weighted])
             return weighted
 
-        self._head.add(Share(self, weighted, partial(self._grads, grad_output), is_first_class_loss))
+        self._head.add(Share(self, weighted, partial(self.grads, grad_output), is_first_class_loss))
 
-    def _grads(self, grad_output: Tensor, factor: float) -> Head:
+    def grads(self, grad_output: Tensor, factor: float) -> Head:
         grad_output = grad_output if factor == 1 else grad_output.to(self._readout.query.dtype) * factor
         grad_output = grad_output if self._readout.query.is_summed else backwards(self._logits.row_maps, grad_output)
         return passes.backward(self._readout, grad_output, self._saved, self._prepared)

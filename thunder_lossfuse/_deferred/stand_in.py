@@ -20,15 +20,19 @@ from thunder_lossfuse._deferred.setbacks import WatchedLogits
 from thunder_lossfuse._deferred.step_log import Asked, Refused
 from thunder_lossfuse._deferred.tracked import Tracked
 from thunder_lossfuse._platform import torch_internals
+from thunder_lossfuse._recognition.joins import JOINS
 from thunder_lossfuse._recognition.records import RULES
 from thunder_lossfuse._recognition.signatures import FUNCTIONS
 from thunder_lossfuse._recognition.steps import CASTS
 
 _BUILT_IN = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
 _BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
-_IN_PLACE = {f"{name}_": name for name in ("mul", "div", "true_divide", "tanh")} | {
-    "__idiv__": "div",
-    "__imul__": "mul",
+# Each with the name of the operation that would make a new tensor.
+_IN_PLACE = {
+    **{f"{name}_": name for name in ("add", "sub", "mul", "div", "true_divide", "tanh", "sigmoid")},
+    **{f"{name}_": name for name in ("masked_fill", "index_fill", "fill_diagonal", "scatter", "scatter_add")},
+    **{f"__i{name}__": name for name in ("add", "sub", "mul", "div")},
+    "__setitem__": "setitem",
 }
 _OTHERS = PASSING.union(_IN_PLACE)
 _AS_IT_IS = nullcontext()
@@ -61,7 +65,8 @@ class DeferredLogits(Tracked):
             try:
                 is_offloading = torch_internals.saved_tensor_hooks() and not torch_internals.is_in_checkpoint()
                 with UNSEEN_BY_OFFLOADING if is_offloading else _AS_IT_IS:
-                    return (_copied_or_joined if name in PASSING else _by_table)(function, name, args, kwargs)
+                    run = _joined if name in JOINS else _copied if name in PASSING else _by_table
+                    return run(function, name, args, kwargs)
             except Needed as needed:
                 reason = needed.args[0] if needed.args else f"{name.strip('_')} reads them"
             with lazy.computing(reason if isinstance(reason, Asked) else Refused(reason)):
@@ -73,9 +78,19 @@ def is_in_table(function: object, name: str) -> bool:
     return function in FUNCTIONS or (is_known and (isinstance(function, _BUILT_IN) or is_torchs(function, name)))
 
 
-def _copied_or_joined(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _joined(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    try:
+        return _by_table(function, name, args, kwargs).carry(leaves(Tracked, (*args, *kwargs.values())))
+    except Needed as needed:
+        if (result := passed_along(function, name, args, kwargs)) is None:
+            raise
+        result.refusal = needed.args[0] if needed.args else None
+        return result
+
+
+def _copied(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     source = args[0] if args and isinstance(args[0], Tracked) else None
-    may_pass = name not in CASTS or name == "to" or (source is not None and source.carries)
+    may_pass = name not in CASTS or name == "to" or (source is not None and source.is_only_passed_along)
     result = passed_along(function, name, args, kwargs) if may_pass else None
     result = _by_table(function, name, args, kwargs) if result is None else result
     if source is not None and result.memory is not source.memory:
@@ -96,7 +111,8 @@ def _by_table(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, A
 
 def is_torchs(function: object, name: str) -> bool:
     """Another library's function or operator may have the same name."""
-    return isinstance(function, _BUILT_IN) or function in (getattr(Tensor, name, None), getattr(torch, name, None))
+    own = getattr(Tensor, name, None), getattr(Tensor, f"__{name}__", None), getattr(torch, name, None)
+    return isinstance(function, _BUILT_IN) or function in own
 
 
 def _max_by_argmax(

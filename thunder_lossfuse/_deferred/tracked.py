@@ -27,11 +27,18 @@ class Tracked(Lazy):
     known: Known | None = None
     heads: Mapping[Known, DeferredHead] = {}  # that it is made from, by what is known of their results
     calls: Sequence[weakref.ref[HeadCall]] = ()  # of those heads, which it lets go once it has its values
+    # Results of the nodes that collect the gradients of derived heads. A reader's node takes them, so as to run first.
+    anchors: Sequence[Tensor] = ()
     lineage: Any = None
+    refusal: str | None = None  # why the table knows nothing of it, if there is more to say than its origin
     node: Any = None  # the `grad_fn` for which `known` holds
     recipe: object = None  # of its memory, likewise
-    # If it is only passed along, the calls that it keeps alive, each with the bytes that it has of their logits.
+    # If it is joined or only passed along, the calls that it keeps alive, each with its bytes of their logits.
     carries: Mapping[weakref.ref[HeadCall], int] = {}
+
+    @property
+    def is_only_passed_along(self) -> bool:
+        return bool(self.carries) and self.known is None
 
     def described(self) -> Tensor:
         """Returns the tensor that the table sees."""
@@ -49,7 +56,7 @@ class Tracked(Lazy):
         return self
 
     def carry(self, sources: Sequence["Tracked"]) -> "Tracked":
-        """Makes it one that no loss can read. Its calls may compute it if that frees more than it takes."""
+        """Shares its bytes out among its sources' calls. They may compute it if that frees more than it takes."""
         self.carries = carries = Counter[weakref.ref[HeadCall]]()
         for source in sources:
             for ref, size in (source.carries or dict.fromkeys(source.calls, source.meta.nbytes)).items():
@@ -64,7 +71,7 @@ class Tracked(Lazy):
         if self.has_data or torch_internals.derivatives_are_transformed():
             raise Needed
         if self.known is None:
-            raise Needed(stands_between(self.origin).reason)
+            raise Needed(self.refusal or stands_between(self.origin).reason)
         hooks = torch_internals.saved_tensor_hooks()
         for head in self.heads.values():
             if head.call.watchers.reason:
@@ -96,6 +103,7 @@ class Tracked(Lazy):
     def fill(self, reason: str) -> None:
         super().fill(reason)
         self.known, self.heads, self.lineage, self.node, self.recipe = None, {}, None, None, None
+        self.anchors = ()
 
 
 def _same(tensor: Tensor, *_: object) -> Tensor:

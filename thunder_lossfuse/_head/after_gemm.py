@@ -14,6 +14,7 @@ from thunder_lossfuse._core.query import FIRST_VALUE_COLUMN, STUDENT, Head, Read
 from thunder_lossfuse._core.tasks import CrossEntropy
 from thunder_lossfuse._head import gemms, picks, shards
 from thunder_lossfuse._head.backend import Backend, RowResults, Tile
+from thunder_lossfuse._head.edits import TileEditor
 from thunder_lossfuse._head.rows import ALL, cut, pieces_of
 from thunder_lossfuse._planner.hardware import BIAS_COLUMNS, TILE_CLASSES
 from thunder_lossfuse._planner.walk import round_up
@@ -50,14 +51,17 @@ class AfterGemm(Backend):
             self._padded = head._replace(weight=_padded(head.weight), bias=_padded(head.bias))
             self.head = head._replace(weight=self._padded.weight[: self._vocab_size])
         columns = walk.classes + -walk.classes % TILE_CLASSES
-        # The last element takes the labels that are outside a block.
+        # A buffer's last element takes the labels and the replaced entries that are outside a tile.
         self._buffer = head.hidden.new_empty(walk.buffer_rows * columns + 1)
         self._inner_buffers = {}  # for the teacher's logits, and the student's if they are wider than their gradient
         for name, source in (("logits", head), ("teacher", self.readout.teacher)):
             is_wide = type(source) is Head and query.widens_logits and source.hidden.itemsize < 4
             if is_wide or (type(source) is Head and name == "teacher"):
                 dtype = torch.float32 if is_wide else source.hidden.dtype
-                self._inner_buffers[name] = head.hidden.new_empty(walk.inner_rows * columns, dtype=dtype)
+                self._inner_buffers[name] = head.hidden.new_empty(walk.inner_rows * columns + 1, dtype=dtype)
+        self._editor = None
+        if query.edits and not query.edits.are_linear:
+            self._editor = TileEditor(query.edits, head, self.rows, walk.grad_dtypes)
         if isinstance(self.grad_output, float):
             self.grad_output = head.hidden.new_full((), self.grad_output, dtype=query.dtype)
         if self.grad_output is not None and not query.is_summed:
@@ -82,9 +86,7 @@ class AfterGemm(Backend):
             return None
         if walk.from_row_stats and self.row_stats.labels is not None:
             labels = self.row_stats.labels[part] - (self._first_class + (classes.start or 0))
-            places = torch.arange(count, device=tile.device).unsqueeze(1) * tile.stride(0) + labels
-            places = places.where((labels >= 0) & (labels < width), len(self._buffer) - 1)
-            self._buffer.index_put_((places,), self.row_stats.grad_at_labels[part])
+            gemms.put(tile, labels, self.row_stats.grad_at_labels[part])
         ones = tile.new_full((count, BIAS_COLUMNS), 1 / BIAS_COLUMNS) if walk.grad_dtypes.bias else None
         return Tile(tile, tile, operands.hidden, operands.adapter_hidden, ones)
 
@@ -101,6 +103,9 @@ class AfterGemm(Backend):
             head = self.head if name == "logits" else readout.teacher
             operands, inner = self._operands(head, part, classes), gemms.as_tile(buffer, *out.shape)
             given[name] = gemms.logits(operands, inner, readout.query, len(head.weight))
+        grad = given["logits"] if self._editor else out  # it is rounded only once it is back through the edits
+        if self._editor:
+            self._editor.edit(grad, part, classes)
         if isinstance(readout.teacher, Tensor):
             given["teacher"] = self.rows.matrix(part, readout.teacher[..., classes])
         tile = readout._replace(**given) if part is ALL else readout.map_vectors(itemgetter(part), **given)
@@ -109,12 +114,14 @@ class AfterGemm(Backend):
         if self.walk.from_row_stats:
             tile = shards.with_labels_from(self._first_class + (classes.start or 0), tile)
             tile = tile._replace(class_weights=cut(tile.class_weights, classes))
-            self.backward_tile(tile, row_stats := self.row_stats.row_stats[part], grad_output, out)
+            self.backward_tile(tile, row_stats := self.row_stats.row_stats[part], grad_output, grad)
             found = row_stats, row_stats
         elif tile.query.columns > tile.query.narrow_columns:
-            found = picks.forward(forward_tile, tile, grad_output, out)
+            found = picks.forward(forward_tile, tile, grad_output, grad)
         else:
-            found = forward_tile(tile, grad_output, out)
+            found = forward_tile(tile, grad_output, grad)
+        if self._editor and grad_output is not None:
+            self._editor.pass_back(grad, out)
         if self.walk.blocks_follow:
             labels = tile.labels if tile.query.loss else tile.with_top_labels(tile.query.results(found[0])).labels
             columns = torch.column_stack(labels) if labels else out.new_empty(len(out), 0, dtype=torch.int64)
@@ -130,6 +137,10 @@ class AfterGemm(Backend):
         if grad_output is not None:
             self.backward_tile(shards.with_labels_from(self._first_class, tile), row_stats, grad_output, out)
         return row_stats, row_stats
+
+    def finish(self, grads: Head) -> None:
+        if self._editor:
+            self._editor.write_grads(grads)
 
     def product_buffer(self, part: slice, grad: Tensor) -> Tensor:
         matrix = grad if grad.ndim == 2 else grad.view(-1, grad.shape[-1])

@@ -65,7 +65,7 @@ class Backend(ABC):
         raise NotImplementedError
 
     def finish(self, grads: Head) -> None:  # noqa: B027
-        """Adds what such a back end has left for after the last tile."""
+        """Adds what a back end has left for after the last tile."""
 
     @abstractmethod
     def product_buffer(self, part: slice, grad: Tensor) -> Tensor:

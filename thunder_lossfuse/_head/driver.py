@@ -64,6 +64,7 @@ def _shape_of(head: Head | Tensor) -> HeadShape:
         suits_gemm or hidden_size % gemms.ALIGNMENT != 0,
         weights_are_aligned,
         hidden_is_aligned,
+        0 if head.replaced is None else head.replaced.shape[-1],
     )
 
 

@@ -99,6 +99,14 @@ def as_tile(buffer: Tensor, rows: int, classes: int) -> Tensor:
     return buffer.as_strided((rows, classes), (classes + -classes % TILE_CLASSES, 1))
 
 
+def put(tile: Tensor, columns: Tensor, values: Tensor) -> None:
+    """Writes to some columns of each row. Those outside the tile go to the last element of its buffer."""
+    buffer = tile.as_strided((tile.untyped_storage().nbytes() // tile.itemsize,), (1,), 0)
+    starts = torch.arange(len(tile), device=tile.device).unsqueeze(1) * tile.stride(0) + tile.storage_offset()
+    places = (starts + columns).where((columns >= 0) & (columns < tile.shape[1]), len(buffer) - 1)
+    buffer.index_put_((places,), values.to(tile.dtype))
+
+
 def slices(count: int, size: int, first: int = 0) -> list[slice]:
     return [slice(start, min(start + size, count)) for start in range(first, count, size)]
 

@@ -16,7 +16,7 @@ from thunder_lossfuse._head import gemms, ranks
 from thunder_lossfuse._head.backend import Backend, Kept, RowResults, Tile
 from thunder_lossfuse._head.rows import ALL, cut
 from thunder_lossfuse._kernels import readable
-from thunder_lossfuse._kernels.head import product
+from thunder_lossfuse._kernels.head import masks, product
 from thunder_lossfuse._kernels.head.rows import PROGRAM_ROWS, finalize_grads, finalize_loss, gather_label_logits
 from thunder_lossfuse._kernels.head.shared import COEFFICIENTS, LOGIT, ROW_STATS, SHIFT, SUM_EXP, UNIFORM
 from thunder_lossfuse._planner.hardware import BIAS_COLUMNS, TILE_CLASSES
@@ -67,6 +67,7 @@ class InGemm(Backend):
             "grad_output_stride": grad_output.ndim if isinstance(grad_output, Tensor) else 0,
             "scale": None if scale == 1 else float(scale),
             "cap": None if cap is None else float(cap),
+            "filler": query.edits and query.edits.filler,
         }
         self._more_rows, self._epilogues = 0, list[dict[str, Tensor]]()
         if query.loss and query.loss.smoothing:
@@ -117,6 +118,8 @@ class InGemm(Backend):
             named["hidden"] = rows.matrix(part, head.hidden)
         if head.adapter_hidden is not None:
             named["adapter_hidden"] = rows.matrix(part, head.adapter_hidden)
+        if head.replaced is not None:
+            named["masks"] = masks.of(rows.matrix(part, head.replaced), named["vocab_size"])
 
     def _exponentials(self, buffer: Any) -> dict[str, Any]:
         """Returns the kernels' arguments for what it has made."""

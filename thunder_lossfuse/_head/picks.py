@@ -15,6 +15,7 @@ from thunder_lossfuse._core import formulas
 from thunder_lossfuse._core.query import FIRST_VALUE_COLUMN, TEACHER, Readout, Statistic
 from thunder_lossfuse._core.statistics import ScaledLogits
 from thunder_lossfuse._head import ranks, shards
+from thunder_lossfuse._head.rows import pieces_of
 
 _GROUP = 128  # classes
 
@@ -54,6 +55,7 @@ def forward(
         raw = _raw(readout, statistic.p).gather(1, inside[place])
         raw = ranks.from_owners(split, ranks.gathered(split, raw), labels[place]) if split else raw
         picked[place] = ScaledLogits(raw, readout, statistic.p)
+    counts = {place: _rank(readout, own.p, picked[place].logits) for place, own in wide.items() if own.name == "rank"}
     trained = [place for place, statistic in wide.items() if statistic.has_grad and grad_output is not None]
     narrow = narrowed(readout)
     if trained:
@@ -73,12 +75,10 @@ def forward(
         }
         grad = formulas.grad_logits(at_columns, positions, row_stats.split(1, 1), factor, own)
         out.scatter_(1, columns, grad.to(out.dtype))
-    values = [
-        _value(
-            readout, statistic, labels[place], picked[place], row_stats, row_stats[:, FIRST_VALUE_COLUMN + place, None]
-        )
-        for place, statistic in wide.items()
-    ]
+    values = []
+    for place, statistic in wide.items():
+        narrow_value = counts.get(place, row_stats[:, FIRST_VALUE_COLUMN + place, None])
+        values.append(_value(readout, statistic, labels[place], picked[place], row_stats, narrow_value))
     row_stats = torch.cat((row_stats, *values), 1)
     return row_stats, row_stats
 
@@ -104,6 +104,15 @@ def _top_classes(readout: Readout, which: int, count: int) -> Tensor:
     logits, places = logits.topk(min(count, classes))
     top, split = candidates.gather(1, places), readout.query.split
     return shards.top_classes(split, logits, top, count) if split else top
+
+
+def _rank(readout: Readout, which: int, at_label: Tensor) -> Tensor:
+    """The label's logit comes from the same tile, so it cannot count itself."""
+    counts = torch.empty_like(at_label)
+    for part, piece, _ in pieces_of(readout):
+        is_above = ScaledLogits(_raw(piece, which), piece, which).logits > at_label[part]
+        torch.sum(is_above, 1, keepdim=True, dtype=counts.dtype, out=counts[part])
+    return ranks.summed(readout.query.split, counts) if readout.query.split else counts
 
 
 def _in_columns(readout: Readout, columns: Tensor) -> Readout:
@@ -136,10 +145,12 @@ def _summed_by_class(values: Tensor, classes: Tensor) -> Tensor:
 def _value(
     readout: Readout, statistic: Statistic, labels: Tensor, picked: ScaledLogits, row_stats: Tensor, own: Tensor
 ) -> Tensor:
-    """`own` is the value that the kernel has in the statistic's place."""
+    """`own` is a rank, or else the value that the kernel has in the statistic's place."""
     row_max, excess = row_stats[:, 2 * statistic.p : 2 * statistic.p + 2].split(1, 1)
     if statistic.name == "top":
         value = labels.to(readout.query.dtype)
+    elif statistic.name == "rank":
+        value = own
     elif statistic.tangent is not None:
         value = picked.before_row_scale - own if statistic.name == "log_prob" else picked.before_row_scale
     elif statistic.name == "log_prob":

@@ -49,9 +49,12 @@ def shielded(readout: Readout, saved: Tensor, shields_all: bool = False) -> Read
     """Takes what the readout's forward pass has `saved`. Under hooks that offload, eager has copies of all factors."""
     query, head, teacher = readout.query, readout.logits, readout.teacher
     wanted = query.grad_dtypes or NO_GRADS
-    is_exposed = Head(not wanted.weight, not wanted.hidden, True, not wanted.adapter_weight, not wanted.adapter_hidden)
-    is_exposed = Head(*[True] * len(head)) if shields_all else is_exposed
-    is_plain = head.bias is None and head.adapter_weight is None and teacher is None and not shields_all
+    is_exposed = Head(*[True] * len(head))
+    if not shields_all:
+        factors = not wanted.weight, not wanted.hidden, True, not wanted.adapter_weight, not wanted.adapter_hidden
+        is_exposed = Head(*factors, *is_exposed[len(factors) :])
+    is_plain = head.bias is None and head.adapter_weight is None and not query.edits
+    is_plain = is_plain and teacher is None and not shields_all
     if not any(wanted) or (is_plain and wanted.weight and wanted.hidden):
         return readout
     receipt = ownership.receipt_of(saved)

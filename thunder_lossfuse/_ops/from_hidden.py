@@ -153,7 +153,11 @@ class _FromHidden(Loss):
         if query.is_summed and not query.loss:
             result = (torch.stack(query.values(result)) * torch.stack(task.weights)).sum()
         # autograd would forbid writes to a view
-        return result.detach(), saved, *(prepared if not in_operator or _prepared_in_operator(task, wanted) else ())
+        return (
+            result.detach(),
+            saved,
+            *(prepared.layer if not in_operator or _prepared_in_operator(task, wanted) else ()),
+        )
 
     def to_save(self, args: Arguments, result: Tensor) -> tuple[Arguments, Tensor | None]:
         return args, None if not result.ndim or Settings(*args[_TENSOR_COUNT:]).outputs == "loss" else result
@@ -161,7 +165,7 @@ class _FromHidden(Loss):
     def backward(self, task: Readout, wanted: Sequence[bool], grad_output: Tensor, *from_forward: Any) -> Tensors:
         (result, saved, *prepared), query = from_forward, task.query
         if result is None:
-            return passes.backward(task, grad_output, saved, Head(*prepared))
+            return passes.backward(task, grad_output, saved, Head(*prepared)).layer
         found, grad_outputs, grads = query.values(result), query.values(grad_output), NO_GRADS
         if any(query.grad_dtypes or ()):
             weights = [grad.contiguous() for grad in grad_outputs[: len(query.trained)]]  # those come first
@@ -173,13 +177,13 @@ class _FromHidden(Loss):
                 task.with_top_labels(results).with_grad_outputs(weights), None, saved, Head(*prepared)
             )
         if not wanted[_ROW_SCALE]:
-            return grads
+            return grads.layer
         places = [place for place, _ in tangents(query.statistics)]
         pairs = zip(found[-len(places) :], map(grad_outputs.__getitem__, places), strict=True)
         terms = [
             (tangent * grad).masked_fill_(grad == 0, 0.0).reshape(*result.shape[:-1], -1) for tangent, grad in pairs
         ]
-        return *grads, torch.cat(terms, -1).sum(-1)
+        return *grads.layer, torch.cat(terms, -1).sum(-1)
 
     def finish(self, prepared: Tensor, grad_output: Tensor, saved: Tensor) -> Tensor:
         if grad_output.ndim < prepared.ndim:
@@ -191,11 +195,11 @@ class _FromHidden(Loss):
         query, rows, head = task.query, task.logits.shape[:-1], task.logits
         shapes = () if query.is_summed else rows if query.loss else (*rows, query.columns), saved_shape(query, rows)
         prepared = head.empty_like(_prepared_in_operator(task, wanted) or NO_GRADS, _empty_like)
-        return *[head.hidden.new_empty(shape, dtype=query.dtype) for shape in shapes], *prepared
+        return *[head.hidden.new_empty(shape, dtype=query.dtype) for shape in shapes], *prepared.layer
 
     def empty_grads(self, task: Readout, wanted: Sequence[bool], *_: Tensor) -> Tensors:
         grads = task.logits.empty_like(task.query.grad_dtypes or NO_GRADS, _empty_like)
-        return *grads, _empty_like(task.constants[-1], task.query.dtype) if wanted[_ROW_SCALE] else None
+        return *grads.layer, _empty_like(task.constants[-1], task.query.dtype) if wanted[_ROW_SCALE] else None
 
 
 def _empty_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -139,7 +139,7 @@ def linear_statistics(
     """Returns those that are asked for, since a node of a graph gives only tensors."""
     entropy, logsumexp, mean_logit, top_k = checks.constants(*asked or (False, False, False, 0))
     ignore_index, (softcap, budget) = checks.ignored_label(ignore_index), checks.constants(softcap, memory_budget)
-    inputs, given = Inputs(*checks.head_of(input, linear_weight, linear_bias, adapter)), input
+    inputs, given = Inputs(*checks.head_of(input, linear_weight, linear_bias, adapter).layer), input
     inputs, split = sharded.localized(inputs, process_group)
     if split:
         input, target, temperature = inputs.hidden, sharded.whole(target), sharded.whole(temperature)

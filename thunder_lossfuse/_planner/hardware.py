@@ -14,6 +14,8 @@ HEAD_ROW_STATS = 6
 FP8_ROW_STATS = HEAD_ROW_STATS + 1 + 2 * PICK_SLOTS
 # A GEMM with a matrix of so many columns sums the bias's gradient. torch's column sum takes memory of its own.
 BIAS_COLUMNS = 8
+LARGEST_CHUNK = 2**30  # logits, without a budget
+MASK_WORDS = TILE_CLASSES // 32  # hold a bit for each of a tile's classes, which says that its logit is replaced
 LARGEST_CAP = 128.0  # the kernels' tanh errs by about 2^-23 of the cap, however small the logit
 MOST_SMOOTHING = 0.2  # beyond it, the target cancels so much of a flat softmax that the rounding of the tile shows
 # One kernel gives both gradients of an adapter. Each program takes this many classes, and leaves a part of a sum. Above

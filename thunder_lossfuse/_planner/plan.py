@@ -8,12 +8,14 @@ import torch
 
 from thunder_lossfuse._core.query import MOST_CLASSES_FOR_ARGMAX, NO_GRADS, STUDENT, Head, Query, Scaling, Statistic
 from thunder_lossfuse._core.tensors import compute_dtype
-from thunder_lossfuse._planner.hardware import LARGEST_CAP, MOST_SMOOTHING, Hardware
+from thunder_lossfuse._planner.hardware import LARGEST_CAP, LARGEST_CHUNK, MOST_SMOOTHING, TILE_CLASSES, Hardware
+from thunder_lossfuse._planner.walk import round_up
 
 OTHER_SMOOTHING = (
     f"8 bits need smoothing of at most {MOST_SMOOTHING} on a large head, without class weights, a cap or an adapter"
 )
 OTHER_STATISTICS = "8 bits serve only the gradient of one label's log-probability, with a number as its temperature"
+_EDITED = "8 bits need logits with no entries replaced, and no edit after a cap"
 
 
 class HeadShape(NamedTuple):
@@ -30,6 +32,7 @@ class HeadShape(NamedTuple):
     # Whether tensor descriptors can read the weights, and the hidden states where they are not copied.
     weights_are_aligned: bool = True
     hidden_is_aligned: bool = True
+    replaced: int = 0  # entries of each row
 
     @property
     def work(self) -> int:
@@ -61,7 +64,8 @@ def preparing_query(query: Query, shape: HeadShape, hardware: Hardware) -> Query
     if query.is_summed and not is_fp16:
         return replace(query, grad_dtypes=dtypes)
     rows, hidden_size, vocab_size, _, rank, *_ = shape
-    sizes = Head(rows * hidden_size, vocab_size * hidden_size, vocab_size, rows * rank, vocab_size * rank)
+    layer = rows * hidden_size, vocab_size * hidden_size, vocab_size, rows * rank, vocab_size * rank
+    sizes = Head(*layer, vocab_size, 0, rows * shape.replaced)
     # A prepared gradient is scratch memory unless it becomes the final one in place.
     is_held = [dtype and not (query.is_summed and dtype.itemsize >= 4) for dtype in wanted]
     held = Head(*[size * dtype.itemsize if own else 0 for size, dtype, own in zip(sizes, dtypes, is_held, strict=True)])
@@ -91,7 +95,9 @@ class Plan:
         """
         if not self.why_no_fp8:
             return True
-        is_quicker = self.has_kernels and not self.is_small and self.shape.hidden_size <= self.hardware.widest_in_gemm
+        widest = self.hardware.widest_in_gemm  # but a pass over logits in fp32 is the slower at any width
+        is_quicker = widest > 0 if self.query.edits else self.shape.hidden_size <= widest
+        is_quicker = is_quicker and self.has_kernels and not self.is_small
         return is_quicker and not self._why_no_epilogue()
 
     @cached_property
@@ -103,6 +109,8 @@ class Plan:
             return "8 bits need a GPU of compute capability 9.0"
         if self.shape.vocab_size >= MOST_CLASSES_FOR_ARGMAX:  # a pick's class is kept as a float too
             return f"8 bits need fewer than {MOST_CLASSES_FOR_ARGMAX} classes"
+        if self.shape.replaced:
+            return _EDITED
         return self._why_no_epilogue() or self.why_too_small_for_fp8(self.shape.rows)
 
     def why_too_small_for_fp8(self, rows: int) -> str | None:
@@ -121,13 +129,15 @@ class Plan:
             return "8 bits need operands in bf16, and logits that are not cast to a narrower dtype"
         if abs(scaling.cap or 0) > LARGEST_CAP:
             return f"8 bits need a cap of at most {LARGEST_CAP:g}"
+        if query.edits and (query.edits.tanh_scale or (query.edits.replaces and query.edits.filler is None)):
+            return _EDITED
         if query.loss:  # under a cap, a smoothed target is not linear in the operands
-            is_linear = scaling.cap is None and not shape.rank and query.loss.smoothing <= MOST_SMOOTHING
+            is_linear = scaling.cap is None and not (shape.rank or shape.replaced)
+            is_linear = is_linear and query.loss.smoothing <= MOST_SMOOTHING
             is_large = shape.rows * shape.vocab_size >= self.hardware.fewest_smoothed_in_gemm
             return None if not query.loss.smoothing or (is_linear and is_large) else OTHER_SMOOTHING
         labels = {statistic.label for statistic in query.statistics} - {None}
-        is_plain = labels == {0} and query.row_scales[STUDENT] is None
-        is_plain = is_plain and not query.widens_logits and not query.needs_row_max
+        is_plain = labels == {0} and query.row_scales[STUDENT] is None and not query.needs_row_max
         return None if is_plain and all(_is_in_epilogue(own, scaling) for own in query.statistics) else OTHER_STATISTICS
 
     @cached_property
@@ -145,9 +155,16 @@ def _is_in_epilogue(statistic: Statistic, scaling: Scaling) -> bool:
     return statistic.q is None or statistic.name == "cross_entropy"
 
 
+def _for_classes_of(shape: HeadShape, hardware: Hardware) -> Hardware:
+    """A chunk of very many classes has fewer rows, as long as the weight's gradient stays small beside it."""
+    fitting = round_up(LARGEST_CHUNK // max(shape.vocab_size, 1) + 1) - TILE_CLASSES
+    rows = max(fitting, 2 * shape.hidden_size, hardware.fewest_chunk_rows, TILE_CLASSES)
+    return hardware._replace(chunk_rows=rows) if rows < hardware.chunk_rows else hardware
+
+
 @lru_cache(1024)
 def make_plan(query: Query, shape: HeadShape, teacher: HeadShape | None, hardware: Hardware) -> Plan:
-    has_kernels = hardware.has_kernels or query.forces_kernels
+    has_kernels, hardware = hardware.has_kernels or query.forces_kernels, _for_classes_of(shape, hardware)
     plan = Plan(query, shape, teacher, hardware, has_kernels, has_kernels and shape.work < hardware.least_work_for_sync)
     preparing = preparing_query(query, shape, hardware)
     return replace(plan, preparing=replace(plan, query=preparing, prepares=True) if preparing else None)

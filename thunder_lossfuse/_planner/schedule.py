@@ -16,6 +16,7 @@ from thunder_lossfuse._planner.hardware import (
     FP8_ROW_STATS,
     HEAD_ROW_STATS,
     HIGHEST_RANK_IN_ONE_READ,
+    MASK_WORDS,
     TILE_CLASSES,
 )
 from thunder_lossfuse._planner.plan import OTHER_SMOOTHING, OTHER_STATISTICS, HeadShape, Plan
@@ -230,6 +231,7 @@ class _Scheduler:
             most_classes = _CLASSES_OF_BLOCKS * default * (_ROWS_OF_BLOCKS * default // self._buffer_rows(rows))
         else:
             hidden_bytes = shape.hidden_size * (itemsize * self._is_copied(shape) + 4 * bool(self._wanted.hidden))
+            hidden_bytes += self._mask_bytes()
             rows = self._evenly(self._budget // (2 * max(hidden_bytes, TILE_CLASSES * itemsize)))
             most_classes = (self._budget - rows * hidden_bytes) // (rows * itemsize)
         is_narrow = self._count <= MOST_NARROW_CHUNKS * rows
@@ -259,6 +261,8 @@ class _Scheduler:
             hidden_bytes += self._hidden_bytes(teacher, None)
         elif teacher:
             beside = teacher.dtype.itemsize * self._is_copied(teacher)
+        if self._query.edits and self._query.edits.tanh_scale:  # for the slopes
+            beside += compute_dtype(self._shape.dtype).itemsize
         if self._is_wide:
             beside = math.ceil((beside + self._logit_bytes(torch.float32)) / wide_parts)
         return self._logit_bytes(self._shape.dtype) + beside, hidden_bytes
@@ -276,7 +280,11 @@ class _Scheduler:
     def _sums_bytes(self) -> int:
         """A row holds the epilogue's numbers for each tile of classes, and perhaps a copy of its hidden state."""
         shape, tiles = self._shape, math.ceil(self._shape.vocab_size / TILE_CLASSES)
-        return 4 * (1 + len(self._epilogue)) * tiles + shape.hidden_size * shape.dtype.itemsize * self._is_copied(shape)
+        copy = shape.hidden_size * shape.dtype.itemsize * self._is_copied(shape)
+        return 4 * (1 + len(self._epilogue)) * tiles + self._mask_bytes() + copy
+
+    def _mask_bytes(self) -> int:
+        return 4 * MASK_WORDS * math.ceil(self._shape.vocab_size / TILE_CLASSES) if self._shape.replaced else 0
 
     def _is_copied(self, shape: HeadShape) -> bool:
         return self._is_compacted or not shape.is_contiguous

@@ -70,8 +70,8 @@ def _bias(result: Known, input: object, other: object, *, alpha: object = None) 
     if not isinstance(input, Known) or not isinstance(other, Known):
         return None
     for product, bias in ((input, other), (other, input)) if is_one(alpha) else ():
-        if product.linear and product.linear.bias is None and _is_one_value_a_class(bias, product):
-            return replace(product.linear, bias=bias, skipped=(*product.linear.skipped, product))
+        if (linear := product.linear) and not (linear.bias or linear.derivation) and is_one_a_class(bias, product):
+            return replace(linear, bias=bias, skipped=(*linear.skipped, product))
     return (is_one(alpha) and (_adapted(input, other) or _adapted(other, input))) or Refusal(_ADDED)
 
 
@@ -91,6 +91,8 @@ def _adapted(base: Known, added: Known) -> Linear | None:
         return None
     first, second = _layer_behind(base), _layer_behind(added, Kind.SCALE, Kind.UPCAST, Kind.DOWNCAST)
     if first is None or second is None or not (linear := first.root.linear) or not (adapter := second.root.linear):
+        return None
+    if linear.derivation or adapter.derivation:
         return None
     narrowest = min(known.dtype.itemsize for known in (second.root, *second.skipped))
     if (
@@ -114,7 +116,7 @@ def _cast_back(result: Known, source: Known, *_: object, **__: object) -> Linear
     return replace(linear, skipped=(*linear.skipped, source)) if is_back else None
 
 
-def _is_one_value_a_class(bias: Known, logits: Known) -> bool:
+def is_one_a_class(bias: Known, logits: Known) -> bool:
     is_one_row = 0 < bias.ndim <= logits.ndim and all(are_static(size) and size == 1 for size in bias.shape[:-1])
     return is_one_row and same_sizes(bias.shape[-1:], logits.shape[-1:])
 
@@ -122,9 +124,11 @@ def _is_one_value_a_class(bias: Known, logits: Known) -> bool:
 def why_not_in_chunks(linear: Linear, logits: Known, knows_gradients: bool = False) -> str | None:
     """A front end that `knows_gradients` asks for none where a product is detached."""
     product, bias = linear.product, linear.bias
+    if linear.derivation:  # the layers behind it have been checked
+        return None
     if not product.dtype.is_floating_point or product.dtype.itemsize < 2 or is_empty(linear.weight.shape):
         return "its weight is empty, or not of fp16, bf16, fp32 or fp64"
-    if bias and not _is_one_value_a_class(bias, product):
+    if bias and not is_one_a_class(bias, product):
         return _ADDED
     if any(known.dtype is not product.dtype for known in (logits, bias) if known):
         return _UNCAST
@@ -139,6 +143,8 @@ def why_no_class_loss(logits: Logits) -> str | None:
     """Returns None if a cross-entropy in chunks can do the steps that are pending on a layer's result."""
     if logits.dims != (logits.root.ndim - 1,):
         return CLASSES_MIXED
+    if logits.root.linear and logits.root.linear.is_joined and logits.roundings:
+        return "joined logits are cast down. Cast each part first"
     if logits.row_scale:
         return (
             "a tensor scales the logits before a cast down, or the classes are not last. Cast first, and keep them last"
@@ -151,13 +157,17 @@ def why_no_class_loss(logits: Logits) -> str | None:
 def layer_names(*layers: Linear | None) -> list[str]:
     """For `explain`. It takes the student's layer and then the teacher's, or None for one that is not fused."""
     named = zip(layers, ("linear", "teacher's linear"), strict=False)
-    return [part for layer, name in named if layer for part in ([name, "adapter"] if layer.adapters else [name])]
+    return [part for layer, name in named if layer for part in (name, *additions_to(layer))]
 
 
-def operands_of(linear: Linear, classes: tuple[int, int] | None = None) -> Head:
-    """Returns the operands of those `classes`."""
+def additions_to(layer: Linear) -> tuple[str, ...]:
+    return layer.derivation.names if layer.derivation else ("adapter",) if layer.adapters else ()
+
+
+def heads_of(linear: Linear, classes: tuple[int, int] | None = None) -> list[Head]:
+    """Returns the operands of those `classes`. Only a joined layer has several heads."""
     adapters = [(_own_operands(adapter), scale) for adapter, scale in linear.adapters]
-    return of_classes(with_adapters(_own_operands(linear), adapters), classes)
+    return [of_classes(head, classes) for head in linear.heads or [with_adapters(_own_operands(linear), adapters)]]
 
 
 def with_adapters(head: Head, adapters: Sequence[tuple[Head, float]]) -> Head:
@@ -176,6 +186,8 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
 def of_classes(head: Head, classes: tuple[int, int] | None) -> Head:
     if classes is None:
         return head
+    if head.replaced is not None:
+        head = head._replace(replaced=head.replaced - classes[0])
     return head.map_classes(lambda rows: sliced(rows, ((classes[0], 0)[: rows.ndim], (classes[1], *rows.shape[1:]))))
 
 

@@ -20,7 +20,7 @@ from thunder_lossfuse._core.tensors import (
     same_sizes,
     sizes,
 )
-from thunder_lossfuse._recognition.records import ADJUSTMENTS, SOFTMAXES, Kind, Known, Step, stands_between
+from thunder_lossfuse._recognition.records import ADJUSTMENTS, CAPS, SOFTMAXES, Kind, Known, Step, stands_between
 from thunder_lossfuse._recognition.rows import (
     Filling,
     Permuting,
@@ -77,6 +77,7 @@ class Logits:
     row_maps: tuple[RowMap, ...] = ()  # from the root's rows to the operand's
     classes: tuple[int, int] | None = None  # the start and the end of those of the root that the operand has
     row_scale: RowScale | None = None  # it follows the scaling
+    is_sigmoid: bool = False  # the cap is added after the scaling, as 2·sigmoid(2x) = tanh(x) + 1
 
     @property
     def is_detached(self) -> bool:
@@ -140,7 +141,7 @@ class Logits:
         for known in reversed(self.skipped):
             if known.before(Kind.DOWNCAST) and torch.promote_types(known.dtype, self.root.dtype) is not known.dtype:
                 found.append(known.dtype)
-            elif found and known.before(Kind.SCALE, Kind.TANH):
+            elif found and known.before(Kind.SCALE, *CAPS):
                 found.append(None)
         return found
 
@@ -150,6 +151,7 @@ class Logits:
 
     def has_values_of(self, other: "Logits") -> bool:
         is_alike = self.root is other.root and (self.scaling, self.classes) == (other.scaling, other.classes)
+        is_alike = is_alike and self.is_sigmoid == other.is_sigmoid
         return is_alike and self.row_scale_key == other.row_scale_key and self.has_rows_of(other)
 
     def before(self, step: Step) -> "Logits | None":
@@ -168,6 +170,8 @@ class Logits:
             return replace(self, normalized=None, dims=step.dims, scaling=step.scaling or UNSCALED)
         if step.kind is Kind.TANH and not self.normalized and self.scaling.cap is None:
             return replace(self, scaling=Scaling(cap=self.scaling.scale))
+        if step.kind is Kind.SIGMOID and not (self.normalized or self.row_scale) and self.scaling.cap is None:
+            return replace(self, scaling=Scaling(0.5, self.scaling.scale / 2), is_sigmoid=True)
         if step.kind is Kind.SCALE and not self.normalized and step.scaling:
             scale = self.scaling.scale * step.scaling.scale
             return replace(self, scaling=Scaling(scale, self.scaling.cap)) if is_moderate(scale) else None
@@ -182,7 +186,8 @@ class Logits:
         before, after = step.source.shape, self.root.shape
         kept_rows, maps, classes = row_shape(after, self.dims), list[RowMap](), self.classes
         if step.kind is Kind.RESHAPE:
-            dims, fits = (len(before) - 1,), len(before) > 1 and self.dims == (len(after) - 1,)
+            has_rows = len(before) > 1 or step.source.is_matrix
+            dims, fits = (len(before) - 1,), has_rows and self.dims == (len(after) - 1,)
             maps.append(Reshaping(before[:-1], kept_rows))
         elif step.kind is Kind.SELECTION:
             dims, fits = (len(before) - 1,), self.dims == (len(after) - 1,) and not is_empty(after)
@@ -191,7 +196,7 @@ class Logits:
             dims, fits, origins = (step.dims[self.dims[0]],), True, row_shape(step.dims, self.dims)
             maps += [] if [*origins] == sorted(origins) else [Permuting(inverse(inverse(origins)))]
         elif step.bounds:
-            dims, fits = (step.dims[self.dims[0]],), len(before) > 1 and not is_empty(after)
+            dims, fits = (step.dims[self.dims[0]],), step.source.is_matrix and not is_empty(after)
             starts, ends = (row_shape(bound, dims) for bound in step.bounds)
             kept = row_shape(
                 [after[step.dims.index(dim)] if dim in step.dims else 1 for dim in range(len(before))], dims
@@ -228,7 +233,7 @@ def names_of(skipped: Sequence[Known], before_softmax: Callable[[Known], Sequenc
         if kind is not Kind.SAME and kind in (*ADJUSTMENTS, *SOFTMAXES):
             names += before_softmax(known) if kind in SOFTMAXES else ()
             names += [Kind.SLICE.value, Kind.RESHAPE.value] if kind is Kind.INDEX else [kind.value]
-    is_capped = Kind.TANH.value in names  # its two factors are part of it
+    is_capped = any(kind.value in names for kind in CAPS)  # its two factors are part of it
     return [name for name in names if not is_capped or name != Kind.SCALE.value]
 
 
@@ -255,7 +260,7 @@ def as_readout_logits(operand: Logits) -> Logits | None:
     if not suits(logits):
         return None
     logits = logits.unwound(lambda step, earlier: step.kind is not Kind.DOWNCAST and suits(earlier))
-    return None if logits.normalized else logits
+    return None if logits.normalized or logits.root.ndim < 2 else logits
 
 
 def logits_of(known: Any, normalized: Kind | None = None) -> Logits | None:

@@ -31,6 +31,7 @@ from thunder_lossfuse._core.tensors import (
     sum_over,
     where,
 )
+from thunder_lossfuse._core.trees import leaves
 from thunder_lossfuse._recognition.logits import Logits, as_readout_logits, is_matrix, logits_of, read_by
 from thunder_lossfuse._recognition.records import Kind, Known, RowNumbers, rule
 from thunder_lossfuse._recognition.terms import comparing, divergence, terms_of
@@ -38,12 +39,16 @@ from thunder_lossfuse._recognition.values import BoundReader, Reader, RowValue, 
 
 BOTH_TRAINED = "both sides of a divergence need a gradient. Detach the teacher"
 OTHER_ROWS = "their rows are cut or arranged otherwise than the teacher's. Do that to the hidden states"
+EDITED_TEACHER = (
+    "a divergence has joined logits, or a teacher's that are edited after a cap or have entries replaced. "
+    "Compare each part by itself, and edit only by class"
+)
 TRAINED_CLASS_WEIGHTS = "the class weights need a gradient"
 TRAINED_MIXTURE = "the weights of a mixture need a gradient. Detach them"
-TOP_K, OF_LOGITS = "topk", "mean logit"
+TOP_K, OF_LOGITS, GATHER, RANK = "topk", "mean logit", "gather", "rank"  # for `explain`
 
 
-def _is_last(dim: object, operand: object) -> bool:
+def is_last(dim: object, operand: object) -> bool:
     return is_matrix(operand) and are_static(dim) and dim in (-1, operand.ndim - 1)
 
 
@@ -65,17 +70,20 @@ def _logsumexp(result: Known, input: Known, options: SoftmaxOptions) -> Reader |
 
 
 @rule("argmax", "max")
-def _argmax(result: Known, input: Known, dim: object, keepdim: bool = False) -> Reader | None:
+def _argmax(result: Known, input: Known, dim: object = None, keepdim: bool = False) -> Reader | None:
     """For `max`, a front end gives the indices as the result."""
-    fits = result.dtype is torch.int64 and _is_last(dim, input) and _has_few_classes(input)
-    return _of_one_value("argmax", result, logits_of(input)) if fits else None
+    dim = -1 if dim is None and input.ndim == 1 else dim
+    if result.dtype is not torch.int64 or not is_last(dim, input) or not _has_few_classes(input):
+        return None
+    logits = logits_of(input, Kind.LOG_SOFTMAX) or logits_of(input, Kind.SOFTMAX) or logits_of(input)
+    return _of_one_value("argmax", result, logits)
 
 
 @rule("topk")
 def _top(
     result: Known, input: Known, k: Any, dim: object = None, largest: object = True, sorted: object = True
 ) -> Reader | None:
-    if not (_is_last(-1 if dim is None else dim, input) and are_static(k) and k and largest is True):
+    if not (is_last(-1 if dim is None else dim, input) and are_static(k) and k and largest is True):
         return None
     if not _has_few_classes(input) or not (found := _at_classes(result, input)) or found.finish is operator.neg:
         return None
@@ -91,7 +99,7 @@ def _at_top(name: str, result: Known, found: "_AtClasses", count: int) -> Reader
 
 @rule("gather")
 def _gather(result: Known, input: Known, dim: object, index: Known, wraps: bool = False) -> Reader | None:
-    fits = _is_last(dim, input) and same_sizes(index.shape[:-1], input.shape[:-1]) and sizes(index.shape)[-1] > 0
+    fits = is_last(dim, input) and same_sizes(index.shape[:-1], input.shape[:-1]) and sizes(index.shape)[-1] > 0
     return _at_labels(result, input, index, wraps) if fits else None
 
 
@@ -106,9 +114,17 @@ def _arange(result: Known, start: object = 0, end: object = None, step: object =
     return RowNumbers() if are_static(first, step) and (first, step) == (0, 1) else None
 
 
+@rule("unsqueeze", "view", "reshape", "__getitem__")
+def _as_column(result: Known, input: Known, *args: object, **_: object) -> RowNumbers | None:
+    is_reshaped = not leaves(Known, args) and input.ndim == 1 and same_sizes(result.shape, (*input.shape, 1))
+    return input.fact(RowNumbers) if is_reshaped else None
+
+
 @rule("__getitem__")
 def _index(result: Known, input: Known, key: object) -> Reader | None:
-    """`x[torch.arange(len(x)), labels]`."""
+    """`x[torch.arange(len(x)), labels]`, or `row[labels]`."""
+    if is_matrix(input) and input.ndim == 1 and isinstance(key, Known) and key.ndim == 1 and sizes(key.shape)[0]:
+        return _at_labels(result, input, key, wraps=True)
     if not is_matrix(input) or input.ndim != 2 or type(key) is not tuple or len(key) != 2:
         return None
     fits = all(isinstance(known, Known) and same_sizes(known.shape, input.shape[:1]) for known in key) and key[0].fact(
@@ -144,7 +160,7 @@ def _at_labels(result: Known, input: Known, index: Known, wraps: bool) -> Reader
         return None
     count = sizes(index.shape)[-1] if index.ndim == input.ndim else 1
     if (top := index.fact(Reader)) and top.name == TOP_K and top.logits[0].has_values_of(found.logits):
-        return _at_top("gather", result, found, count)
+        return _at_top(GATHER, result, found, count)
     width = None if count == 1 else count
 
     def bind() -> BoundReader:
@@ -153,7 +169,7 @@ def _at_labels(result: Known, input: Known, index: Known, wraps: bool) -> Reader
         label = where(label < 0, label + classes, label) if wraps else label
         return BoundReader(found.finish, checked(label, classes, None))
 
-    return Reader("gather", result, (RowValue(found.name, found.logits, width=width),), bind, (index,), found.skipped)
+    return Reader(GATHER, result, (RowValue(found.name, found.logits, width=width),), bind, (index,), found.skipped)
 
 
 def _label_loss(
@@ -228,7 +244,7 @@ def _total(
         return None
     p, q = terms.values[-1].p, terms.values[-1].q
     name = "sum" if q is None else "entropy" if p.root is q.root else "divergence"
-    name = OF_LOGITS if terms.values[-1].name == "logsumexp" else name
+    name = name if terms_of(input) else OF_LOGITS
     return _summed(
         name, result, terms, dims, lambda: math.prod(input.shape[axis] for axis in (*dims, last)) if averages else None
     )

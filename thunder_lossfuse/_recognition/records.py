@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from thunder_lossfuse._core.query import UNSCALED, Scaling
+from thunder_lossfuse._core.query import UNSCALED, Edits, Head, Scaling
 from thunder_lossfuse._core.tensors import FLOATS, Bounds, Dims, Shape, Tensor, is_detached, is_empty, torch_dtype
 
 _Fact = TypeVar("_Fact")
@@ -59,7 +59,9 @@ class Known:
 
     @cached_property
     def is_matrix(self) -> bool:
-        return self.dtype in FLOATS and self.ndim > 1 and not is_empty(self.shape)
+        """One row of a matrix counts too."""
+        has_rows = self.ndim > 1 or (self.ndim == 1 and self.step is not None and self.step.source.is_matrix)
+        return self.dtype in FLOATS and has_rows and not is_empty(self.shape)
 
     @property
     def is_product(self) -> bool:
@@ -86,13 +88,13 @@ class Kind(enum.Enum):
     SCALE = "scale"
     ROW_SCALE = "temperature"  # by a tensor
     TANH = "soft cap"
+    SIGMOID = "sigmoid cap"
     SOFTMAX = "softmax"
     LOG_SOFTMAX = "log_softmax"
     # These matter only as parts of a longer spelling.
     EXP = "exp"
     LOG = "log"
     NEGATION = "neg"
-    UNSQUEEZE = "unsqueeze"
     NORMALIZATION = "z - logsumexp(z)"
     LOG_RATIO = "log p - log q"
 
@@ -100,8 +102,9 @@ class Kind(enum.Enum):
 VIEWS = (Kind.SAME, Kind.RESHAPE, Kind.PERMUTE, Kind.SLICE)
 SOME_ROWS = (Kind.INDEX, Kind.SELECTION, Kind.FILL)
 SOFTMAXES = (Kind.SOFTMAX, Kind.LOG_SOFTMAX)
+CAPS = (Kind.TANH, Kind.SIGMOID)
 # What may stand between a linear layer and the softmax of its logits.
-ADJUSTMENTS = (*VIEWS, *SOME_ROWS, Kind.UPCAST, Kind.DOWNCAST, Kind.SCALE, Kind.ROW_SCALE, Kind.TANH)
+ADJUSTMENTS = (*VIEWS, *SOME_ROWS, Kind.UPCAST, Kind.DOWNCAST, Kind.SCALE, Kind.ROW_SCALE, *CAPS)
 
 
 @dataclass(frozen=True)
@@ -124,6 +127,16 @@ class Chosen(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Derivation:
+    """All but the operands of heads that are derived from others. Their logits are joined along `dim`."""
+
+    names: tuple[str, ...]  # of the operations, for `explain`
+    dtype: torch.dtype  # of the GEMMs
+    edits: tuple[Edits | None, ...] = (None,)  # of each head
+    dim: int = 0
+
+
+@dataclass(frozen=True)
 class Linear:
     """The tensor is the result of a linear layer."""
 
@@ -134,10 +147,29 @@ class Linear:
     bias: Known | None = None
     adapters: tuple[tuple["Linear", float], ...] = ()  # whose results are added, each times its number
     skipped: tuple[Known, ...] = ()  # the tensors that are added up
+    derivation: Derivation | None = None
+    heads: tuple[Head, ...] = ()  # of a derivation, where the front end does not keep them itself
+
+    @property
+    def edits(self) -> Edits | None:
+        return self.derivation and self.derivation.edits[0]
+
+    @property
+    def is_joined(self) -> bool:
+        return self.derivation is not None and len(self.derivation.edits) > 1
+
+    @property
+    def may_teach(self) -> bool:
+        """A teacher's logits come from one GEMM, and nothing else."""
+        return not self.is_joined and (self.edits is None or self.edits.are_linear)
 
 
 class RowNumbers:
     """The tensor is 0, 1, 2 and so on."""
+
+
+class Diagonal:
+    """The tensor is a matrix whose diagonal alone is not 0."""
 
 
 def rule(*names: str) -> Callable[[_Rule], _Rule]:

@@ -9,14 +9,13 @@ from thunder_lossfuse._core.query import Scaling, is_moderate
 from thunder_lossfuse._core.tasks import SoftmaxOptions
 from thunder_lossfuse._core.tensors import FLOATS, are_static, same_sizes
 from thunder_lossfuse._recognition.logits import is_matrix, is_one_a_row, logits_of
-from thunder_lossfuse._recognition.records import SOFTMAXES, Chosen, Kind, Known, Refusal, Step, is_one, rule
+from thunder_lossfuse._recognition.records import SOFTMAXES, Chosen, Kind, Known, Step, is_one, rule
 from thunder_lossfuse._recognition.terms import mixture_of
 from thunder_lossfuse._recognition.values import Reader
 
 CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone", "detach")
-RESHAPES = ("view", "view_as", "reshape", "flatten", "unflatten", "squeeze")
+RESHAPES = ("view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
 PERMUTATIONS = ("transpose", "permute", "movedim", "moveaxis", "swapaxes", "swapdims", "t")
-_BY_CLASS = "each class has a factor of its own, as under DoRA. Merge it into the weight"
 
 
 @rule(*CASTS)
@@ -35,7 +34,7 @@ def _reshape(result: Known, source: Known, *_: object, **__: object) -> Step | N
     return Step(Kind.RESHAPE, source) if result.dtype is source.dtype else None
 
 
-def _permutation(name: str, result: Known, source: Known, *args: object, **kwargs: object) -> Step | None:
+def permutation(name: str, result: Known, source: Known, *args: object, **kwargs: object) -> Step | None:
     given = [dim for arg in (*args, *kwargs.values()) for dim in (arg if isinstance(arg, (tuple, list)) else [arg])]
     if not are_static(*given):
         return None
@@ -44,7 +43,7 @@ def _permutation(name: str, result: Known, source: Known, *args: object, **kwarg
 
 
 for _name in PERMUTATIONS:
-    rule(_name)(partial(_permutation, _name))
+    rule(_name)(partial(permutation, _name))
 
 
 @rule("__getitem__")
@@ -52,6 +51,9 @@ def _slice(result: Known, source: Known, key: Any) -> Step | None:
     if isinstance(key, Chosen):
         return Step(Kind.SELECTION, source, other=key.indices) if len(key.indices) < source.ndim else None
     parts = list(key) if type(key) is tuple else [key]
+    if any(part is None for part in parts):
+        is_whole = all(part is None or part is ... or (type(part) is slice and part == slice(None)) for part in parts)
+        return Step(Kind.RESHAPE, source) if is_whole else None
     at = next((place for place, part in enumerate(parts) if part is ...), len(parts))
     parts[at : at + 1] = [slice(None)] * (source.ndim - sum(part is not ... for part in parts))
     if not all(type(part) in (slice, int) for part in parts):
@@ -116,7 +118,8 @@ def _pointwise(kind: Kind, result: Known, source: Any) -> Step | None:
     return Step(kind, source) if is_plain else None
 
 
-for _name, _kind in {"tanh": Kind.TANH, "exp": Kind.EXP, "log": Kind.LOG, "neg": Kind.NEGATION}.items():
+_POINTWISE = {"tanh": Kind.TANH, "sigmoid": Kind.SIGMOID, "exp": Kind.EXP, "log": Kind.LOG, "neg": Kind.NEGATION}
+for _name, _kind in _POINTWISE.items():
     rule(_name)(partial(_pointwise, _kind))
 
 
@@ -139,13 +142,6 @@ def _multiplied(result: Known, input: object, other: object) -> Step | None:
     return _scale(result, input, other, divides=False) or _scale(result, other, input, divides=False)
 
 
-@rule("mul")
-def _by_class(result: Known, input: object, other: object) -> Refusal | None:
-    factors = (tensor for tensor in (input, other) if isinstance(tensor, Known) and tensor.ndim and is_matrix(result))
-    one_row = (*[1] * result.ndim, *result.shape[-1:])
-    return Refusal(_BY_CLASS) if any(same_sizes(factor.shape, one_row[-factor.ndim :]) for factor in factors) else None
-
-
 @rule("div", "true_divide")
 def _divided(result: Known, input: object, other: object, *, rounding_mode: str | None = None) -> Step | None:
     return None if rounding_mode else _scale(result, input, other, divides=True)
@@ -159,18 +155,13 @@ for _kind in SOFTMAXES:
     rule(f"lossfuse_{_kind.value}")(partial(_softmax, _kind))
 
 
-@rule("unsqueeze")
-def _unsqueeze(result: Known, source: Known, dim: object) -> Step:
-    return Step(Kind.UNSQUEEZE, source)
-
-
 @rule("sub")
 def _difference(result: Known, input: Any, other: Any, *, alpha: object = None) -> Step | None:
     if not isinstance(other, Known) or not is_one(alpha) or not (logits := logits_of(input)):
         return None
     if same_sizes(input.shape, other.shape) and mixture_of(input, True) and mixture_of(other, True):
         return Step(Kind.LOG_RATIO, input, other=other)
-    total = other.before(Kind.UNSQUEEZE)
+    total = other.before(Kind.RESHAPE)
     reader = total and total.fact(Reader)
     if not (total and reader and reader.name == "logsumexp" and same_sizes(other.shape, (*input.shape[:-1], 1))):
         return None

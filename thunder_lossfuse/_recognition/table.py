@@ -6,7 +6,9 @@ from functools import cache
 from typing import Any
 
 from thunder_lossfuse._core.tensors import Tensor, is_detached
-from thunder_lossfuse._recognition import layers, readers, steps, terms  # noqa: F401  # each adds its rules
+
+# Each of these adds its rules.
+from thunder_lossfuse._recognition import edits, joins, layers, ranks, readers, steps, terms  # noqa: F401
 from thunder_lossfuse._recognition.records import RULES, Known, Linear, Refusal, Step, stands_between
 
 

@@ -10,16 +10,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from thunder_lossfuse._core.query import UNSCALED, StatisticName
+from thunder_lossfuse._core.query import UNSCALED, Scaling, StatisticName
 from thunder_lossfuse._core.tasks import DivergenceOptions, SoftmaxOptions
-from thunder_lossfuse._core.tensors import Tensor, are_static, same_sizes, sizes, where
+from thunder_lossfuse._core.tensors import Tensor, are_static, exp, same_sizes, sizes, where
 from thunder_lossfuse._recognition.logits import Logits, as_readout_logits, is_matrix, is_one_a_row, logits_of, read_by
 from thunder_lossfuse._recognition.records import SOME_ROWS, Kind, Known, is_one, rule
 from thunder_lossfuse._recognition.values import Mixture, Part, RowValue, Terms
 
 
 def terms_of(known: object) -> Terms | None:
-    if not is_matrix(known):
+    if not isinstance(known, Known) or not (known.is_matrix or known.fact(Terms)):  # as are those of one row
         return None
     if log_p := logits_of(known, Kind.LOG_SOFTMAX):
         return Terms((RowValue("log_prob_sum", log_p),))
@@ -113,9 +113,22 @@ def _selected(result: Known, condition: object, input: object, other: object) ->
 
 @rule("mul")
 def _multiplied(result: Known, input: Any, other: Any) -> Terms | None:
+    if input is other:
+        return _squared(result, input)
     if _are_alike(input, other):
         return _expectation(input, other) or _expectation(other, input)
     return _row_wise(result, input, operator.mul, other) or _row_wise(result, other, operator.mul, input)
+
+
+@rule("square", "pow", "__pow__")
+def _squared(result: Known, input: object, exponent: object = 2) -> Terms | None:
+    """Σp² = exp(logsumexp(2z) - 2·logsumexp(z))."""
+    if not isinstance(exponent, (int, float)) or exponent != 2 or not (p := logits_of(input, Kind.SOFTMAX)):
+        return None
+    scale, cap = p.scaling.scale, p.scaling.cap
+    doubled = replace(p, scaling=Scaling(2 * scale) if cap is None else Scaling(scale, 2 * cap))
+    values = RowValue("logsumexp", doubled), RowValue("logsumexp", p)
+    return Terms(values, lambda of_doubled, total: exp(of_doubled - 2 * total))
 
 
 def _expectation(weights: Known, logs: Known) -> Terms | None:

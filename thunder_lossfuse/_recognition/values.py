@@ -67,7 +67,12 @@ class RowValue:
 
     @property
     def is_labelled(self) -> bool:
-        return self.name in ("logit", "log_prob") and not self.is_at_top
+        return self.name in ("logit", "log_prob", "rank") and not self.is_at_top
+
+    def of_operand(self, statistic: Tensor) -> Tensor:
+        """Adds the constant by which a sigmoid differs from the tanh that the kernels take."""
+        is_shifted = self.p.is_sigmoid and self.name in ("logit", "logsumexp")
+        return statistic + self.p.scaling.cap if is_shifted else statistic
 
     @property
     def logits(self) -> list[Logits]:

@@ -86,7 +86,8 @@ def _join_compilations() -> None:
         lambda tensor, mask: selections.selected(lookaside, tensor, mask),
     )
     internals.add_global_lookaside(selections.call_method, selections.call_method)
-    for name, write in _AUGMENTED_ASSIGNMENTS.items():
+    internals.add_global_lookaside(dispatch.fill_diagonal, dispatch.fill_diagonal)
+    for name, write in (*_AUGMENTED_ASSIGNMENTS.items(), ("fill_diagonal_", dispatch.fill_diagonal)):
         patches.add_tensor_method(name, write, lambda: registry in active_executors())
 
 

@@ -79,9 +79,15 @@ def surround_transforms(first: Transform, last: Transform) -> None:
         cell.cell_contents = [first, *cell.cell_contents, last]
 
 
-def add_tensor_method(name: str, symbol: Symbol, applies: Callable[[], bool]) -> None:
-    """Gives traced tensors an operator that they lack, as Python asks their class. Unless it `applies`, it declines."""
-    stock = getattr(TensorProxy, name, lambda *_: NotImplemented)
+def add_tensor_method(name: str, symbol: Callable[..., Any], applies: Callable[[], bool]) -> None:
+    """Gives traced tensors a method that they lack, on their class. Unless it `applies`, it declines."""
+
+    def decline(*_: object) -> Any:
+        if not name.startswith("__"):
+            raise AttributeError(f"Unknown attribute {name}")
+        return NotImplemented
+
+    stock = getattr(TensorProxy, name, decline)
 
     def method(tensor: TensorProxy, operand: object) -> Any:
         return symbol(tensor, operand) if applies() else stock(tensor, operand)

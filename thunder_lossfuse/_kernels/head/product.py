@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from thunder_lossfuse._kernels.head.masks import in_tile
 from thunder_lossfuse._kernels.head.shared import (
     COEFFICIENTS,
     FACTOR,
@@ -97,6 +98,8 @@ def head_product(
     by_rows: tl.tensor_descriptor,
     by_classes: tl.tensor_descriptor,
     band_tiles: tl.int32,
+    masks: tl.tensor,
+    filler: tl.tensor,
 ) -> None:
     """With `coefficients` it writes the gradient. Otherwise it takes the exponentials, if it has an output for them.
 
@@ -146,6 +149,9 @@ def head_product(
         if bias is not None:
             logits += tl.load(bias + class_start + column, is_class, 0.0).to(tl.float32)[None, :]
         kept = class_tile.to(tl.int64) * num_rows + row
+        if masks is not None:
+            is_replaced = in_tile(masks, kept + (first_class // tile_classes).to(tl.int64) * num_rows, exists)
+            logits = tl.where(is_replaced, filler, logits)
         if best is not None:
             tl.store(best + kept, _best(logits, tile_classes - 1 - column, is_class, is_ragged), exists)
         logits = scaled(logits, scale, cap)
@@ -194,6 +200,8 @@ def head_product(
                 else:
                     is_far = tile_max - shift > _WIDEST_GAP
                     tl.atomic_max(row_stats + row * ROW_STATS + SHIFT, tile_max, is_far, "relaxed")
+        if masks is not None and out is not None:  # no gradient reaches a replaced entry
+            values = tl.where(is_replaced, 0.0, values)
         if has_tail:
             store_tail(by_rows, by_classes, row_start, class_start, values)
         if out is not None:

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from thunder_lossfuse._kernels.head.masks import has_class
 from thunder_lossfuse._kernels.head.shared import (
     COEFFICIENTS,
     FACTOR,
@@ -83,6 +84,8 @@ def gather_label_logits(
     picks: tl.tensor,
     sample: tl.tensor,
     sample_step: tl.int32,
+    masks: tl.tensor,
+    filler: tl.tensor,
 ) -> None:
     """Writes each row's logit and shift, and clears `overflowed`. With an index, it also gathers `hidden`.
 
@@ -115,6 +118,8 @@ def gather_label_logits(
     logit = tl.sum(terms, 1)
     if bias is not None:
         logit += tl.load(bias + label, in_range, 0.0).to(tl.float32)
+    if masks is not None:
+        logit = tl.where(has_class(masks, row, label, in_range, num_rows), filler, logit)
     is_elsewhere = (label >= -shard_start) & (label < all_classes - shard_start)
     logit = tl.where(in_range, scaled(logit, scale, cap), tl.where(is_elsewhere, 0.0, float("nan")))
     # Without a finite logit the row overflows, and so takes its max. An ignored row's e is 0.
@@ -185,6 +190,7 @@ def finalize_loss(
     shard_start: tl.int32,
     all_classes: tl.int32,
     all_ranks_sums: tl.tensor,
+    masks: tl.tensor,
 ) -> None:
     """With `tile_sums` it completes the row statistics, and may write the losses. It may also write `coefficients`.
 
@@ -213,7 +219,7 @@ def finalize_loss(
             loss = (1 - smoothing) * loss + smoothing * uniform_loss
         tl.store(losses + row, tl.where(among(valid, row, exists), loss, 0.0), exists)
 
-    if chunk is not None and cap is None:
+    if chunk is not None and cap is None and masks is None:
         # Eager rounds a probability near 1 without error. So the likeliest classes' e count as they were rounded.
         top_class = top_tile[:, None] * _TILE_CLASSES + tl.arange(0, _TILE_CLASSES)[None, :]
         is_other = exists[:, None] & (top_class < vocab_size) & (top_class != label[:, None])
@@ -238,6 +244,8 @@ def finalize_loss(
             tl.store(coefficients + row * COEFFICIENTS + UNIFORM, uniform, exists)
         if cap is not None:
             factor, at_label = factor * cap, at_label * slope(logit, cap)
+        if masks is not None:
+            at_label = tl.where(has_class(masks, row, label, is_here, num_rows), 0.0, at_label)
         factor, at_label = tl.where(is_active, factor, 0.0), tl.where(is_active & is_here, at_label, 0.0)
         exact = factor * at_label
         remainder, unique_label_grad = exact, tl.zeros_like(exact)

@@ -174,6 +174,22 @@ def _linear_cross_entropy(
     )
 
 
+def _eye(n: int, m: int | None = None, *, dtype: Any = None, device: Any = None) -> TensorProxy:
+    """Thunder lacks it. The table knows this form as a diagonal."""
+    is_diagonal = ltorch.eq(
+        ltorch.arange(n, device=device).unsqueeze(1), ltorch.arange(n if m is None else m, device=device)
+    )
+    return ltorch.to(is_diagonal, dtype or torch.get_default_dtype())
+
+
+def fill_diagonal(matrix: TensorProxy, value: Any) -> TensorProxy:
+    """Thunder lacks this method too."""
+    if matrix.ndim != 2:
+        raise NotImplementedError("Under Thunder, fill_diagonal_ takes only a matrix")
+    return ltorch.masked_fill_(matrix, _eye(*matrix.shape, dtype=torch.bool, device=matrix.device), value)
+
+
 LOOKASIDES: dict[Callable[..., Any], Callable[..., Any]] = dict.fromkeys((torch.topk, ltorch.topk), top_k)
+LOOKASIDES[torch.eye] = _eye
 if hasattr(F, "linear_cross_entropy"):
     LOOKASIDES[F.linear_cross_entropy] = _linear_cross_entropy

@@ -76,6 +76,8 @@ def is_for_thunder(stock_check: _Check, is_top_level: bool, node: torch.fx.Node,
         return False, None
     if registry.name in names and (_detaches_near_a_loss(node, suits_us) or _makes_logits(node, suits_us)):
         return True, None
+    if registry.name in names and is_top_level and _hides_a_diagonal(node, suits_us):
+        return True, None
     supported, reason = stock_check(node, options)
     if supported and is_top_level and node.target is torch.ops.higher_order.tag_activation_checkpoint:
         _redirect_losses(node, is_caught)
@@ -146,6 +148,16 @@ def _makes_logits(node: torch.fx.Node, suits_us: Callable[[torch.device], bool])
     else:  # Thunder runs these without knowing them, and so without autocast
         is_part = callee_of(node) in _CASTS or (callee_of(node) in _OF_ONE_DTYPE and len(set(dtypes)) == 1)
     return is_part and _has_a_loss(reachable([node], _users_before_a_layer), suits_us)
+
+
+def _hides_a_diagonal(node: torch.fx.Node, suits_us: Callable[[torch.device], bool]) -> bool:
+    """Thunder knows these two only through our lookasides, in their plainest forms."""
+    is_eye = node.target is torch.eye and node.kwargs.keys() <= {"dtype", "device"} and not node.all_input_nodes
+    is_fill = callee_of(node) is torch.Tensor.fill_diagonal_ and len(node.args) == 2 and not node.kwargs
+    if not (is_eye or is_fill) or not torch_internals.stands_for_plain_tensor(example := example_of(node)):
+        return False
+    written = node.all_input_nodes[:1]  # later operations may read that in its place
+    return example.ndim == 2 and _has_a_loss(reachable([node, *written], _users_before_a_layer), suits_us)
 
 
 def _redirect_losses(checkpoint: torch.fx.Node, is_caught: Callable[[torch.fx.Node], bool]) -> None:

@@ -24,7 +24,8 @@ from thunder_lossfuse._core.tensors import (
     reshape,
     same_sizes,
 )
-from thunder_lossfuse._recognition.layers import DETACHED, layer_names, operands_of, why_no_class_loss
+from thunder_lossfuse._recognition.derived import Derived
+from thunder_lossfuse._recognition.layers import DETACHED, heads_of, layer_names, why_no_class_loss
 from thunder_lossfuse._recognition.logits import Logits, names_of, read_by
 from thunder_lossfuse._recognition.records import VIEWS, Kind, Known, Step
 from thunder_lossfuse._recognition.rows import Reshaping, Slicing
@@ -96,7 +97,7 @@ def _may_absorb(loss: BoundSymbol, flow: Knowledge, step: Step, earlier: Logits)
         case Kind.RESHAPE:  # nvFuser is half as fast when the logits are reshaped inside its kernel
             return loss.sym in LABEL_LOSSES and are_static(*step.source.shape, *result.shape)
         case Kind.PERMUTE | Kind.FILL:  # the labels of filled rows are ignored
-            return loss.sym in LABEL_LOSSES
+            return loss.sym in LABEL_LOSSES and not result.fact(Derived)
         case Kind.SLICE if are_static(*step.source.shape, *result.shape):
             # nvFuser would copy it. The rows that it cuts off are ignored instead, but are still read.
             return (
@@ -164,15 +165,16 @@ def merge_head(loss: BoundSymbol, flow: Knowledge) -> TensorProxy | None:
     logits = operand.unwound(lambda _, earlier: not _why_needed(earlier.skipped[0], loss, flow))
     root = logits.root
     reason = _why_needed(root, loss, flow) or refusals.of_layer(root, flow) or why_no_class_loss(logits)
-    if reason or not root.linear:
+    if reason or not root.linear or root.linear.is_joined:
         site.notes += refusals.notes(reason, operand.root.tensor, flow) or refusals.notes(reason, root.tensor, flow)
         return None
     _, labels, class_weights, given = loss.args
     options, rounding = head_options([site]), next(iter(logits.roundings), None)
+    options |= {"edits": root.linear.edits, "widens_logits": root.linear.edits is not None}
     query = label_loss_query(given.as_loss(), logits.scaling, operand_dtype=root.dtype, rounding=rounding, **options)
     site.fused[:0] = [*layer_names(root.linear), *fused_steps(logits.skipped, flow)]
     labels = labels_for(logits, labels, given.ignore_index, flow)
-    result = linear_cross_entropy(tuple(operands_of(root.linear, logits.classes)), labels, class_weights, query)
+    result = linear_cross_entropy(tuple(*heads_of(root.linear, logits.classes)), labels, class_weights, query)
     return result if query.is_summed else logits.to_operand_rows(result)
 
 

@@ -13,6 +13,7 @@ from thunder.core.transform_common import dce
 from thunder_lossfuse._thunder import internals
 from thunder_lossfuse._thunder.operators import LABEL_LOSSES, kl_div, log_softmax, logsumexp
 from thunder_lossfuse._thunder.passes.absorb import absorb_steps, merge_head, with_losses_rewritten
+from thunder_lossfuse._thunder.passes.derived import with_heads_derived
 from thunder_lossfuse._thunder.passes.neighbours import with_neighbours_considered
 from thunder_lossfuse._thunder.passes.readouts.merge import with_readouts
 from thunder_lossfuse._thunder.passes.readouts.weights import with_known_weights
@@ -51,12 +52,18 @@ def with_losses_fused(trace: TraceCtx) -> TraceCtx:
 def with_heads_fused(trace: TraceCtx) -> TraceCtx:
     if using_symbolic_values():
         trace = with_operations(trace, list(with_sizes_hoisted(trace)), _REWRITTEN)
+    trace = with_heads_derived(trace, _with_heads_merged)
+    note_whole_heads(trace.bound_symbols)
+    return trace
+
+
+def _with_heads_merged(trace: TraceCtx, bsyms: Sequence[BoundSymbol]) -> TraceCtx:
+    if bsyms is not trace.bound_symbols:
+        trace = with_scalars_broadcast(_pruned(trace, bsyms))
     if merged := with_readouts(trace):
         trace = with_scalars_broadcast(_pruned(trace, merged))  # a reader's formula may hold one
         trace = _pruned(trace, with_known_weights(trace))
-    trace = _pruned(trace, with_losses_rewritten(trace, merge_head))
-    note_whole_heads(trace.bound_symbols)
-    return trace
+    return _pruned(trace, with_losses_rewritten(trace, merge_head))
 
 
 def with_comments_and_rescues(final: TraceCtx) -> TraceCtx:

@@ -17,10 +17,11 @@ from thunder_lossfuse._thunder.operators import linear_readout
 from thunder_lossfuse._thunder.traces.dataflow import tensor_inputs, tensor_outputs
 from thunder_lossfuse._thunder.traces.knowledge import Knowledge
 from thunder_lossfuse._thunder.traces.registry import earlier_executors, is_from_another_graph, is_operator, name_of
-from thunder_lossfuse._thunder.traces.sites import own_site, walk
+from thunder_lossfuse._thunder.traces.sites import own_site, site_of, walk
 
 _WITH_WHOLE_TARGETS = (operators.soft_cross_entropy, operators.kl_div)
 _OTHER_FORM = "it is fused only for static sizes, with the classes last, and with no class weights for soft targets"
+HAS_DERIVED_HEADS = "lossfuse_has_derived_heads"  # a tag of the operation that makes a layer's result
 SEPARATE = "linear stays separate: "
 WHOLE = "its logits stay whole: "
 _RETURNED = "the logits are returned. Return only the loss; or use loss_only or defer_logits"
@@ -31,7 +32,7 @@ def notes(reason: str | None, logits: TensorProxy, flow: Knowledge) -> list[str]
     """Words the reason for `explain`, which needs none if no linear layer comes before the logits."""
     if way_from_layer(logits, flow):
         return [f"{SEPARATE}{reason}"]
-    while (producer := flow.producer(logits)) and (earlier := _sources_of_logits(producer)):
+    while (producer := flow.producer(logits)) and (earlier := sources_of_logits(producer)):
         logits = earlier[0]
     return [_OUTSIDE] if is_from_another_graph(logits.name) else []
 
@@ -84,13 +85,13 @@ def way_from_layer(tensor: TensorProxy, flow: Knowledge) -> list[Known]:
         first, *_ = way = ways.popleft()
         if first.is_product:
             return way
-        earlier = _sources_of_logits(producer) if (producer := flow.producer(first.tensor)) else []
+        earlier = sources_of_logits(producer) if (producer := flow.producer(first.tensor)) else []
         ways.extend([flow.known(tensor), *way] for tensor in earlier if tensor.name not in seen)
         seen.update(tensor.name for tensor in earlier)
     return []
 
 
-def _sources_of_logits(bsym: BoundSymbol) -> list[TensorProxy]:
+def sources_of_logits(bsym: BoundSymbol) -> list[TensorProxy]:
     """A product mixes its operands' last dimension away, so what comes before it holds no classes."""
     if bsym.sym is prims.unpack_trivial or any(
         prims.OpTags.MATMUL_OP in (inner.sym.tags or ()) for inner in walk(bsym)
@@ -113,6 +114,12 @@ def note_whole_heads(bsyms: Sequence[BoundSymbol]) -> None:
         for operand in tensor_inputs(bsym)[: 2 if bsym.sym in _WITH_WHOLE_TARGETS else 1]:
             way = way_from_layer(operand, flow)
             site.notes += notes(_reason(way, bsym, flow) if way else None, operand, flow)
+
+
+def of_way(way: list[Known], operator: BoundSymbol, flow: Knowledge) -> str:
+    """Returns the reason that a pass has given the operator, or else finds one."""
+    given = (note for note in site_of(operator).notes if note.startswith((SEPARATE, WHOLE)))
+    return next(given, "").removeprefix(SEPARATE).removeprefix(WHOLE) or _reason(way, operator, flow)
 
 
 def _reason(way: list[Known], operator: BoundSymbol, flow: Knowledge) -> str:

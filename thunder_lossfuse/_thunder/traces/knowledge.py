@@ -19,7 +19,7 @@ from thunder_lossfuse._recognition.records import RULES, Kind, Known, Refusal, s
 from thunder_lossfuse._recognition.table import recognize
 from thunder_lossfuse._thunder import internals
 from thunder_lossfuse._thunder.traces.dataflow import Dataflow, tensor_inputs, tensor_outputs
-from thunder_lossfuse._thunder.traces.registry import OPERATORS
+from thunder_lossfuse._thunder.traces.registry import DERIVED, OPERATORS
 from thunder_lossfuse._thunder.traces.sites import walk
 
 # The prims that a program or our own passes leave at the top of a trace, by the names of torch's operations.
@@ -33,6 +33,8 @@ _PRIMS = {
     prims.slice_prim: "__getitem__",
     prims.linear: "linear",
     prims.matmul: "matmul",
+    prims.scatter: "scatter",
+    prims.scatter_add: "scatter_add",
 }
 _FILL = "lossfuse_fill"
 
@@ -46,7 +48,7 @@ def with_harmless_rows(values: TensorProxy, is_left_out: TensorProxy) -> TensorP
 
 def _names_by_symbol() -> dict[Any, str]:
     """A symbol's own name will not do: a custom autograd function may have any, and another gradient."""
-    names = {symbol: symbol.name for symbol in OPERATORS.values()} | _PRIMS | internals.dtensor_symbols
+    names = {symbol: symbol.name for symbol in (*OPERATORS.values(), DERIVED)} | _PRIMS | internals.dtensor_symbols
     for name in RULES:
         functions: Any = (getattr(owner, name, None) for owner in (torch, torch.Tensor, F))
         names |= dict.fromkeys([getattr(ltorch, name, None), *map(internals.torch_to_thunder.get, functions)], name)
@@ -63,7 +65,10 @@ def _with_symbolic_bounds(known: Known, work: Sequence[BoundSymbol]) -> Known:
 
 
 class Knowledge(Dataflow):
-    """The dataflow, and what the table knows of each tensor. It looks behind none that is named in `whole`."""
+    """The dataflow, and what the table knows of each tensor.
+
+    It looks behind none that is named in `whole`, or whose operation has a `Refusal` as a tag.
+    """
 
     def __init__(self, bsyms: Sequence[BoundSymbol], whole: Collection[str] = ()) -> None:
         self._names, self._whole, self._known = _names_by_symbol(), whole, dict[str, Known]()
@@ -86,6 +91,8 @@ class Knowledge(Dataflow):
                 self._known[result.name] = found if isinstance(found, Known) else found.of(result)
 
     def _recognize(self, bsym: BoundSymbol, result: TensorProxy, place: int) -> Known | Refusal:
+        if refusal := next((tag for tag in bsym.tags if isinstance(tag, Refusal)), None):
+            return refusal
         is_fill = bsym.sym is ltorch.masked_fill and _FILL in bsym.tags
         name, args = _FILL if is_fill else self._names.get(bsym.sym), bsym.args
         if bsym.sym in internals.dtensor_symbols and bsym.subsymbols:
@@ -98,6 +105,8 @@ class Knowledge(Dataflow):
         work = [inner for inner in walk(bsym) if not inner.subsymbols and tensor_outputs(inner)] if is_single else []
         if bsym.sym is prims.slice_prim:
             args = args[0], tuple(map(slice, *args[1:3], args[3] or [1] * result.ndim))
+        elif bsym.sym in (prims.scatter, prims.scatter_add):  # their dimension comes last
+            args = args[0], args[3], *args[1:3]
         elif [inner.sym for inner in work] == [prims.shallow_copy]:  # Thunder has found that it changes nothing
             name, args = "contiguous", work[0].args
         kwargs = {key: self._given(value) for key, value in bsym.kwargs.items() if value is not None}

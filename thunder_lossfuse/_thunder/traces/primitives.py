@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from functools import cache
 
+import thunder.torch as ltorch
 import torch
 from thunder import clang
 from thunder.core import dtypes, prims
@@ -110,8 +111,17 @@ ASSEMBLE: Symbol = opaque(
     _assembled,
     lambda *args: ASSEMBLE(*args),
 )
+_MARKED: Symbol = opaque(
+    "lossfuse_marked",
+    lambda like, count, key: TensorProxy(like=like, shape=(count,), dtype=dtypes.bool8),
+    tensors.marked,
+    lambda *args: _MARKED(*args),
+)
 _check_labels = pass_through("lossfuse_check_labels", tensors.check_labels)
 
+tensors.marked.register(TensorProxy, _MARKED)
+tensors.numbered.register(TensorProxy, lambda like, count: ltorch.arange(count, device=like.device))
+tensors.asserted.register(TensorProxy, pass_through("lossfuse_asserted", tensors.asserted))
 tensors.padded.register(TensorProxy, PAD)
 tensors.checked.register(
     TensorProxy, lambda labels, *by: labels if is_gpu(labels.device) else _check_labels(labels, *by)

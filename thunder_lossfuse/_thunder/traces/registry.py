@@ -3,20 +3,32 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
-from thunder.core import prims
+from thunder.core import dtypes, prims
 from thunder.core.compile_data import get_compile_data
 from thunder.core.devices import Device, DeviceType
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import Symbol
 from thunder.extend import Executor, OperatorExecutor
 
+from thunder_lossfuse._core.query import Head
 from thunder_lossfuse._core.report import PrecisionLog
+from thunder_lossfuse._recognition.derived import joined_shape
+from thunder_lossfuse._recognition.records import Derivation
 from thunder_lossfuse._thunder.nvfuser import NVFUSER
 from thunder_lossfuse._thunder.traces.sites import Site
 
 # `lossfuse_ex` takes this name and these tables.
 registry = OperatorExecutor("lossfuse")
 OPERATORS: dict[str, Symbol] = {}  # the losses, by their names without a prefix
+
+
+def _logits_of_heads(heads: Sequence[Sequence[TensorProxy | None]], derivation: Derivation) -> TensorProxy:
+    shape = joined_shape([Head(*head) for head in heads], derivation.dim)
+    return TensorProxy(like=heads[0][0], shape=shape, dtype=dtypes.to_dtype(derivation.dtype))
+
+
+# Nothing runs it: a trace keeps it only until it is merged into the losses that read it.
+DERIVED = registry.register_operator("lossfuse_derived", meta=_logits_of_heads)
 
 
 def is_operator(symbol: Symbol) -> bool:

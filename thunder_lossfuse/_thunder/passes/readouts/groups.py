@@ -14,8 +14,10 @@ from thunder_lossfuse._planner.packing import Column, Group, Request, pack
 from thunder_lossfuse._recognition.logits import Logits
 from thunder_lossfuse._recognition.readers import (
     BOTH_TRAINED,
+    EDITED_TEACHER,
     OF_LOGITS,
     OTHER_ROWS,
+    RANK,
     TOP_K,
     TRAINED_CLASS_WEIGHTS,
     TRAINED_MIXTURE,
@@ -136,12 +138,10 @@ def _is_planned(group: ReaderGroup, flow: Knowledge, gradients: Gradients, read_
     """Fills in the group, and says whether a readout can take it and is worth having."""
     readers, first = group.readers, group.operations[0]
     values = [value for reader in readers for value in reader.values]
-    if all(
-        value.name in ("argmax", "logit") and not (value.width and _is_vocabulary(value.p.root)) for value in values
-    ):
+    if not any(_is_worth_a_pass(value, flow) for value in values):
         return False
     is_lone_loss = len(readers) == 1 and first.sym is cross_entropy  # it has kernels and chunks of its own
-    if is_lone_loss and not values[0].p.row_scale:
+    if is_lone_loss and not (values[0].p.row_scale or _is_joined(values[0].p.root)):
         return False
     reached = [logits for reader in readers if gradients.is_reached(reader.result.tensor) for logits in reader.logits]
     group.trained = [
@@ -158,6 +158,9 @@ def _is_planned(group: ReaderGroup, flow: Knowledge, gradients: Gradients, read_
     group.roots = list(reasons) if group.trained else sorted(reasons, key=lambda root: bool(reasons[root]))
     student = group.roots[0]
     group.layers = [None if reasons[student] or reasons[root] else root.linear for root in group.roots]
+    if any(layer and not layer.may_teach for layer in group.layers[1:]):
+        group.notes = [refusals.SEPARATE + EDITED_TEACHER]
+        return False
     group.unsuited = [reader for reader in readers if not _suits(reader, has_head=group.layers[0] is not None)]
     # The layer behind a root that a reader makes, as `topk` does, may yet be fused with that reader.
     for root in (root for root in group.roots if reasons[root] and not root.fact(Reader)):
@@ -175,13 +178,28 @@ def _is_planned(group: ReaderGroup, flow: Knowledge, gradients: Gradients, read_
     return reason is None
 
 
+def _is_worth_a_pass(value: RowValue, flow: Knowledge) -> bool:
+    """Eager reads an argmax or a logit as quickly, unless that is all that keeps a vocabulary's logits whole."""
+    root = value.p.root
+    if value.name not in ("argmax", "logit"):
+        return True
+    if root.linear is None:
+        return False
+    has_others = refusals.HAS_DERIVED_HEADS in flow.producer(root.tensor).tags
+    return has_others or (_is_vocabulary(root) and bool(value.width or root.linear.derivation))
+
+
+def _is_joined(root: Known) -> bool:
+    return root.linear is not None and root.linear.is_joined
+
+
 def _is_vocabulary(root: Known) -> bool:
     """Any other layer, such as the router of a mixture of experts, is not worth chunks without a loss."""
     return root.linear is not None and sizes(root.shape)[-1] > sizes(root.linear.hidden.shape)[-1]
 
 
 def _suits(reader: Reader, has_head: bool) -> bool:
-    if reader.name in (TOP_K, OF_LOGITS):
+    if reader.name in (TOP_K, OF_LOGITS, RANK):
         return has_head and _is_vocabulary(reader.logits[0].root)
     return has_head or (are_static(*reader.logits[0].root.shape) and not any(value.width for value in reader.values))
 

@@ -6,16 +6,17 @@ from functools import partial, reduce
 
 import thunder.torch as ltorch
 import torch
+from thunder import clang
 from thunder.core import prims
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, from_trace
 
-from thunder_lossfuse._core.query import Head
+from thunder_lossfuse._core.query import Head, Readout
 from thunder_lossfuse._core.tensors import cast, detached, reshape, sliced
 from thunder_lossfuse._planner.packing import Column, Lane, lanes
-from thunder_lossfuse._recognition.layers import layer_names, operands_of
-from thunder_lossfuse._recognition.records import SOFTMAXES
+from thunder_lossfuse._recognition.layers import heads_of, layer_names
+from thunder_lossfuse._recognition.records import SOFTMAXES, Derivation
 from thunder_lossfuse._recognition.rows import backwards
 from thunder_lossfuse._recognition.values import BoundReader, Reader
 from thunder_lossfuse._thunder.operators import linear_readout, readout
@@ -25,7 +26,7 @@ from thunder_lossfuse._thunder.passes.readouts.groups import ReaderGroup, find_g
 from thunder_lossfuse._thunder.traces.edits import in_order, in_place_of, recorded, without_repeats
 from thunder_lossfuse._thunder.traces.knowledge import Knowledge
 from thunder_lossfuse._thunder.traces.primitives import ASSEMBLE, Places, filled
-from thunder_lossfuse._thunder.traces.registry import head_options
+from thunder_lossfuse._thunder.traces.registry import head_options, is_operator
 from thunder_lossfuse._thunder.traces.sites import Site
 
 _OUT_OF_ORDER = refusals.WHOLE + "one reader needs another's result, or a random operation stands between them"
@@ -71,7 +72,8 @@ class _Merger:
             replacements[id(bsym)] += traced
         with recorded(scratch, like=bsym.from_bsym(tags=set()), in_prims=True) as merged:
             values = self._readout()
-        merged[-1].tags.add(self._site)
+        for own in merged:
+            own.tags.update([self._site] if is_operator(own.sym) else [])
         replacements[id(bsym)] += merged
         for reader, bsym in pairs:
             with recorded(scratch, in_prims=True) as traced:
@@ -83,13 +85,13 @@ class _Merger:
     def _readout(self) -> Sequence[TensorProxy]:
         group, packed = self._group, self._group.packed
         classes = {logits.root: logits.classes for reader in group.readers for logits in reader.logits}
-        student, *teachers = (
-            operands_of(layer, classes[root]) if layer else _cut(root.tensor, classes[root])
+        students, *teachers = (
+            heads_of(layer, classes[root]) if layer else [_cut(root.tensor, classes[root])]
             for layer, root in zip(group.layers, group.roots, strict=True)
         )
-        like, teacher = student.hidden if group.layers[0] else student, next(iter(teachers), None)
+        like, teacher = students[0].hidden if group.layers[0] else students[0], teachers[0][0] if teachers else None
         if isinstance(teacher, Head):
-            teacher = tuple(teacher.map_rows(self._in_students_rows))
+            teacher = teacher.map_rows(self._in_students_rows)
         elif teacher is not None:
             teacher = self._in_students_rows(teacher)
         for column in group.columns.values():
@@ -100,15 +102,17 @@ class _Merger:
                 query,
                 operand_dtype=group.roots[0].dtype,
                 teacher_dtype=group.roots[1].dtype if any(group.layers[1:]) else None,
-                widens_logits=any(site.widens_logits for site in group.sites),
+                widens_logits=any(
+                    [*(site.widens_logits for site in group.sites), *(own and own.edits for own in group.layers)]
+                ),
                 **head_options(group.sites),
             )
         labels = tuple(self._in_all_rows(lane, filler=0) for lane in packed.labels)
         constants = tuple(self._in_all_rows(lane, filler=1) for lane in packed.constants)
         vectors = labels, (), constants, self._valid(like), packed.class_weights and packed.class_weights.tensor
-        if group.layers[0]:
-            return linear_readout(tuple(student), teacher, *vectors, query)
-        return readout(student, teacher, *vectors, query)
+        if layer := group.layers[0]:
+            return _of_heads(Readout(query, None, teacher, *vectors), students, layer.derivation)
+        return readout(*students, teacher, *vectors, query)
 
     def _in_students_rows(self, matrix: TensorProxy) -> TensorProxy:
         return reshape(matrix, (*self._rows, matrix.shape[-1]))
@@ -145,9 +149,28 @@ class _Merger:
         own_rows = [
             logits.to_operand_rows(reshape(value, (*logits.root.shape[:-1], *value.shape[count:]))) for value in values
         ]
+        own_rows = [value.of_operand(own) for value, own in zip(reader.values, own_rows, strict=True)]
         result = reshape(cast(self._bound[reader].finish(*own_rows), reader.result.dtype), reader.result.shape)
         # Eager's result is contiguous, and a later `view` may rely on that. It is also an operation to rename.
         return ltorch.contiguous(result) if logits.row_maps and result.ndim else prims.shallow_copy(result)
+
+
+def _of_heads(whole: Readout, heads: Sequence[Head], derivation: Derivation | None) -> Sequence[TensorProxy]:
+    """Joined heads each take their own rows."""
+    edits, dim = (derivation.edits, derivation.dim) if derivation else ((None,), 0)
+    found, start = [], 0
+    for head, own_edits in zip(heads, edits, strict=True):
+        part = whole
+        if heads[1:]:
+            rows = partial(
+                clang.slice_in_dim, start_index=start, limit_index=(start := start + head.shape[dim]), dim=dim
+            )
+            teacher = whole.teacher.map_rows(rows) if isinstance(whole.teacher, Head) else whole.teacher
+            part = whole.map_vectors(rows, teacher=rows(teacher) if isinstance(teacher, TensorProxy) else teacher)
+        query = replace(part.query, edits=own_edits, widens_logits=bool(part.query.widens_logits or own_edits))
+        teacher = tuple(part.teacher) if isinstance(part.teacher, Head) else part.teacher
+        found.append(linear_readout(tuple(head), teacher, *part[3:], query)[:-1])
+    return [prims.cat(list(values), dim) for values in zip(*found, strict=True)] if heads[1:] else found[0]
 
 
 def _cut(logits: TensorProxy, classes: tuple[int, int] | None) -> TensorProxy:
