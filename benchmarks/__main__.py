@@ -8,7 +8,7 @@ from importlib import import_module
 from benchmarks import stored
 from thunder_lossfuse._thunder import nvfuser
 
-SUITES = ("heads", "logits", "fine_tuning", "accuracy", "convergence")
+SUITES = ("heads", "softmaxes", "logits", "fine_tuning", "accuracy", "convergence")
 
 
 def main() -> int:

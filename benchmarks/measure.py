@@ -135,7 +135,7 @@ def compiled(contenders: Mapping[str, Function], step: Callable[[Function], Step
 
 
 def is_ours(contender: str) -> bool:
-    return contender.startswith(("lossfuse", "functional", "patch_trl"))
+    return contender.startswith(("lossfuse", "functional", "patch_trl", "deferred"))
 
 
 def seconds(step: Callable[[], object]) -> float:

@@ -96,6 +96,9 @@ BY_CLASS = {
     "some classes assigned": of_matrix(lambda z, y, v: flat_loss(assigned(z, (slice(None), [0, -2]), -INF), y)),
     "a vector before a cap": of_logits(lambda z, y, v: flat_loss(capped(z + v + 12), y, label_smoothing=0.1)),
     "a vector after a cap": of_logits(lambda z, y, v: flat_loss((capped(z) - v) / 2, y)),
+    "a fixed vector after a cap": of_logits(
+        lambda z, y, v: flat_loss((sigmoid_capped(z) - v.detach()) / 2, y, reduction="none")
+    ),
     "a mask after a cap": of_logits(lambda z, y, v: flat_loss(capped(z).masked_fill(class_mask(z), -INF), y)),
     "a teacher's vector": masked_teacher,
     "all in place": of_logits(in_place),
@@ -133,6 +136,9 @@ ENTRIES = {
         )
     ),
     "a seen label": of_logits(lambda z, y, v: flat_loss(z.scatter(-1, several_labels(y, z.shape[-1]), 0.5), y)),
+    "a seen label for each token": of_logits(
+        lambda z, y, v: flat_loss(capped(z.scatter(-1, several_labels(y, z.shape[-1]), 0.5)), y, reduction="none")
+    ),
     "seen items after a cap": of_logits(lambda z, y, v: flat_loss(capped(z).scatter(-1, seen(y, z), -INF), y)),
     "seen items, then a cut": of_logits(lambda z, y, v: entropy(z.scatter(-1, seen(y, z), -9.0)[..., 3:-3])),
     "ArcFace": of_matrix(arc_face, has_bias=False),

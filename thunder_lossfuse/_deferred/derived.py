@@ -9,17 +9,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from thunder_lossfuse._core.query import Edits, Head
+from thunder_lossfuse._core.query import Edits, Head, Scaling
 from thunder_lossfuse._deferred.call import HeadCall
 from thunder_lossfuse._deferred.head import DeferredHead, total
 from thunder_lossfuse._deferred.joined import JoinedHead
 from thunder_lossfuse._deferred.lineage import Lineage
 from thunder_lossfuse._deferred.nodes import Deferred
 from thunder_lossfuse._deferred.readers import Heads, why_no_head
-from thunder_lossfuse._deferred.tracked import Tracked
 from thunder_lossfuse._recognition.derived import Derived, joined_shape
-from thunder_lossfuse._recognition.records import Known, Linear
-from thunder_lossfuse._recognition.table import recognize
+from thunder_lossfuse._recognition.records import Kind, Known, Linear, Step
 
 _SPLIT = "the logits of a split head are edited or joined. Edit the weight or the bias"
 
@@ -34,11 +32,16 @@ def why_not_derived(derived: Derived, heads: Heads) -> str | None:
     return None
 
 
-def with_derived_head(result: Tracked, known: Known, derived: Derived, heads: Heads, lineage: Lineage) -> Tracked:
-    """`result` has its history, and its operands' anchors."""
+def derive(
+    later: Sequence[Tensor], known: Known, derived: Derived, heads: Heads, lineage: Lineage
+) -> tuple[Known, Heads, list[Tensor]]:
+    """Returns what is known of the tensor instead, the new head by its result, and that head's anchors.
+
+    `later` are the tensor with its history, and its operands' anchors.
+    """
     parents = [heads[source.root] for source in derived.sources]
     with torch.set_grad_enabled(not known.is_detached):
-        made = derived.heads([_with_history(parent, [result, *result.anchors]) for parent in parents])
+        made = derived.heads([_with_history(parent, later) for parent in parents])
         parts = zip(parents * len(made), made, derived.derivation.edits, strict=False)
         own_heads, anchors = zip(*(_anchored(parent.call, *part) for parent, *part in parts), strict=True)
     for constant in derived.constants:
@@ -46,10 +49,9 @@ def with_derived_head(result: Tracked, known: Known, derived: Derived, heads: He
             source.is_in_head = True
     for source, parent in zip(derived.sources, parents, strict=True):
         parent.call.watchers.hooks_count |= source.trains_row_scale
-    result.anchors = [*result.anchors, *(anchor for anchor in anchors if anchor.requires_grad)]
     root = _root(known, derived, [head.operands for head in own_heads])
     head = JoinedHead(own_heads, derived.derivation.dim) if own_heads[1:] else own_heads[0]
-    return result.track(_after_methods(root, derived, known), {**heads, root: head}, lineage)
+    return _after_steps(root, derived, known), {root: head}, [anchor for anchor in anchors if anchor.requires_grad]
 
 
 def _with_history(head: DeferredHead, later: Sequence[Tensor]) -> Head:
@@ -91,12 +93,11 @@ def _root(result: Known, derived: Derived, heads: Sequence[Head]) -> Known:
     return Known(meta, result.is_detached, linear=linear)
 
 
-def _after_methods(root: Known, derived: Derived, result: Known) -> Known:
+def _after_steps(root: Known, derived: Derived, result: Known) -> Known:
     known = root
-    for name, args in derived.methods:
-        meta = _meta(result, result.shape if name == "reshape" else known.shape, result.dtype)
-        found = recognize(name, meta, (known, *args), {})
-        known = found if isinstance(found, Known) else found.of(meta)
+    for kind, scale in derived.steps:
+        meta = _meta(result, result.shape if kind is Kind.RESHAPE else known.shape, result.dtype)
+        known = Known(meta, result.is_detached, step=Step(kind, known, scaling=Scaling(scale)))
     return known
 
 

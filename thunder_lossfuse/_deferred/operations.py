@@ -15,7 +15,7 @@ from thunder_lossfuse._core.tensors import row_shape
 from thunder_lossfuse._core.trees import leaves, map_arguments
 from thunder_lossfuse._deferred import gradients, lazy, ordinary
 from thunder_lossfuse._deferred.call import HeadCall
-from thunder_lossfuse._deferred.derived import why_not_derived, with_derived_head
+from thunder_lossfuse._deferred.derived import derive, why_not_derived
 from thunder_lossfuse._deferred.head import DeferredHead
 from thunder_lossfuse._deferred.joined import JoinedHead, JoinedLoss
 from thunder_lossfuse._deferred.layers import can_add, with_addends
@@ -27,7 +27,7 @@ from thunder_lossfuse._deferred.tracked import Tracked
 from thunder_lossfuse._head import ranks
 from thunder_lossfuse._ops import checks
 from thunder_lossfuse._platform import torch_internals
-from thunder_lossfuse._recognition.derived import Derived
+from thunder_lossfuse._recognition.derived import Derived, with_scalar_in_hidden
 from thunder_lossfuse._recognition.layers import why_no_class_loss
 from thunder_lossfuse._recognition.logits import read_by
 from thunder_lossfuse._recognition.readers import GATHER
@@ -186,10 +186,14 @@ class Operation:
         return self._tracked(result, found, lineage, derived)
 
     def _tracked(self, result: Tracked, known: Known, lineage: Lineage, derived: Derived | None) -> Tracked:
+        known = self._derived(result, known, derived, lineage) if derived else known
         result.anchors = self._anchors
-        if derived:
-            return with_derived_head(result, known, derived, self._heads, lineage)
         return result.track(known, self._heads, lineage)
+
+    def _derived(self, stand_in: Tracked, known: Known, derived: Derived, lineage: Lineage) -> Known:
+        known, heads, anchors = derive([stand_in, *self._anchors], known, derived, self._heads, lineage)
+        self._heads, self._anchors = {**self._heads, **heads}, [*self._anchors, *anchors]
+        return known
 
     def _other_loss(self, result: Tracked, name: str, *given: Any) -> Tensor:
         *operands, options = given
@@ -219,6 +223,11 @@ class Operation:
     ) -> Tensor:
         operand = self._known_of(input)
         logits = read_by(name, [operand], options)[0].unwound()
+        if logits.row_scale and (derived := with_scalar_in_hidden(operand)):
+            has_hooks = any(head.call.watchers.has_hooks for head in self._heads.values())
+            if not has_hooks and not why_not_derived(derived, self._heads):
+                operand = self._derived(self._operands[0], operand, derived, self._lineage)
+                logits = read_by(name, [operand], options)[0].unwound()
         head = self._heads.get(logits.root)
         if head is None or logits.normalized:
             raise Needed(why_no_head(logits) if head is None else "nll_loss reads them without a log_softmax")

@@ -4,13 +4,14 @@ A chunk holds e = exp(z - shift) for each class but the label, whose own logit i
 e is the logits' gradient, so the other two GEMMs read it as it is, and the factor goes into their small operands.
 """
 
+import math
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from thunder_lossfuse._core.query import STUDENT, Head
+from thunder_lossfuse._core.query import STUDENT, Edits, Head, Scaling
 from thunder_lossfuse._core.split import Split
 from thunder_lossfuse._head import gemms, ranks
 from thunder_lossfuse._head.backend import Backend, Kept, RowResults, Tile
@@ -67,8 +68,9 @@ class InGemm(Backend):
             "grad_output_stride": grad_output.ndim if isinstance(grad_output, Tensor) else 0,
             "scale": None if scale == 1 else float(scale),
             "cap": None if cap is None else float(cap),
-            "filler": query.edits and query.edits.filler,
         }
+        if query.edits:
+            self._shared |= _of_edits(query.edits, head, query.scalings[STUDENT])
         self._more_rows, self._epilogues = 0, list[dict[str, Tensor]]()
         if query.loss and query.loss.smoothing:
             # The uniform target is linear in the logits, so its term needs only the mean class.
@@ -227,6 +229,19 @@ class InGemm(Backend):
                 torch.sub(sum_exp.log(), moment / sum_exp, out=values)
         valid = self.readout.valid
         return RowResults(columns if valid is None else columns.masked_fill_(~valid[:, None], 0), row_stats, self.kept)
+
+
+def _of_edits(edits: Edits, head: Head, scaling: Scaling) -> dict[str, Any]:
+    """The kernels edit the logits after their scaling. The edits' own tanh becomes the cap."""
+    named: dict[str, Any] = {}
+    if edits.tanh_scale:
+        named = {"scale": edits.tanh_scale, "cap": scaling.scale, "offset": (head.offset * scaling.scale).contiguous()}
+    if edits.filler is not None:
+        filler = edits.filler * scaling.scale
+        filler = filler if scaling.cap is None else scaling.cap * math.tanh(filler)
+        # An e of 0 needs no further work to stop its gradient, which spares the epilogue a fifth of its instructions.
+        named["filler"] = None if filler < torch.finfo(torch.float32).min else filler
+    return named
 
 
 def _own_columns(row_stats: Tensor) -> Tensor:

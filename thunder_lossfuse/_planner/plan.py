@@ -6,7 +6,16 @@ from typing import NamedTuple
 
 import torch
 
-from thunder_lossfuse._core.query import MOST_CLASSES_FOR_ARGMAX, NO_GRADS, STUDENT, Head, Query, Scaling, Statistic
+from thunder_lossfuse._core.query import (
+    MOST_CLASSES_FOR_ARGMAX,
+    NO_GRADS,
+    STUDENT,
+    Edits,
+    Head,
+    Query,
+    Scaling,
+    Statistic,
+)
 from thunder_lossfuse._core.tensors import compute_dtype
 from thunder_lossfuse._planner.hardware import LARGEST_CAP, LARGEST_CHUNK, MOST_SMOOTHING, TILE_CLASSES, Hardware
 from thunder_lossfuse._planner.walk import round_up
@@ -109,7 +118,7 @@ class Plan:
             return "8 bits need a GPU of compute capability 9.0"
         if self.shape.vocab_size >= MOST_CLASSES_FOR_ARGMAX:  # a pick's class is kept as a float too
             return f"8 bits need fewer than {MOST_CLASSES_FOR_ARGMAX} classes"
-        if self.shape.replaced:
+        if self.query.edits and not self.query.edits.are_linear:
             return _EDITED
         return self._why_no_epilogue() or self.why_too_small_for_fp8(self.shape.rows)
 
@@ -129,10 +138,11 @@ class Plan:
             return "8 bits need operands in bf16, and logits that are not cast to a narrower dtype"
         if abs(scaling.cap or 0) > LARGEST_CAP:
             return f"8 bits need a cap of at most {LARGEST_CAP:g}"
-        if query.edits and (query.edits.tanh_scale or (query.edits.replaces and query.edits.filler is None)):
+        is_edited = query.edits is not None and not query.edits.are_linear
+        if is_edited and not _has_edits_in_epilogue(query):
             return _EDITED
         if query.loss:  # under a cap, a smoothed target is not linear in the operands
-            is_linear = scaling.cap is None and not (shape.rank or shape.replaced)
+            is_linear = scaling.cap is None and not (shape.rank or is_edited)
             is_linear = is_linear and query.loss.smoothing <= MOST_SMOOTHING
             is_large = shape.rows * shape.vocab_size >= self.hardware.fewest_smoothed_in_gemm
             return None if not query.loss.smoothing or (is_linear and is_large) else OTHER_SMOOTHING
@@ -144,6 +154,14 @@ class Plan:
     def has_grad_in_gemm(self) -> bool:
         trained = [(statistic.name, statistic.slope) for statistic in self.query.trained]
         return self.query.loss is not None or trained in ([], [("log_prob", None)])
+
+
+def _has_edits_in_epilogue(query: Query) -> bool:
+    """It has one cap, takes the argmax before that, and gives neither an offset nor replacements a gradient."""
+    edits, scaling = query.edits or Edits(), query.scalings[STUDENT]
+    if edits.tanh_scale and (scaling.cap or abs(scaling.scale) > LARGEST_CAP or (query.grad_dtypes or NO_GRADS).offset):
+        return False
+    return (not edits.replaces or edits.filler is not None) and all(own.name != "argmax" for own in query.statistics)
 
 
 def _is_in_epilogue(statistic: Statistic, scaling: Scaling) -> bool:

@@ -6,7 +6,7 @@ That arithmetic is on the small operands, and the front end's own autodiff takes
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,10 +25,9 @@ from thunder_lossfuse._core.tensors import (
 )
 from thunder_lossfuse._recognition.layers import additions_to, of_classes, why_not_in_chunks
 from thunder_lossfuse._recognition.logits import Logits, logits_of
-from thunder_lossfuse._recognition.records import Derivation, Known, Linear, Refusal, rule
+from thunder_lossfuse._recognition.records import Derivation, Kind, Known, Linear, Refusal, rule
 from thunder_lossfuse._recognition.rows import forwards
 
-Method = tuple[str, tuple[Any, ...]]  # of a tensor, with its arguments
 _JOINED = "they are edited or joined after a stack or a cat. Do that to each part first"
 _TEMPERATURE = (
     "a tensor scales them that cannot go into the hidden states, as after a cap, in fp16, or with a value for each row "
@@ -36,14 +35,21 @@ _TEMPERATURE = (
 )
 
 
+class Later(NamedTuple):
+    """A step after the derived logits. A cast gives them the result's dtype, and a view its shape."""
+
+    kind: Kind
+    scale: float = 1.0
+
+
 @dataclass(frozen=True, eq=False)
 class Derived:
-    """The tensor is the logits of other heads, joined and then passed through the `methods`."""
+    """The tensor is the logits of other heads, joined and then passed through the `steps`."""
 
     derivation: Derivation
     sources: tuple[Logits, ...]
     make: Callable[..., Sequence[Head]]  # takes each source's head, as `of_operand` gives it
-    methods: tuple[Method, ...]
+    steps: tuple[Later, ...]
     constants: tuple[Known, ...] = ()  # the other tensors that `make` reads
 
     def heads(self, roots: Sequence[Head]) -> Sequence[Head]:
@@ -73,6 +79,17 @@ def layer_behind(known: object) -> Logits | Refusal | None:
     return logits
 
 
+def with_scalar_in_hidden(known: Known) -> Derived | None:
+    """A similarity matrix times a tensor, as in CLIP. As a plain head, its loss takes the quickest path."""
+    logits = layer_behind(known)
+    if not isinstance(logits, Logits) or not logits.row_scale or not (linear := logits.root.linear) or linear.bias:
+        return None
+    if math.prod(sizes(logits.row_scale.factor.shape)) != 1:
+        return None
+    derivation = derivation_of("temperature", [logits], edits=(linear.edits,))
+    return Derived(derivation, (logits,), lambda head: [head], steps_after(known, logits))
+
+
 def derivation_of(name: str, sources: Sequence[Logits], **fields: Any) -> Derivation:
     names = []
     for source in sources:
@@ -81,15 +98,14 @@ def derivation_of(name: str, sources: Sequence[Logits], **fields: Any) -> Deriva
     return Derivation(tuple(dict.fromkeys([*names, name])), sources[0].root.dtype, **fields)
 
 
-def methods_after(result: Known, source: Logits, scaling: Scaling | None = None) -> tuple[Method, ...]:
+def steps_after(result: Known, source: Logits, scaling: Scaling | None = None) -> tuple[Later, ...]:
     """Returns the steps that take the derived logits to the result. By default they have the source's scaling."""
-    scaling, methods = scaling or source.scaling, list[Method]()
-    if result.dtype is not source.root.dtype:
-        methods.append(("to", (result.dtype,)))
+    scaling = scaling or source.scaling
+    steps = [] if result.dtype is source.root.dtype else [Later(Kind.UPCAST)]
     if scaling.cap is not None:
-        cap, factor = ("sigmoid", 2) if source.is_sigmoid else ("tanh", 1)
-        return *methods, ("mul", (factor * scaling.scale,)), (cap, ()), ("mul", (factor * scaling.cap,))
-    return tuple(methods) if scaling.scale == 1 else (*methods, ("mul", (scaling.scale,)))
+        cap, factor = (Kind.SIGMOID, 2) if source.is_sigmoid else (Kind.TANH, 1)
+        return *steps, Later(Kind.SCALE, factor * scaling.scale), Later(cap), Later(Kind.SCALE, factor * scaling.cap)
+    return tuple(steps) if scaling.scale == 1 else (*steps, Later(Kind.SCALE, scaling.scale))
 
 
 def of_operand(head: Head, logits: Logits) -> Head:

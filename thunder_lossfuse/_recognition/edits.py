@@ -25,7 +25,7 @@ from thunder_lossfuse._core.tensors import (
     where,
     within,
 )
-from thunder_lossfuse._recognition.derived import Derived, derivation_of, layer_behind, logits_at, methods_after, times
+from thunder_lossfuse._recognition.derived import Derived, derivation_of, layer_behind, logits_at, steps_after, times
 from thunder_lossfuse._recognition.layers import is_one_a_class
 from thunder_lossfuse._recognition.logits import Logits
 from thunder_lossfuse._recognition.readers import is_last
@@ -57,9 +57,9 @@ class _Editor:
             return [change(head if head.bias is None else head._replace(bias=cast(head.bias, self.dtype)))]
 
         derivation = derivation_of(name, [self.logits], edits=(replace(self.edits, **edits),))
-        methods = methods_after(self.result, self.logits, Scaling(self.scale))
+        steps = steps_after(self.result, self.logits, Scaling(self.scale))
         tensors = tuple(known for known in constants if isinstance(known, Known))
-        return Derived(derivation, (self.logits,), make, methods, tensors)
+        return Derived(derivation, (self.logits,), make, steps, tensors)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -78,8 +78,8 @@ class _Editor:
 
     def unscaled(self, values: Any, factor: float = 1.0) -> Any:
         """A finite value stays finite, as the dtype's lowest is often used in place of -inf."""
-        if self.scale == factor:
-            return values
+        if abs(self.scale) == abs(factor):
+            return values if self.scale == factor else -values
         largest = torch.finfo(self.dtype).max * (1 - 2**-20) / max(1, abs(self.scale))
         quotient = values * (factor / self.scale)
         if isinstance(values, (int, float)):

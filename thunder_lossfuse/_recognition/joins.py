@@ -7,10 +7,10 @@ from typing import Any
 
 from thunder_lossfuse._core.query import Head
 from thunder_lossfuse._core.tensors import are_static
-from thunder_lossfuse._recognition.derived import Derived, derivation_of, layer_behind, methods_after
+from thunder_lossfuse._recognition.derived import Derived, Later, derivation_of, layer_behind, steps_after
 from thunder_lossfuse._recognition.layers import of_classes
 from thunder_lossfuse._recognition.logits import Logits
-from thunder_lossfuse._recognition.records import Known, Refusal, rule
+from thunder_lossfuse._recognition.records import Kind, Known, Refusal, rule
 from thunder_lossfuse._recognition.steps import PERMUTATIONS, RESHAPES, permutation
 
 JOINS = ("cat", "concat", "concatenate", "stack")
@@ -29,7 +29,7 @@ def _transposed(name: str, result: Known, input: Known, *args: object, **kwargs:
     def make(head: Head) -> list[Head]:
         return [Head(head.weight, head.hidden, None, head.adapter_weight, head.adapter_hidden)]
 
-    return Derived(derivation_of("transpose", [logits]), (logits,), make, methods_after(result, logits))
+    return Derived(derivation_of("transpose", [logits]), (logits,), make, steps_after(result, logits))
 
 
 for _name in PERMUTATIONS:
@@ -54,7 +54,7 @@ def _joined(name: str, result: Known, tensors: Sequence[object], dim: Any = 0) -
     def make(*heads: Head) -> Sequence[Head]:
         return [_in_new_dim(dim, head) for head in heads] if name == "stack" else heads
 
-    return Derived(derivation, tuple(sources), make, methods_after(result, sources[0]))
+    return Derived(derivation, tuple(sources), make, steps_after(result, sources[0]))
 
 
 for _name in JOINS:
@@ -79,4 +79,4 @@ def _as_several_heads(result: Known, input: Known, *_: object, **__: object) -> 
         head = _in_new_dim(dim, head)
         return [of_classes(head, (start, start + classes)) for start in range(0, count * classes, classes)]
 
-    return Derived(derivation, (logits,), make, (*methods_after(result, logits), ("reshape", (tuple(result.shape),))))
+    return Derived(derivation, (logits,), make, (*steps_after(result, logits), Later(Kind.RESHAPE)))

@@ -98,12 +98,14 @@ def head_product(
     by_rows: tl.tensor_descriptor,
     by_classes: tl.tensor_descriptor,
     band_tiles: tl.int32,
+    offset: tl.tensor,
     masks: tl.tensor,
     filler: tl.tensor,
 ) -> None:
     """With `coefficients` it writes the gradient. Otherwise it takes the exponentials, if it has an output for them.
 
     Without one it raises the references of any `picks`, or else the shifts.
+    After the cap the logits gain the `offset`, and those in the `masks` become the `filler`, or without one -inf.
     A retry skips each band of rows that has not `overflowed`.
 
     Each program stays on its multiprocessor, and loads the next tile's operands during a tile's epilogue. Triton 3.6
@@ -149,12 +151,15 @@ def head_product(
         if bias is not None:
             logits += tl.load(bias + class_start + column, is_class, 0.0).to(tl.float32)[None, :]
         kept = class_tile.to(tl.int64) * num_rows + row
-        if masks is not None:
-            is_replaced = in_tile(masks, kept + (first_class // tile_classes).to(tl.int64) * num_rows, exists)
-            logits = tl.where(is_replaced, filler, logits)
         if best is not None:
             tl.store(best + kept, _best(logits, tile_classes - 1 - column, is_class, is_ragged), exists)
-        logits = scaled(logits, scale, cap)
+        capped = scaled(logits, scale, cap)
+        logits = capped
+        if offset is not None:
+            logits += tl.load(offset + first_class + class_start + column, is_class, 0.0)[None, :]
+        if masks is not None:
+            is_replaced = in_tile(masks, kept + (first_class // tile_classes).to(tl.int64) * num_rows, exists)
+            logits = tl.where(is_replaced, -INF if filler is None else filler, logits)
         if logit_sums is not None:
             tl.store(
                 logit_sums + kept, tl.sum(tl.where(is_class[None, :], logits, 0.0) if is_ragged else logits, 1), exists
@@ -164,7 +169,7 @@ def head_product(
             factor = tl.load(coefficients + row * COEFFICIENTS + FACTOR, exists)
             values = exp(logits - tl.where(factor == 0, INF, shift)[:, None]) * factor[:, None]
             at_label = tl.load(coefficients + row * COEFFICIENTS + REMAINDER, exists)
-            values = tl.where(is_label, at_label[:, None], _through_cap(values, logits, cap))
+            values = tl.where(is_label, at_label[:, None], _through_cap(values, capped, cap))
             if is_smoothed:
                 values += tl.load(coefficients + row * COEFFICIENTS + UNIFORM, exists)[:, None]
         else:
@@ -177,7 +182,7 @@ def head_product(
                     shifted = tl.where(is_left_out, _FAR_BELOW, logits - shift[:, None])
                     e = exp(shifted)
                 # Before the sum, or the logits and their exponentials would both wait in registers.
-                values = _through_cap(e, logits, cap)
+                values = _through_cap(e, capped, cap)
                 if offers is not None:
                     store_offers(offers, kept, exists, num_rows, values)
                 if has_tail:
@@ -200,7 +205,7 @@ def head_product(
                 else:
                     is_far = tile_max - shift > _WIDEST_GAP
                     tl.atomic_max(row_stats + row * ROW_STATS + SHIFT, tile_max, is_far, "relaxed")
-        if masks is not None and out is not None:  # no gradient reaches a replaced entry
+        if filler is not None and out is not None:  # no gradient reaches a replaced entry
             values = tl.where(is_replaced, 0.0, values)
         if has_tail:
             store_tail(by_rows, by_classes, row_start, class_start, values)

@@ -6,6 +6,7 @@ import triton.language as tl
 
 from thunder_lossfuse._kernels.head.masks import has_class
 from thunder_lossfuse._kernels.head.shared import (
+    CAPPED,
     COEFFICIENTS,
     FACTOR,
     FIRST_SHIFT,
@@ -84,6 +85,7 @@ def gather_label_logits(
     picks: tl.tensor,
     sample: tl.tensor,
     sample_step: tl.int32,
+    offset: tl.tensor,
     masks: tl.tensor,
     filler: tl.tensor,
 ) -> None:
@@ -118,10 +120,14 @@ def gather_label_logits(
     logit = tl.sum(terms, 1)
     if bias is not None:
         logit += tl.load(bias + label, in_range, 0.0).to(tl.float32)
+    logit = scaled(logit, scale, cap)
+    if offset is not None:
+        tl.store(row_stats + row * ROW_STATS + CAPPED, logit, exists)
+        logit += tl.load(offset + label, in_range, 0.0)
     if masks is not None:
-        logit = tl.where(has_class(masks, row, label, in_range, num_rows), filler, logit)
+        logit = tl.where(has_class(masks, row, label, in_range, num_rows), -INF if filler is None else filler, logit)
     is_elsewhere = (label >= -shard_start) & (label < all_classes - shard_start)
-    logit = tl.where(in_range, scaled(logit, scale, cap), tl.where(is_elsewhere, 0.0, float("nan")))
+    logit = tl.where(in_range, logit, tl.where(is_elsewhere, 0.0, float("nan")))
     # Without a finite logit the row overflows, and so takes its max. An ignored row's e is 0.
     shift = tl.where(among(valid, row, exists), tl.where(tl.abs(logit) < INF, logit, _LOWEST), INF)
     tl.store(row_stats + row * ROW_STATS + LOGIT, logit, exists)
@@ -190,6 +196,7 @@ def finalize_loss(
     shard_start: tl.int32,
     all_classes: tl.int32,
     all_ranks_sums: tl.tensor,
+    offset: tl.tensor,
     masks: tl.tensor,
 ) -> None:
     """With `tile_sums` it completes the row statistics, and may write the losses. It may also write `coefficients`.
@@ -243,7 +250,8 @@ def finalize_loss(
             uniform = tl.where(is_active, weighted * (-smoothing / all_classes), 0.0)
             tl.store(coefficients + row * COEFFICIENTS + UNIFORM, uniform, exists)
         if cap is not None:
-            factor, at_label = factor * cap, at_label * slope(logit, cap)
+            capped = logit if offset is None else tl.load(own + CAPPED, exists)
+            factor, at_label = factor * cap, at_label * slope(capped, cap)
         if masks is not None:
             at_label = tl.where(has_class(masks, row, label, is_here, num_rows), 0.0, at_label)
         factor, at_label = tl.where(is_active, factor, 0.0), tl.where(is_active & is_here, at_label, 0.0)

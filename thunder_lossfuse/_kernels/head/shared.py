@@ -10,6 +10,7 @@ from thunder_lossfuse._planner.hardware import FP8_ROW_STATS, HEAD_ROW_STATS, PI
 # The columns of a row's statistics: the logit at the label, the shift before and after an overflow has raised it,
 # the sum of e without the label and with it, and under smoothing the mean logit.
 LOGIT, FIRST_SHIFT, SHIFT, SUM_OTHERS, SUM_EXP, MEAN, ROW_STATS = map(tl.constexpr, range(HEAD_ROW_STATS + 1))
+CAPPED = MEAN  # under a cap, which rules smoothing out: the label's logit before its offset
 # The columns of a row's coefficients. Its gradient is FACTOR·e + REMAINDER·onehot + UNIFORM. The weight's and the
 # bias's GEMMs leave out UNIQUE_LABEL_GRAD·onehot.
 FACTOR, REMAINDER, UNIQUE_LABEL_GRAD, UNIFORM, COEFFICIENTS = map(tl.constexpr, range(5))

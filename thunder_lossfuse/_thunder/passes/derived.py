@@ -13,10 +13,10 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, from_trace
 
 from thunder_lossfuse._core.tensors import cast, detached, reshape
-from thunder_lossfuse._recognition.derived import Derived, logits_at, of_operand
+from thunder_lossfuse._recognition.derived import Derived, Later, logits_at, of_operand
 from thunder_lossfuse._recognition.layers import heads_of, why_not_in_chunks
 from thunder_lossfuse._recognition.readers import GATHER
-from thunder_lossfuse._recognition.records import Known, Refusal
+from thunder_lossfuse._recognition.records import Kind, Known, Refusal
 from thunder_lossfuse._recognition.values import Reader
 from thunder_lossfuse._thunder.passes import refusals
 from thunder_lossfuse._thunder.traces.dataflow import tensor_inputs, tensor_outputs
@@ -62,8 +62,8 @@ def _attempted(trace: TraceCtx) -> tuple[list[BoundSymbol], list[_Attempt]]:
         with recorded(from_trace(trace)) as traced:
             heads = derived.heads([heads_of(root.linear)[0] for root in roots if root.linear])
             result = logits = DERIVED(tuple(map(tuple, heads)), derived.derivation)
-            for name, args in derived.methods:
-                result = getattr(result, name)(*args)
+            for step in derived.steps:
+                result = _after(step, result, known)
             # An operation of its own, which can take the name and leave the derived logits theirs.
             result = detached(result) if known.is_detached else ltorch.contiguous(result)
         flow.replace(position, in_place_of(bsym, traced, [(result, bsym.output)]))
@@ -78,6 +78,17 @@ def _attempted(trace: TraceCtx) -> tuple[list[BoundSymbol], list[_Attempt]]:
     for position, bsym in enumerate(trace.bound_symbols) if replaces else ():
         _gather_by_dot_products(trace, position, bsym, replaces, flow)
     return flow.operations(), attempts
+
+
+def _after(step: Later, logits: TensorProxy, result: Known) -> TensorProxy:
+    match step.kind:
+        case Kind.UPCAST:
+            return ltorch.to(logits, result.dtype)
+        case Kind.RESHAPE:
+            return ltorch.reshape(logits, tuple(result.shape))
+        case Kind.SCALE:
+            return ltorch.mul(logits, step.scale)
+    return ltorch.tanh(logits) if step.kind is Kind.TANH else ltorch.sigmoid(logits)
 
 
 def _before_readers(bsyms: Sequence[BoundSymbol], flow: Knowledge) -> Iterator[str]:
