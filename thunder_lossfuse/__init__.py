@@ -8,6 +8,7 @@ import _thunder_lossfuse_shim
 
 if TYPE_CHECKING:
     from thunder_lossfuse import functional
+    from thunder_lossfuse._compare.comparison import compare
     from thunder_lossfuse._deferred.models import defer_logits, restore_logits
     from thunder_lossfuse._explain import explain
     from thunder_lossfuse._thunder.executor import LossFuseExecutor, LossFusePlugin, lossfuse_ex
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __all__ = [
     "LossFuseExecutor",
     "LossFusePlugin",
+    "compare",
     "defer_logits",
     "explain",
     "functional",
@@ -28,6 +30,7 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("LossFuseExecutor", "LossFusePlugin", "lossfuse_ex"), "_thunder.executor"),
     **dict.fromkeys(("defer_logits", "restore_logits"), "_deferred.models"),
+    "compare": "_compare.comparison",
     "explain": "_explain",
     "functional": "functional",
     "loss_only": "_thunder.huggingface.wrapper",

@@ -19,6 +19,8 @@ _NOT_CALLED = (
 def explain(fn: Callable[..., Any]) -> str:
     """Returns a table of the losses in a function or a model: what was fused, where it runs, and why not.
 
+    A second table has each fused head's shape, path, GEMMs and scratch memory in its last step.
+
     Args:
         fn: what `thunder.jit`, `thunder.compile`, `thunderfx` or `loss_only` returned, or the `ThunderCompiler` given
             to `torch.compile`; or a model under `defer_logits`, or `functional.deferred_linear`, for the last step.

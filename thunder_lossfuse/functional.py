@@ -128,7 +128,9 @@ def linear_cross_entropy(
         grad_precision: "fp8" lets the gradients' GEMMs take the softmax's tail in 8 bits, where that is quicker.
         process_group: its ranks hold consecutive shards of the weights and the bias, and all else alike.
     """
-    inputs = Inputs(*checks.head_of(input, linear_weight, linear_bias, adapter), labels=target, class_weights=weight)
+    inputs = Inputs(
+        *checks.head_of(input, linear_weight, linear_bias, adapter).layer, labels=target, class_weights=weight
+    )
     options = ignore_index, reduction, grad_precision, label_smoothing, scale, softcap, memory_budget
     settings, suits_head = head_calls.cross_entropy_settings(inputs, *options)
     if suits_head and process_group is None and not torch_internals.derivatives_are_transformed():
@@ -277,7 +279,7 @@ def linear_kl_div(
         process_group: as for `linear_cross_entropy`. The teacher's head is split alike, or whole.
     """
     student = checks.head_of(input, linear_weight, linear_bias, adapter)
-    inputs = Inputs(*student, None, teacher_input, teacher_weight, teacher_bias, mask=mask)
+    inputs = Inputs(*student.layer, None, teacher_input, teacher_weight, teacher_bias, mask=mask)
     beta = float(bool(*checks.constants(reverse)))
     return head_calls.divergence(
         "linear_kl_div", inputs, temperature, beta, reduction, memory_budget, grad_precision, process_group
@@ -313,7 +315,7 @@ def linear_js_div(
     if type(beta) not in (int, float) or not 0 <= beta <= 1:
         raise ValueError(f"beta must be a number from 0 to 1, not {beta!r}")
     student = checks.head_of(input, linear_weight, linear_bias, adapter)
-    inputs = Inputs(*student, None, teacher_input, teacher_weight, teacher_bias, mask=mask)
+    inputs = Inputs(*student.layer, None, teacher_input, teacher_weight, teacher_bias, mask=mask)
     return head_calls.divergence(
         "linear_js_div", inputs, temperature, float(beta), reduction, memory_budget, grad_precision, process_group
     )

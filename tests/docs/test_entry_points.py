@@ -23,7 +23,7 @@ def test_the_demo():
     result = subprocess.run([sys.executable, "-m", "thunder_lossfuse"], capture_output=True, text=True, cwd=ROOT)
     assert result.returncode == 0, result.stderr
     assert "The losses agree" in result.stdout
-    assert re.search(r"cross_entropy +__main__.py:\d+ +1 +linear, view", result.stdout)
+    assert re.search(r"cross_entropy +_demo.py:\d+ +1 +linear, view", result.stdout)
 
 
 @pytest.mark.parametrize(

@@ -4,14 +4,14 @@ The tensors are traced or real, and the classes are their last dimension.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import repeat
 from typing import Any, Literal, NamedTuple
 
 import torch
 
-from thunder_lossfuse._core.report import PrecisionLog
+from thunder_lossfuse._core.report import PrecisionLog, WalkLog
 from thunder_lossfuse._core.split import Split
 from thunder_lossfuse._core.tensors import Dims, Shape, Tensor, cast, compute_dtype, torch_dtype
 
@@ -185,6 +185,7 @@ class Query:
     memory_budget: int | None = None  # bytes of scratch memory
     may_keep: bool = True  # exponentials until the backward pass, if it has a budget that holds them
     precision: PrecisionLog | None = None  # permits the softmax's tail in 8 bits
+    log: WalkLog | None = field(default=None, compare=False)  # so a cached plan's query may have another's
     forces_kernels: bool = False  # also on the CPU, under Triton's interpreter
     needs_row_max: bool = False  # the caller reads the columns before the values
     split: Split | None = None  # the head has only this rank's classes, and the values are those of all classes

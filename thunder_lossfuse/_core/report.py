@@ -1,7 +1,7 @@
 """The table that `explain` returns, for either front end."""
 
 from collections import Counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
@@ -32,6 +32,14 @@ class PrecisionLog:
         return row._replace(note="; ".join(filter(None, (row.note, self._note))))
 
 
+class WalkLog:
+    """The walks over one head's logits in its last step, from which `explain` tells its costs."""
+
+    def __init__(self, rows: int | None = None) -> None:
+        self.rows = rows  # of the head, if a walk may be planned for only some of them
+        self.walks: list[Any] = []
+
+
 def noted(calls: Counter[Row], precision: PrecisionLog | None) -> Counter[Row]:
     """Adds the precision to the rows of a fused head."""
     if precision is None:
@@ -41,13 +49,18 @@ def noted(calls: Counter[Row], precision: PrecisionLog | None) -> Counter[Row]:
     )
 
 
-class _Table(str):
+class Table(str):
     """Shows as a table in a REPL or a notebook too."""
 
     def __repr__(self) -> str:
         return str(self)
 
 
-def table(calls: Counter[Row], if_empty: str) -> str:
+def table(calls: Counter[Row], if_empty: str, heads: str = "") -> str:
+    """`heads` is a second table."""
     cells = [[*row[:2], count, *row[2:]] for row, count in calls.items()]
-    return _Table(tabulate(cells, headers=_HEADERS) if cells else if_empty)
+    return Table("\n\n".join(filter(None, (tabulate(cells, headers=_HEADERS) if cells else if_empty, heads))))
+
+
+def in_mebibytes(size: float) -> str:
+    return f"{size / 2**20:.0f} MiB" if size >= 100 * 2**20 else f"{size / 2**20:.3g} MiB"

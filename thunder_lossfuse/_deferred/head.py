@@ -1,10 +1,11 @@
 """Logits that are never whole: their readers share the sweeps of the forward pass, and one backward pass."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from itertools import repeat
 from operator import itemgetter
 from typing import NamedTuple
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from thunder_lossfuse._core.query import CLASS_VALUED, NO_GRADS, Edits, Head, Readout
+from thunder_lossfuse._core.report import WalkLog
 from thunder_lossfuse._core.statistics import scaled
 from thunder_lossfuse._core.tensors import cast, compute_dtype, within
 from thunder_lossfuse._deferred import gradients, label_grads
@@ -87,6 +89,11 @@ class DeferredHead:
             self.split, self.own_classes = self.split.cut(*self.classes) if self.split else (None, self.classes)
             self.operands = of_classes(self.operands, self.own_classes)
             self.vocab_size = self.classes[1] - self.classes[0]
+
+    @cached_property
+    def walks(self) -> WalkLog:
+        self.call.log.heads.append(log := WalkLog(math.prod(self.operands.shape[:-1])))
+        return log
 
     def _beside(self, adapter: "DeferredHead") -> Head:
         if self.split and not adapter.split:
@@ -221,6 +228,7 @@ class DeferredHead:
             memory_budget=self.call.memory_budget,
             precision=self.call.log.precision,
             needs_row_max=any(request.name == "argmax" for request in group.places),
+            log=self.walks,
             split=self.split,
             edits=self.edits,
             widens_logits=bool(self.edits or getattr(group.teacher, "edits", None)),

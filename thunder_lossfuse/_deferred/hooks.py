@@ -34,6 +34,7 @@ class Deferral:
         """Version 1 of the format has only the first two."""
         (self.memory_budget, self._handles), self.permits_fp8 = state[:2], any(state[2:])
         self.log = StepLog(self.permits_fp8)
+        self.is_on = True  # `compare` switches it off for eager's turns
         torch_internals.call_also_after_errors(self._handles[1])
         _prepare_torch()
 
@@ -80,7 +81,7 @@ def _is_exporting() -> bool:
 def _enter(module: nn.Module, args: tuple[Any, ...]) -> None:
     """Quantisation copies the hooks to a module that has no settings."""
     deferral: Deferral | None = vars(module).get(_ATTRIBUTE)
-    if deferral is None or not args or not torch_internals.is_real(args[0]):
+    if deferral is None or not deferral.is_on or not args or not torch_internals.is_real(args[0]):
         return
     if engines.unpatched.keys() & sys.modules.keys():
         engines.show_linears_to(Interception)
@@ -103,7 +104,8 @@ def _leave(module: nn.Module, output: Any) -> None:
             torch_internals.remove_function_mode(own := mode)
     deferral: Deferral | None = vars(module).get(_ATTRIBUTE)
     has_run = output is not None if own else torch_internals.is_real(output)
-    if deferral and has_run and not (own and (own.has_product or own.is_delegated)) and not isinstance(output, Lazy):
+    has_product = isinstance(output, Lazy) or (own and (own.has_product or own.is_delegated))
+    if deferral and deferral.is_on and has_run and not has_product:
         deferral.log.begin_call(trains := bool(getattr(output, "requires_grad", False)))
         deferral.log.note_whole(_NO_PRODUCT, warns=trains)
 

@@ -13,6 +13,7 @@ from thunder_lossfuse._platform import torch_internals
 
 # By the line of the call, as a weight may be new in each step, and by whether it permits 8 bits.
 logs: dict[tuple[str, bool], StepLog] = {}
+is_on = True  # `compare` switches it off for eager's turns
 
 
 def deferred_linear(
@@ -34,7 +35,9 @@ def deferred_linear(
         is_traced = torch_internals.is_compiling_one_graph()
     else:
         is_traced = not torch_internals.is_real(input)
-    return F.linear(input, weight, bias) if is_traced else _deferred(input, weight, bias, memory_budget, grad_precision)
+    if is_traced or not is_on:
+        return F.linear(input, weight, bias)
+    return _deferred(input, weight, bias, memory_budget, grad_precision)
 
 
 @torch.compiler.disable(reason=GRAPH_BREAK)

@@ -1,7 +1,7 @@
 """`defer_logits`: finds a model's head, and keeps the hooks on it."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, TypeVar
 
 from torch import nn
@@ -9,7 +9,9 @@ from torch import nn
 from thunder_lossfuse._core.report import Row, noted, table
 from thunder_lossfuse._deferred import engines, linear
 from thunder_lossfuse._deferred.hooks import Deferral, deferrals, hooked_modules
+from thunder_lossfuse._deferred.step_log import StepLog
 from thunder_lossfuse._ops.checks import checked_budget, permits_fp8
+from thunder_lossfuse._planner.costs import heads_table
 from thunder_lossfuse._platform import torch_internals
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -77,11 +79,16 @@ def _mark_for_dynamo(model: nn.Module, container: type[dict[str, Any]]) -> None:
 def explain_deferred(model: object) -> str | None:
     """Returns None unless it is a model with a deferred head that has been called."""
     logs = linear.logs.values() if model is linear.deferred_linear else [own.log for _, own in deferrals(model)]
+    return explain_logs(list(logs), model)
+
+
+def explain_logs(logs: Sequence[StepLog], model: object) -> str | None:
     steps = [noted(log.rows, log.precision) for log in logs if log.is_called]
     is_untrained = logs and isinstance(model, nn.Module) and not any(log.has_trained for log in logs)
     if is_untrained and any(map(engines.has_ligers_head, model.modules())):  # type: ignore[attr-defined]
         steps.append(Counter([Row("cross_entropy", "-", "-", "Liger", _LIGER)]))
-    return table(sum(steps, Counter[Row]()), "Nothing has read the logits of the last step.") if steps else None
+    heads = heads_table(walks for log in logs for walks in log.heads)
+    return table(sum(steps, Counter[Row]()), "Nothing has read the logits of the last step.", heads) if steps else None
 
 
 def _check_model(function: str, model: object) -> None:

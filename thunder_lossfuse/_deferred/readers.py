@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
@@ -200,6 +201,7 @@ class ClassLoss:
             edits=head.edits,
             widens_logits=head.edits is not None,
         )
+        query = replace(query, log=head.walks)
         self._readout = Readout(query, head.operands, labels=(self._labels,), class_weights=self._weight)
         result, self._saved, self._prepared = passes.forward(self._readout)
         head.readers.append(logits)

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thunder_lossfuse._core.report import PrecisionLog, Row
+from thunder_lossfuse._core.report import PrecisionLog, Row, WalkLog
 from thunder_lossfuse._deferred.setbacks import Setback
 from thunder_lossfuse._planner.predictor import Predictor
 from thunder_lossfuse._platform import torch_internals
 
+_MOST_HEADS = 1024  # of a step that `explain` shows, as a loop may never come to a backward pass
 _REVISITED = 2  # earlier calls at each new one, so that none waits long and a long list of them costs no time
 
 
@@ -42,6 +43,7 @@ class StepLog:
     def __init__(self, permits_fp8: bool = False) -> None:
         self.precision = PrecisionLog() if permits_fp8 else None
         self.rows, self.is_called = Counter[Row](), False
+        self.heads = deque[WalkLog](maxlen=_MOST_HEADS)
         self.steps = 0  # that have ended in a backward pass
         self.predictor = Predictor()
         self.has_trained = False
@@ -59,6 +61,7 @@ class StepLog:
         self.frozen_calls += not trains
         if not (self._awaits_backward or is_recomputed):
             self.rows.clear()
+            self.heads.clear()
         if not is_recomputed and self._history.earlier_calls:
             self._release_earlier_calls()
 

@@ -15,6 +15,7 @@ from thunder_lossfuse._head import gemms, ranks, shards
 from thunder_lossfuse._head.after_gemm import CublasBackend, TorchBackend
 from thunder_lossfuse._head.backend import Backend, Kept, RowResults, Tile
 from thunder_lossfuse._head.rows import ALL, ActiveRows
+from thunder_lossfuse._planner.costs import Walked
 from thunder_lossfuse._planner.hardware import BIAS_COLUMNS, HARDWARE
 from thunder_lossfuse._planner.plan import HeadShape, Plan, make_plan
 from thunder_lossfuse._planner.schedule import bucket, schedule
@@ -108,6 +109,8 @@ def run(
             given = None if walk.grad_dtypes is NO_GRADS else grad_output
             if readout.query.precision and given is not None:
                 readout.query.precision.note_gradient(walk.why_no_fp8)
+            if readout.query.log:
+                readout.query.log.walks.append(Walked(plan, walk, rows.count))
             backend = _backend(walk.backend)(walk, readout, head, rows, given, row_stats, kept)
             _walk(backend, sums)
             results = results or backend.results()

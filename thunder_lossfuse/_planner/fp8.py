@@ -47,6 +47,12 @@ class Fp8Sizes:
         rows = (room - self._classes * self._of_weights) // (self._copies * self._classes + self._sums_bytes + beside)
         return max(rows, 0) // TILE_CLASSES * TILE_CLASSES
 
+    def scratch_bytes(self, walk: Walk) -> int:
+        classes = round_up(walk.classes)
+        tail = self._copies * max(walk.buffer_rows * classes, walk.kept_rows * self._classes)
+        factors = classes * self._of_weights + walk.rows * self._of_states if tail else 0
+        return tail + factors + walk.rows * (self._sums_bytes + self.offers_bytes)
+
     def _default_room(self, default: Walk) -> int:
         """Returns the budget that keeps the peak near the default walk's, of which it counts only the large parts."""
         shape, grad_dtypes = self._plan.shape, self._wanted

@@ -66,6 +66,15 @@ def schedule(
     return tuple(walk._replace(why_no_fp8=reason) for walk in scheduler.after_gemm(with_grads))
 
 
+def scratch_bytes(plan: Plan, walk: Walk, count: int) -> int:
+    """Adds up a walk's large buffers, as the scheduler has sized them."""
+    shape, wanted = plan.shape, (plan.query.grad_dtypes or NO_GRADS).weight
+    scheduler = _Scheduler(plan, count, is_compacted=count < shape.rows)
+    total = walk.grad_dtypes.weight if walk.grad_dtypes.weight is not wanted else None
+    wider_sum = shape.vocab_size * shape.hidden_size * (total.itemsize - wanted.itemsize) if total and wanted else 0
+    return scheduler.buffer_bytes(walk) + wider_sum
+
+
 class _Scheduler:
     def __init__(self, plan: Plan, count: int, is_compacted: bool) -> None:
         self._plan = plan
@@ -164,6 +173,19 @@ class _Scheduler:
         most = (_ROWS_OF_BLOCKS // 2 if backend == "fp8" else _ROWS_OF_BLOCKS) * self._hardware.chunk_rows
         rows = self._evenly(min(most, self._budget // self._values_bytes(backend)) if self._budget else most)
         return Walk(backend, rows, self._shape.vocab_size, buffer_rows=0, epilogue=self._epilogue)
+
+    def buffer_bytes(self, walk: Walk) -> int:
+        shape, classes = self._shape, round_up(walk.classes)
+        if walk.backend == "fp8":
+            return self._fp8.scratch_bytes(walk)
+        if walk.backend == "in_gemm":
+            logits = max(walk.buffer_rows * classes, walk.kept_rows * round_up(shape.vocab_size))
+            sums = self._mask_bytes() if walk.from_row_stats else self._sums_bytes()
+            return logits * shape.dtype.itemsize + walk.rows * (sums + 4 * shape.hidden_size * any(walk.grad_dtypes))
+        logit_bytes, hidden_bytes = self._bytes(walk.grad_dtypes.hidden, wide_parts=1)
+        own = self._logit_bytes(shape.dtype)
+        tile = classes * (walk.buffer_rows * own + walk.inner_rows * (logit_bytes - own))
+        return tile + walk.rows * hidden_bytes + self._padded_weight_bytes() * walk.copies_weight
 
     def _values_bytes(self, backend: BackendName) -> int:
         return self._sums_bytes() + (self._fp8.offers_bytes if backend == "fp8" else 0)

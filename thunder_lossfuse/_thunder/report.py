@@ -12,8 +12,9 @@ from thunder.core.trace import TraceCtx
 from thunder.dynamo import ThunderCompiler
 from thunder.extend import Executor
 
-from thunder_lossfuse._core.report import Row, table
+from thunder_lossfuse._core.report import Row, WalkLog, table
 from thunder_lossfuse._ops.sharded import has_dtensor
+from thunder_lossfuse._planner.costs import heads_table
 from thunder_lossfuse._thunder import internals
 from thunder_lossfuse._thunder.backends import chunks, eager_call
 from thunder_lossfuse._thunder.backends.kernels import FORWARDS
@@ -41,7 +42,16 @@ def explain_compiled(fn: Any) -> str | None:
             "Call the compiled function before explain: Thunder compiles on the first call that has work for it"
         )
     rows = Counter(_rows_of_graphs(backend) if backend else _rows_of_jit(fn))
-    return table(rows, "No loss, softmax or logsumexp was found in the compiled function.")
+    parts = [part for info in backend.subgraph_infos for _, part in internals.jitted_parts(info)] if backend else [fn]
+    heads = heads_table(log for part in parts if part is not None for log in _walk_logs(part))
+    return table(rows, "No loss, softmax or logsumexp was found in the compiled function.", heads)
+
+
+def _walk_logs(fn: Callable[..., Any]) -> list[WalkLog]:
+    """Under a checkpoint, a head's two forward passes share one."""
+    finals = (thunder.compile_stats(fn).last_traces or [])[-1:]
+    operations = (inner for trace in finals for bsym in trace.bound_symbols for inner in walk(bsym))
+    return list(dict.fromkeys(own.kwargs["query"].query.log for own in operations if own.sym is chunks.FORWARD))
 
 
 def _rows_of_graphs(backend: ThunderCompiler) -> Iterator[Row]:

@@ -20,7 +20,7 @@ from thunder_lossfuse._core.query import (
     Statistic,
     is_moderate,
 )
-from thunder_lossfuse._core.report import PrecisionLog
+from thunder_lossfuse._core.report import PrecisionLog, WalkLog
 from thunder_lossfuse._core.split import Split
 from thunder_lossfuse._ops import checks, sharded
 from thunder_lossfuse._ops.definitions import Inputs, functions
@@ -78,6 +78,7 @@ def _rows(part: slice, operand: Tensor) -> Tensor:
 class Heads:
     def __init__(self, memory_budget: int | None, precision: PrecisionLog | None = None) -> None:
         self.precision = precision
+        self.walks: dict[Hashable, WalkLog] = {}  # of the last call of each kind
         self._budget, self._predictors = memory_budget, defaultdict[Hashable, Predictor](Predictor)
 
     def log_probs(
@@ -172,6 +173,8 @@ class Heads:
             budget = int(HARDWARE[head.hidden.device].largest_fp8_peak * (budget + grad)) - grad
         options: dict[str, Any] = {"memory_budget": budget, "precision": self.precision, "split": split}
         options["may_keep"] = self._budget is not None  # TRL holds none of its own while a reference model runs
+        trains = torch.is_grad_enabled() and (head.hidden.requires_grad or head.weight.requires_grad)
+        options["log"] = self.walks[statistics, trains] = WalkLog()
         return Query(statistics, torch.float32, scalings, operand_dtype=_operand_dtype(head), **options)
 
 

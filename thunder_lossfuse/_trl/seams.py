@@ -16,6 +16,7 @@ from torch import Tensor
 from thunder_lossfuse._core.report import PrecisionLog, Row, noted, table
 from thunder_lossfuse._ops import sharded
 from thunder_lossfuse._ops.checks import checked_budget, permits_fp8
+from thunder_lossfuse._planner.costs import heads_table
 from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._platform.versions import series
 from thunder_lossfuse._trl import comparison
@@ -51,7 +52,7 @@ class _Replacement:
         if not (isinstance(theirs, type) and issubclass(theirs, torch.autograd.Function)):
             raise Unsuited(f"{seam.name} is missing, as before TRL 1.15, or something else has replaced it")
         self.theirs: Any = theirs
-        self.precision = heads.precision
+        self.precision, self.walks = heads.precision, heads.walks
         self.calls, self._seam, self._ours = Counter[Row](), seam, getattr(heads, seam.method)
         self._signature = inspect.signature(partial(theirs.forward, None))
         self._known = inspect.signature(self._ours).parameters
@@ -229,4 +230,6 @@ def explain_trainer(trainer: object) -> str | None:
     if not any(kind.__module__.startswith("trl.trainer.") for kind in type(trainer).__mro__):
         return None
     if_empty = "No trainer has run its head since patch_trl." if _replaced else "TRL runs its own head. See patch_trl."
-    return table(sum((noted(own.calls, own.precision) for own in _replaced.values()), Counter[Row]()), if_empty)
+    calls = sum((noted(own.calls, own.precision) for own in _replaced.values()), Counter[Row]())
+    logs = dict.fromkeys(log for own in _replaced.values() for log in own.walks.values())
+    return table(calls, if_empty, heads_table(logs))

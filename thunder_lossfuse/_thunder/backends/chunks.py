@@ -12,6 +12,7 @@ from thunder.core.symbol import BoundSymbol
 
 from thunder_lossfuse import _kernels
 from thunder_lossfuse._core.query import Head, Readout
+from thunder_lossfuse._core.report import WalkLog
 from thunder_lossfuse._core.tensors import Tensor, torch_dtype
 from thunder_lossfuse._core.trees import map_leaves
 from thunder_lossfuse._head import passes
@@ -45,6 +46,8 @@ def _forward_meta(readout: Readout) -> tuple[Any, ...]:
 
 def _forward(readout: Readout) -> tuple[Any, ...]:
     """Also returns the operands that the backward pass must take."""
+    assert readout.query.log
+    readout.query.log.walks.clear()
     result, saved, prepared = passes.forward(readout := _with_label_counts(readout))
     results = result if readout.query.loss else readout.query.results(result)
     return results, saved, _heads(shielded(readout, saved)), *prepared
@@ -86,6 +89,7 @@ def trace(readout: Readout) -> tuple[Any, Backward]:
         to_torch_device(head.hidden.device)
     )
     query = replace(query, grad_dtypes=head.grad_dtypes(query.operand_dtype), forces_kernels=forces_kernels)
+    query = replace(query, log=WalkLog())
     readout = readout._replace(query=query).with_heads_cast(_cast)
     result, saved, heads, *prepared = FORWARD(**keywords(readout))
     readout = readout._replace(logits=Head(*heads[0]), teacher=Head(*heads[1]) if heads[1:] else readout.teacher)
