@@ -22,10 +22,12 @@ def random_tokens(*shape: int) -> Tensor:
     return torch.randint(VOCABULARY, shape, device=DEVICE)
 
 
-def train(objective: nn.Module, batch: Callable[[], tuple[Tensor, ...]], fused: bool) -> list[float]:
+def train(
+    objective: nn.Module, batch: Callable[[], tuple[Tensor, ...]], fused: bool, learning_rate: float = 2.0
+) -> list[float]:
     """The loss of each step. `fused` changes one line."""
     loss_of = thunder.jit(objective, executors=[lossfuse_ex, *thunder.get_default_executors()]) if fused else objective
-    optimizer = torch.optim.SGD([each for each in objective.parameters() if each.requires_grad], lr=2.0)
+    optimizer = torch.optim.SGD([each for each in objective.parameters() if each.requires_grad], lr=learning_rate)
     losses = []
     for step in range(8):
         loss = loss_of(*batch())

@@ -225,8 +225,8 @@ def test_barts_bias_of_zeros_under_autocast(eager_device):
         assert is_fused(models[0])
         for each in models:
             each.final_logits_bias.add_(torch.arange(CLASSES))
-        with pytest.warns(UserWarning, match="a bias or an adapter of another dtype"):
-            assert_steps_alike(*models, atol=2e-3, rtol=0.05)
+        assert_steps_alike(*models, atol=2e-3, rtol=0.05)
+        assert is_fused(models[0]) and "class vector" in explain(models[0])
 
 
 def _in_torch_compile(backend):

@@ -131,7 +131,8 @@ assert functional.linear_kl_div(h, w, h, w).abs() < 1e-6
 head = torch.nn.Linear(3, 5)
 F.cross_entropy(thunder_lossfuse.defer_logits(head, head=head)(h), y)
 assert "linear" in thunder_lossfuse.explain(head)
-for name in set(thunder_lossfuse.__all__) - {"functional", "defer_logits", "restore_logits", "explain", "patch_trl"}:
+assert "gain" in thunder_lossfuse.compare(head, lambda: F.cross_entropy(head(h), y))
+for name in ("LossFuseExecutor", "LossFusePlugin", "lossfuse_ex", "loss_only"):
     with pytest.raises(ImportError, match="(?s)Thunder does not load.*torch has removed.*functional works without"):
         exec(f"from thunder_lossfuse import {name}")
 assert not hasattr(thunder_lossfuse, "no_such_name")

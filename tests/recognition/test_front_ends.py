@@ -170,13 +170,6 @@ def test_dora_stays_right(eager_device):
     assert "made whole" in explain(model) and "DoRA" in explain(model)
 
 
-def test_a_factor_for_each_class_is_explained(check):
-    def program(layer, labels, hidden, weight, magnitudes):
-        return flat_loss(layer(hidden, weight) * magnitudes, labels)
-
-    check(program, *layer_inputs(), whole="DoRA")
-
-
 LEARNED = {
     "cross-entropy": lambda z, y, t, s: flat_loss(z / s, y, label_smoothing=0.1),
     "a factor after a cap, and a slice": lambda z, y, t, s: readers.preference(3 * torch.tanh(z / 3) * s, y),

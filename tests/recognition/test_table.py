@@ -132,7 +132,7 @@ def test_pending_steps_lead_back_to_the_layer(steps):
         (lambda z: z.view(4, 2, 3), "mixes the classes"),
         (lambda z: z * 1e30, "no ordinary constant"),
         (lambda z: z.div(2, rounding_mode="floor"), "div stands between"),
-        (lambda z: z[None], "getitem stands between"),
+        (lambda z: z[None, 1], "getitem stands between"),
         (lambda z: z.view(torch.int32), "view stands between"),
     ],
 )

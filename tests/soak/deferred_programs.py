@@ -28,11 +28,19 @@ STEPS = [
     *("wide({z})", "wide({z})", "{z}.double()", "{z}.float()", "{z} / 0.7", "{z} * -1.5", "3 * ({z} / 3).tanh()"),
     *("{z} / temperature", "{z} / (1 + noise({z})[..., :1])", "{z} + shift[: {z}.shape[-1]]", "{z} + noise({z})"),
     *("{z}.log_softmax(-1)", "{z} - {z}.logsumexp(-1, keepdim=True)", "{z} - watched({z}.logsumexp(-1, keepdim=True))"),
+    *("{z} - shift[: {z}.shape[-1]].detach()", "{z} * shift[: {z}.shape[-1]]", "4 * (({z} + 1) / 3).sigmoid()"),
+    *("{z}.masked_fill(shift[: {z}.shape[-1]] > 0.5, -3.0)", "with_margin({z})", "{z}.flatten(0, -2).T"),
+    *("{z}.scatter(-1, several_labels(labels({z}, 1), {z}.shape[-1]), -2.0)", "{z}[..., :12].unflatten(-1, (2, 6))"),
+    *("torch.stack([{z}, {z} - temperature])", "torch.cat([{z}[1:], {z}.detach()])"),
     *("Halved.apply({z}, {how})", "{z}[..., -1:, :4].detach().clone()"),
 ]
 WRITES = [
     *("{z}.div_(2)", "{z} *= 1.5", "{z}.tanh_()", "{z}[..., 0] = 0.5", "{z}[0].zero_()", "{z}.add_(noise({z}))"),
-    *("{z}.div_(temperature)", "see(assigned({z}))"),
+    *("{z}.div_(temperature)", "see(assigned({z}))", "{z} -= shift[: {z}.shape[-1]]"),
+    *(
+        "{z}.scatter_(-1, labels({z}, 2).clamp(min=0)[..., None], -1.0)",
+        "{z}.masked_fill_(shift[: {z}.shape[-1]] > 0, 0)",
+    ),
 ]
 HOOKS = [
     f"if not {{z}}.is_leaf: {each}"  # torch 2.11 crashes at a hook on a view that was made under no_grad
@@ -50,10 +58,11 @@ READERS = [
     *("{z}.log_softmax(-1).gather(-1, several_labels(labels({z}, {seed}), {z}.shape[-1]))", "{z}.sin().mean()"),
     *("F.cross_entropy({z}.flatten(0, -2), noise({z}).softmax(-1).flatten(0, -2))", "rows_in_a_loop({z}, {seed})"),
     *("F.kl_div({z}.log_softmax(-1), noise({z}).softmax(-1), reduction='batchmean')", "overwritten_target({z})"),
+    "{z}.softmax(-1).square().sum(-1)",
     "cross_entropy({z}, {seed}, reduction='sum') / (labels({z}, {seed}) >= 0).sum()",
 ]
 # Rounding may decide which class these pick, so half precision leaves them out.
-CHOICES = ["{z}.argmax(-1)", "{z}.max(-1).values", "{z}.log_softmax(-1).topk(2).values"]
+CHOICES = ["{z}.argmax(-1)", "{z}.max(-1).values", "{z}.log_softmax(-1).topk(2).values", "{z}.softmax(-1).argmax(-1)"]
 DIVERGENCES = ["token_kl({z}, {t})", "token_kl({t}, {z})", "mixed_probabilities({z}, None, {t})", "({z} - {t}).mean()"]
 OPTIONS = ["reduction='sum'", "label_smoothing=0.1", "ignore_index=1", "weighted=True", "classes_second=True"]
 HOWS = ["lambda x: x", "lambda x: x.view_as(x)", "torch.detach", "torch.clone", "lambda x: x.double().to(x.dtype)"]
@@ -229,6 +238,11 @@ def cross_entropy(z, seed, weighted=False, classes_second=False, **options):
     weight = torch.linspace(1, 2, z.shape[-1], dtype=z.dtype) if weighted else None
     z, target = (z.movedim(-1, 1), target) if classes_second else (z.flatten(0, -2), target.flatten())
     return F.cross_entropy(z, target, weight, **options)
+
+
+def with_margin(z):
+    index = labels(z, 0).clamp(min=0)[..., None]
+    return z.scatter(-1, index, z.gather(-1, index) * 0.5 - 0.25)
 
 
 def rows_in_a_loop(z, seed):

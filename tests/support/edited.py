@@ -189,11 +189,12 @@ def music_gen(linear, hidden, weight, bias, y, v):
 
 def all_codebooks(linear, hidden, weight, bias, y, v):
     z = torch.stack([capped(wide(own)) for own in heads_of(linear, hidden, weight, bias)], dim=2)
-    return flat_loss(z, codebooks(y, z), v[: z.shape[-1]].detach().abs(), label_smoothing=0.1)
+    each = F.cross_entropy(z.movedim(-1, 1), codebooks(y, z), reduction="none")
+    return each, flat_loss(z, codebooks(y, z), v[: z.shape[-1]].detach().abs(), label_smoothing=0.1)
 
 
 def chunks(linear, hidden, weight, bias, y, v):
-    z = wide(torch.cat([linear(own, weight, bias) for own in hidden.split(2, dim=1)], dim=1))
+    z = wide(torch.cat([linear(own, weight, bias) for own in hidden.tensor_split(2, dim=1)], dim=1))
     return flat_loss(z[:, :-1], y[:, 1:]), entropy(z / temperatures(y))
 
 

@@ -18,7 +18,7 @@ class State:
         self._modes = {module: module.training for module in modules}
         self._buffers = [(module, *named) for module in modules for named in module.named_buffers(recurse=False)]
         self._values = {own: own.detach().to("cpu", copy=True) for own in (*model.parameters(), *model.buffers())}
-        self._versions = {own: torch_internals.versions([own]) for own in model.parameters()}
+        self._versions: dict[Tensor, list[int]] = {own: torch_internals.versions([own]) for own in model.parameters()}
         self._grads: dict[Tensor, Tensor | None] = {own: own.grad for own in model.parameters()}
         self._random = random.getstate(), np.random.get_state(), torch.get_rng_state()
         self._on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []

@@ -37,7 +37,8 @@ class Edits:
     """The numbers of a head whose logits the program has edited. Such logits are never rounded to half precision."""
 
     tanh_scale: float | None = None  # the product z becomes tanh(tanh_scale·z), before the head's offset
-    replaces: int = 0  # so many entries of each row
+    replaces: bool = False  # some entries of each row
+    are_several: bool = False  # so that an index may repeat
     filler: float | None = None  # of those, if the head has no replacements
 
     @property
@@ -64,7 +65,7 @@ class Head(NamedTuple):
     replacements: Tensor = None  # (..., K)
 
     @property
-    def layer(self) -> tuple[Tensor, ...]:
+    def layer(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """The operands of the GEMM."""
         return self[:5]
 

@@ -1,5 +1,6 @@
 """One call of a head, and the state that all the tensors made from its logits share."""
 
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Mapping
@@ -85,7 +86,8 @@ class HeadCall:
         self.log, self.trains, self.device = log, trains, operands.hidden.device
         self.saved_tensor_hooks = torch_internals.saved_tensor_hooks()
         # A checkpoint's second run must save what its first did, whatever has happened between them.
-        self.forecast = Forecast(log.predictor, trains, may_prepare=trains and self.saved_tensor_hooks is None)
+        self._may_prepare, self._derived_heads = trains and self.saved_tensor_hooks is None, itertools.count()
+        self.forecast = Forecast(log.predictor, trains, self._may_prepare)
         self.cause: tuple[str, str] | None = None  # the reason and the line from which on everything runs as in eager
         self.watchers = Watchers()
         self.handed_out: dict[int, Any] = {}  # logsumexps and gathered logits, by their address
@@ -96,6 +98,10 @@ class HeadCall:
         log.add_call(self, operands.weight, trains)
         self._step, self._frozen_call = log.steps, log.frozen_calls
         self._retains_grad: dict[int, bool] = {}  # by the backward pass
+
+    def derived_forecast(self) -> Forecast:
+        """For the next head that is derived from this one, whose readers are others."""
+        return Forecast(self.log.derived_predictors[next(self._derived_heads)], self.trains, self._may_prepare)
 
     def logits(self, reason: str, view: Tensor | None = None) -> Tensor:
         """Computes them all, or only those that the meta tensor `view` picks from them."""

@@ -43,10 +43,10 @@ def derive(
     with torch.set_grad_enabled(not known.is_detached):
         made = derived.heads([_with_history(parent, later) for parent in parents])
         parts = zip(parents * len(made), made, derived.derivation.edits, strict=False)
-        own_heads, anchors = zip(*(_anchored(parent.call, *part) for parent, *part in parts), strict=True)
+        own_heads, anchors = zip(*(_anchored(parent.call, head, edits) for parent, head, edits in parts), strict=True)
     for constant in derived.constants:
-        if source := lineage.sources.get(id(constant.tensor)):
-            source.is_in_head = True
+        if id(constant.tensor) in lineage.sources:
+            lineage.sources[id(constant.tensor)].is_in_head = True
     for source, parent in zip(derived.sources, parents, strict=True):
         parent.call.watchers.hooks_count |= source.trains_row_scale
     root = _root(known, derived, [head.operands for head in own_heads])
@@ -76,7 +76,7 @@ def _anchored(call: HeadCall, operands: Head, edits: Edits | None) -> tuple[Defe
         operands.map_rows(Tensor.detach).map_classes(Tensor.detach),
         operands.grad_dtypes(operands.hidden.dtype, wanted),
     )
-    head = DeferredHead(call, derived=own, edits=edits)
+    head = DeferredHead(call, derived=own, edits=edits, own_forecast=call.derived_forecast())
     return head, Deferred.apply(partial(operands.hidden.new_empty, 0), lambda _: _total_of(head), *operands)
 
 

@@ -24,7 +24,7 @@ from thunder_lossfuse._deferred.vectors import in_all_rows, in_rows, summed, tak
 from thunder_lossfuse._head import passes, ranks, shards
 from thunder_lossfuse._head.gemms import logits_at
 from thunder_lossfuse._planner.packing import Column, Group, Request, pack
-from thunder_lossfuse._planner.predictor import has_one_label, mirrored, of_first_side
+from thunder_lossfuse._planner.predictor import Forecast, has_one_label, mirrored, of_first_side
 from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._recognition.layers import of_classes, with_adapters
 from thunder_lossfuse._recognition.logits import Logits
@@ -61,9 +61,10 @@ class DeferredHead:
     classes: tuple[int, int] | None = None  # to which it has cut them
     derived: tuple[Head, Head] | None = None  # its operands and their gradients' dtypes, in place of the call's
     edits: Edits | None = None
+    own_forecast: Forecast | None = None
 
     def __post_init__(self) -> None:
-        self.number, self.has_class_loss = next(numbers), False
+        self.number, self.has_class_loss, self.forecast = next(numbers), False, self.own_forecast or self.call.forecast
         self.columns: dict[Hashable, Column] = {}  # row scales and weights of mixtures, by what they are made from
         self.readers: list[Logits] = []  # so far
         self._read_rows, self._indexed_readers = set[Hashable](), 0  # None stands for all rows
@@ -115,12 +116,12 @@ class DeferredHead:
 
     def values(self, asked: Sequence[Request], logits: Logits, valid: Tensor | None) -> list[Tensor]:
         """Returns each request's values in the rows of `logits`. The reader ignores those that are not `valid`."""
-        rows, is_first, forecast = logits.rows, not self.readers, self.call.forecast
+        rows, is_first, forecast = logits.rows, not self.readers, self.forecast
         if self.split:
             ranks.meet(self.split)
         is_later = self.has_read(rows)
         self.readers.append(logits)
-        forecast.predictor.has_only_narrow_losses = False
+        self.call.log.predictor.has_only_narrow_losses = False
         if is_later:
             forecast.note_later(asked)
         found = {request: self._recalled(request, rows) for request in asked}
@@ -256,13 +257,13 @@ class DeferredHead:
         for share in shares:
             if not (factor := flow.share_of(share.reader) if flow else 1.0):
                 continue
-            self.call.forecast.predictor.shares_backward = len(shares) > 1 or not share.is_first_class_loss
+            self.forecast.predictor.shares_backward = len(shares) > 1 or not share.is_first_class_loss
             weighted = None if share.alone and len(shares) == 1 else share.weighted()
             parts += [share.alone(factor)] if share.alone and weighted is None else []
             for request, column in weighted or ():
                 together[request].append(column if factor == 1 else Column(column.rows, column.values * factor))
         if self.has_class_loss and True not in [share.is_first_class_loss for share in shares]:
-            self.call.forecast.first_asked = ()  # the program does not use that loss
+            self.forecast.first_asked = ()  # the program does not use that loss
         for cut in self._cuts.values():
             pad = partial(_padded, (cut.own_classes[0], self.operands.shape[-1] - cut.own_classes[1]))
             parts += [grads.map_classes(pad) for grads in cut.grads()]
@@ -283,13 +284,13 @@ class DeferredHead:
             weights = tuple(summed(swept, columns) for columns in by_place.values())
             if len(groups) == 1 and are_alike and swept is not rows:
                 is_expected = guess and guess.rows.key == rows.key and guess.requests == together.keys()
-                factor = self.call.forecast.observe(
+                factor = self.forecast.observe(
                     {request: take(rows, weights[at]) for request, at in group.places.items()}, guess is not None
                 )
                 if guess and is_expected and factor is not None:
                     return guess.backward(weights[0].new_full((), factor)).map_rows(self._unflattened)
             elif group is groups[0]:
-                self.call.forecast.observe({}, guess is not None)
+                self.forecast.observe({}, guess is not None)
             guess = None  # frees what it has prepared
             saved = self._saved.pop((swept.key, *map(_key, together)), None)
             grads = passes.backward(self._readout(group, swept)._replace(weights=weights), None, saved)

@@ -1,7 +1,7 @@
 """Logits that are joined from those of several heads. Each head serves the rows of a reader that it has."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import NamedTuple
@@ -78,8 +78,7 @@ class JoinedHead:
             requests = [request.map_columns(lambda _, column: in_part(column)) for request in asked]  # noqa: B023
             own_valid = None if valid is None else piece.of(valid.reshape(-1))
             found.append(part.values(requests, piece.as_logits(logits), own_valid))
-        places = torch.cat([piece.places for piece in pieces.values()])
-        return [torch.empty_like(own).index_copy_(0, places, own) for own in map(torch.cat, zip(*found, strict=True))]
+        return [_in_order(pieces, parts) for parts in zip(*found, strict=True)]
 
     def add(self, share: Share) -> None:
         weighted = share.weighted() or []
@@ -96,26 +95,35 @@ class JoinedHead:
 
 
 class JoinedLoss:
-    """A mean or a sum of cross-entropies. Each head prepares the gradient of its own sum."""
+    """A cross-entropy over labels. Of a mean, each head prepares the gradient of its own sum."""
 
     def __init__(
         self, logits: Logits, head: JoinedHead, labels: Tensor, weight: Tensor | None, options: ClassOptions
     ) -> None:
-        self._dtype, self._divisor = options.dtype, label_task(logits.operand.tensor, labels, weight, options).divisor
-        summed = replace(options.as_loss(), reduction="sum", dtype=compute_dtype(options.dtype))
+        self._task, self._pieces = label_task(logits.operand.tensor, labels, weight, options), head.pieces(logits.rows)
+        loss = replace(options.as_loss(), reduction="sum" if self._task.sums else "none")
+        loss = replace(loss, dtype=compute_dtype(options.dtype))
         self._losses = {
-            part: ClassLoss(piece.as_logits(logits), part, piece.of(labels.reshape(-1)), weight, summed)
-            for part, piece in head.pieces(logits.rows).items()
+            part: ClassLoss(piece.as_logits(logits), part, piece.of(labels.reshape(-1)), weight, loss)
+            for part, piece in self._pieces.items()
         }
 
     def result(self, trains: bool) -> Tensor:
-        sums = [loss.result(trains and any(part.grad_dtypes)) for part, loss in self._losses.items()]
-        return self._divided(torch.stack(sums).sum()).to(self._dtype)
+        found, task = [loss.result(trains and any(part.grad_dtypes)) for part, loss in self._losses.items()], self._task
+        total = torch.stack(found).sum() if task.sums else _in_order(self._pieces, found).view(task.label.shape)
+        return self._divided(total).to(task.dtype)
 
     def share(self, grad_output: Tensor) -> None:
         for part, loss in self._losses.items():
+            own = self._divided(grad_output) if self._task.sums else self._pieces[part].of(grad_output.reshape(-1))
             if any(part.grad_dtypes):
-                part.add(Share(self, lambda: None, partial(loss.grads, self._divided(grad_output))))
+                part.add(Share(self, lambda: None, partial(loss.grads, own)))
 
     def _divided(self, total: Tensor) -> Tensor:
-        return total if self._divisor is None else total / self._divisor
+        return total if self._task.divisor is None else total.to(compute_dtype(total.dtype)) / self._task.divisor
+
+
+def _in_order(pieces: Mapping[DeferredHead, _Piece], parts: Sequence[Tensor]) -> Tensor:
+    """Puts each piece's values in its places."""
+    values = torch.cat(list(parts))
+    return torch.empty_like(values).index_copy_(0, torch.cat([piece.places for piece in pieces.values()]), values)

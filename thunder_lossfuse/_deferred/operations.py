@@ -16,7 +16,6 @@ from thunder_lossfuse._core.trees import leaves, map_arguments
 from thunder_lossfuse._deferred import gradients, lazy, ordinary
 from thunder_lossfuse._deferred.call import HeadCall
 from thunder_lossfuse._deferred.derived import derive, why_not_derived
-from thunder_lossfuse._deferred.head import DeferredHead
 from thunder_lossfuse._deferred.joined import JoinedHead, JoinedLoss
 from thunder_lossfuse._deferred.layers import can_add, with_addends
 from thunder_lossfuse._deferred.lazy import Needed
@@ -43,7 +42,7 @@ class Operation:
     """Each method returns the call's result, or raises `Needed`."""
 
     def __init__(self, function: Callable[..., Any], args: Sequence[object], kwargs: dict[str, Any]) -> None:
-        self._function, self._heads = function, dict[Known, DeferredHead | JoinedHead]()
+        self._function, self._heads = function, dict[Known, Any]()
         self._known: dict[int, Known] = {}  # of each argument, and of each stand-in's meta tensor
         self._sources: dict[int, Lineage] = {}  # of each stand-in's meta tensor, and of each other tensor that trains
         tensors = leaves(Tensor, (*args, *kwargs.values()))
@@ -247,8 +246,6 @@ class Operation:
                 return self._read(reading, self._lineage)
             raise Needed(reason)
         if isinstance(head, JoinedHead):
-            if options.reduction == "none" and (reading := as_reading()):
-                return self._read(reading, self._lineage)
             joined = JoinedLoss(logits, head, target, weight, options)
             result = joined.result(trains)
             note_fused(name, [logits], self._heads)
@@ -256,7 +253,7 @@ class Operation:
         if head.split:
             ranks.meet(head.split)
         is_first_class_loss = trains and not head.has_class_loss
-        is_alone = is_first_class_loss and not head.call.forecast.shares_backward if trains else not head.readers
+        is_alone = is_first_class_loss and not head.forecast.shares_backward if trains else not head.readers
         head.has_class_loss |= trains
         if not is_alone and (reading := as_reading()):
             return self._read(reading, self._lineage, is_first_class_loss)

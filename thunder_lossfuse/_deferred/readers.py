@@ -214,7 +214,7 @@ class ClassLoss:
             reading = as_reading()
             weighted = reading.weighted(grad_output) if reading else None
             if weighted and not self._is_first:
-                self._head.call.forecast.note_later([request for request, _ in weighted])
+                self._head.forecast.note_later([request for request, _ in weighted])
             return weighted
 
         self._head.add(Share(self, weighted, partial(self.grads, grad_output), is_first_class_loss))

@@ -4,7 +4,7 @@ import os
 import threading
 import warnings
 import weakref
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -46,6 +46,7 @@ class StepLog:
         self.heads = deque[WalkLog](maxlen=_MOST_HEADS)
         self.steps = 0  # that have ended in a backward pass
         self.predictor = Predictor()
+        self.derived_predictors = defaultdict[int, Predictor](Predictor)  # by each head's place among its call's
         self.has_trained = False
         self.setbacks: dict[bool, Setback] = {}  # by whether the call trains
         self.frozen_calls = 0  # each of which is a step of its own

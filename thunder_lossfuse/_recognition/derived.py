@@ -20,7 +20,6 @@ from thunder_lossfuse._core.tensors import (
     compute_dtype,
     detached,
     reshape,
-    sizes,
     torch_dtype,
 )
 from thunder_lossfuse._recognition.layers import additions_to, of_classes, why_not_in_chunks
@@ -61,18 +60,22 @@ class Derived:
         return [source.row_scale.factor for source in self.sources if source.row_scale]
 
 
+def is_scalar(known: Known) -> bool:
+    return are_static(*known.shape) and math.prod(known.shape) == 1
+
+
 def layer_behind(known: object) -> Logits | Refusal | None:
     """Restates the tensor on a layer's result, if the steps between allow that a head is derived from it."""
     logits = logits_of(known)
     if logits is None or not (linear := logits.root.linear) or logits.operand.ndim < 2:
         return None
-    if not are_static(logits.operand.shape[-1]) or why_not_in_chunks(linear, logits.root, knows_gradients=True):
+    if why_not_in_chunks(linear, logits.root, knows_gradients=True):
         return None
     if linear.is_joined:
         return Refusal(_JOINED)
     if logits.row_scale:
         is_linear = logits.scaling.cap is None and (linear.edits is None or linear.edits.are_linear)
-        suits_bias = linear.bias is None or math.prod(sizes(logits.row_scale.factor.shape)) == 1
+        suits_bias = linear.bias is None or is_scalar(logits.row_scale.factor)
         may_overflow = logits.root.dtype is torch.float16 is not logits.row_scale.result.dtype
         if may_overflow or not (is_linear and suits_bias):
             return Refusal(_TEMPERATURE)
@@ -84,7 +87,7 @@ def with_scalar_in_hidden(known: Known) -> Derived | None:
     logits = layer_behind(known)
     if not isinstance(logits, Logits) or not logits.row_scale or not (linear := logits.root.linear) or linear.bias:
         return None
-    if math.prod(sizes(logits.row_scale.factor.shape)) != 1:
+    if not is_scalar(logits.row_scale.factor):
         return None
     derivation = derivation_of("temperature", [logits], edits=(linear.edits,))
     return Derived(derivation, (logits,), lambda head: [head], steps_after(known, logits))

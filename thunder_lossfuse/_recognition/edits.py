@@ -1,7 +1,7 @@
 """The rules for edits of a layer's logits: one number for each class, and a few entries of each row replaced."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from thunder_lossfuse._core.tensors import (
     cast,
     compute_dtype,
     in_each_row,
+    is_empty,
     marked,
     numbered,
     reshape,
@@ -25,7 +26,16 @@ from thunder_lossfuse._core.tensors import (
     where,
     within,
 )
-from thunder_lossfuse._recognition.derived import Derived, derivation_of, layer_behind, logits_at, steps_after, times
+from thunder_lossfuse._core.trees import leaves
+from thunder_lossfuse._recognition.derived import (
+    Derived,
+    derivation_of,
+    is_scalar,
+    layer_behind,
+    logits_at,
+    steps_after,
+    times,
+)
 from thunder_lossfuse._recognition.layers import is_one_a_class
 from thunder_lossfuse._recognition.logits import Logits
 from thunder_lossfuse._recognition.readers import is_last
@@ -73,7 +83,7 @@ class _Editor:
     def vector(self, head: Head, values: Any) -> Tensor:
         """Takes a number, a scalar or one row."""
         if isinstance(values, Known):
-            values = reshape(values.tensor, (math.prod(sizes(values.shape)), 1)) if values.ndim else values.tensor
+            values = reshape(values.tensor, (values.shape[-1], 1)) if values.ndim else values.tensor
         return in_each_row(head.weight, values, head.shape[-1:], self.dtype)
 
     def unscaled(self, values: Any, factor: float = 1.0) -> Any:
@@ -90,10 +100,9 @@ class _Editor:
 def _editor(result: Known, input: object) -> _Editor | Refusal | None:
     if not isinstance(logits := layer_behind(input), Logits):
         return logits
-    assert logits.root.linear
     if result.dtype not in FLOATS or not same_sizes(result.shape, logits.operand.shape):
         return None
-    edits, scaling = logits.root.linear.edits or Edits(), logits.scaling
+    edits, scaling = logits.edits or Edits(), logits.scaling
     if scaling.cap is None:
         return _Editor(result, logits, edits, scaling.scale)
     if not edits.are_linear:
@@ -109,8 +118,7 @@ def _is_vector(values: object, input: object) -> bool:
     """Whether it is the same for all rows."""
     if not isinstance(input, Known) or not isinstance(values, Known):
         return isinstance(input, Known) and _is_number(values)
-    is_scalar = are_static(*values.shape) and math.prod(values.shape) == 1
-    return not values.dtype.is_complex and (is_scalar or is_one_a_class(values, input))
+    return not values.dtype.is_complex and (is_scalar(values) or is_one_a_class(values, input))
 
 
 def _shifted(result: Known, input: object, values: object, factor: object) -> Found:
@@ -120,7 +128,7 @@ def _shifted(result: Known, input: object, values: object, factor: object) -> Fo
         return editor
     name, filler = editor.last_term, editor.edits.filler
     keeps_filler = filler is not None and math.isinf(filler)
-    if editor.edits.replaces > 1 and not keeps_filler and isinstance(values, Known) and not values.is_detached:
+    if editor.edits.are_several and not keeps_filler and isinstance(values, Known) and not values.is_detached:
         return Refusal(_LATE_VECTOR)  # an index that repeats would give it its gradient twice
 
     def change(head: Head) -> Head:
@@ -144,7 +152,7 @@ def _subtracted(result: Known, input: object, other: object, *, alpha: Any = 1) 
 
 
 def _by_class(divides: bool, result: Known, input: object, other: object) -> Found:
-    if not (isinstance(other, Known) and _is_vector(other, input)) or math.prod(sizes(other.shape)) == 1:
+    if not (isinstance(other, Known) and _is_vector(other, input)) or sizes(other.shape[-1:]) in ((), (1,)):
         return None
     if not isinstance(editor := _editor(result, input), _Editor):
         return editor
@@ -210,7 +218,7 @@ def _at_classes(result: Known, input: Known, key: Any, value: object) -> Found:
     else:
         bounds = [own for own in (key.start, key.stop, key.step) if own is not None] if type(key) is slice else key
         fits = are_static(*bounds) if type(bounds) is list else are_static(key)
-    if not fits or (isinstance(value, Known) and math.prod(sizes(value.shape)) != 1):
+    if not fits or (isinstance(value, Known) and not is_scalar(value)):
         return None
     given = key.tensor if isinstance(key, Known) else key.copy() if type(key) is list else key
     return _filled(result, input, lambda head: marked(head.weight, head.shape[-1], given), value, key)
@@ -241,7 +249,7 @@ def _replaced(
     result: Known,
     input: Known,
     classes_of: Callable[[Head], Tensor],
-    count: int,
+    are_several: bool,
     value: Any,
     *keys: Known,
     adds: bool = False,
@@ -262,7 +270,7 @@ def _replaced(
         return head._replace(replacements=values)
 
     filler = None if isinstance(value, Known) else float(editor.unscaled(value))
-    return editor.derived(ENTRIES, change, value, *keys, replaces=count, filler=filler)
+    return editor.derived(ENTRIES, change, value, *keys, replaces=True, are_several=are_several, filler=filler)
 
 
 def _scattered(
@@ -272,19 +280,20 @@ def _scattered(
     rows = input.shape[:-1]
     if not is_last(dim, input) or index.dtype not in _INDICES or not same_sizes(index.shape[: len(rows)], rows):
         return None
-    count = math.prod(sizes(index.shape[len(rows) :]))
+    (width,) = index.shape[len(rows) :] or (1,)
+    are_several = not are_static(width) or width > 1
     if isinstance(value, Known):
         fits = (not value.ndim or same_sizes(value.shape, index.shape)) and value.tensor.device == index.tensor.device
     else:
         fits = _is_number(value)
-    if not fits or not count or (adds and count > 1) or not are_static(*index.shape[len(rows) :]):
+    if not fits or is_empty(index.shape) or (adds and are_several):
         return None
 
     def classes_of(head: Head) -> Tensor:
-        classes = reshape(cast(index.tensor, torch.int64), (*rows, count))
+        classes = reshape(cast(index.tensor, torch.int64), (*rows, width))
         return asserted(where(classes < 0, classes + head.shape[-1], classes) if wraps else classes, head.shape[-1])
 
-    return _replaced(result, input, classes_of, count, value, index, adds=adds)
+    return _replaced(result, input, classes_of, are_several, value, index, adds=adds)
 
 
 @rule("scatter")
@@ -302,7 +311,7 @@ def _on_diagonal(result: Known, input: Known, fill_value: object) -> Found:
     """In a row past the last class, the diagonal's entry is out of range and so replaces nothing."""
     if input.ndim != 2 or not _is_number(fill_value):
         return None
-    return _replaced(result, input, lambda head: numbered(head.weight, input.shape[0]).unsqueeze(1), 1, fill_value)
+    return _replaced(result, input, lambda head: numbered(head.weight, input.shape[0]).unsqueeze(1), False, fill_value)
 
 
 @rule("eye")
@@ -318,5 +327,6 @@ def _cast_diagonal(result: Known, input: Known, *_: object, **__: object) -> Dia
 @rule("eq")
 def _equal_numbers(result: Known, *operands: object) -> Diagonal | None:
     """`rows[:, None] == rows`."""
-    numbers: Sequence[Known] = [own for own in operands if isinstance(own, Known) and own.fact(RowNumbers)]
-    return Diagonal() if sorted(own.ndim for own in numbers) == [1, 2] and min(sizes(result.shape)) > 1 else None
+    numbers = [own for own in leaves(Known, operands) if own.dtype in _INDICES and own.fact(RowNumbers) is not None]
+    fits = sorted(own.ndim for own in numbers) == [1, 2] and are_static(*result.shape) and min(result.shape) > 1
+    return Diagonal() if fits else None

@@ -1,7 +1,6 @@
 """The rules for logits in which the classes of a row are other than one layer's: transposed, joined or divided."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,16 +14,17 @@ from thunder_lossfuse._recognition.steps import PERMUTATIONS, RESHAPES, permutat
 
 JOINS = ("cat", "concat", "concatenate", "stack")
 _MOST_HEADS = 64  # in one wide layer
+_EDITED = "they are transposed after a bias or an edit. Transpose them first"
 _UNLIKE = "logits of different dtypes, scales or caps are joined. Scale them afterwards"
 
 
-def _transposed(name: str, result: Known, input: Known, *args: object, **kwargs: object) -> Derived | None:
+def _transposed(name: str, result: Known, input: Known, *args: object, **kwargs: object) -> Derived | Refusal | None:
     """The hidden states and the weight change places."""
     step = permutation(name, result, input, *args, **kwargs) if input.ndim == 2 else None
     if step is None or step.dims != (1, 0) or not isinstance(logits := layer_behind(input), Logits):
         return None
     if not (linear := logits.root.linear) or linear.bias or (linear.edits and not linear.edits.are_linear):
-        return None
+        return Refusal(_EDITED)
 
     def make(head: Head) -> list[Head]:
         return [Head(head.weight, head.hidden, None, head.adapter_weight, head.adapter_hidden)]
@@ -48,7 +48,7 @@ def _joined(name: str, result: Known, tensors: Sequence[object], dim: Any = 0) -
         return next((own for own in found if isinstance(own, Refusal)), None)
     if len({(own.root.dtype, own.root.tensor.device, own.scaling, own.is_sigmoid) for own in sources}) > 1:
         return Refusal(_UNLIKE)
-    edits = tuple(own.root.linear and own.root.linear.edits for own in sources)
+    edits = tuple(own.edits for own in sources)
     derivation = derivation_of(name if name == "stack" else "cat", sources, edits=edits, dim=dim)
 
     def make(*heads: Head) -> Sequence[Head]:
@@ -72,8 +72,7 @@ def _as_several_heads(result: Known, input: Known, *_: object, **__: object) -> 
     count, rest = divmod(input.shape[-1], classes)
     if rest or not 1 < count <= min(classes, _MOST_HEADS) or not isinstance(logits := layer_behind(input), Logits):
         return None
-    derivation = derivation_of("several heads", [logits], dim=dim)
-    derivation = replace(derivation, edits=(logits.root.linear and logits.root.linear.edits,) * count)
+    derivation = derivation_of("several heads", [logits], edits=(logits.edits,) * count, dim=dim)
 
     def make(head: Head) -> list[Head]:
         head = _in_new_dim(dim, head)

@@ -28,8 +28,8 @@ from thunder_lossfuse._recognition.steps import CASTS
 
 DETACHED = "the logits are detached, or made under no_grad. Compute the loss under the same no_grad"
 _ADDED = (
-    "a tensor is added to the logits that is no bias and no plain linear layer's result, as beside a quantised head. "
-    "Merge it into the weight or the bias"
+    "a tensor is added to the logits that differs between rows and is no plain linear layer's result, as under DoRA "
+    "or beside a quantised head. Merge it into the weight"
 )
 _UNCAST = (
     "a bias or an adapter of another dtype is added to its result. Give the bias to the layer, or cast the sum back"
@@ -142,7 +142,8 @@ def why_not_in_chunks(linear: Linear, logits: Known, knows_gradients: bool = Fal
 def why_no_class_loss(logits: Logits) -> str | None:
     """Returns None if a cross-entropy in chunks can do the steps that are pending on a layer's result."""
     if logits.dims != (logits.root.ndim - 1,):
-        return CLASSES_MIXED
+        transposed = (known for known in logits.skipped if known.ndim == 2 and known.before(Kind.PERMUTE))
+        return next((known.obstacle for known in transposed), CLASSES_MIXED)
     if logits.root.linear and logits.root.linear.is_joined and logits.roundings:
         return "joined logits are cast down. Cast each part first"
     if logits.row_scale:

@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 
 import torch
 
-from thunder_lossfuse._core.query import UNSCALED, Scaling, is_moderate
+from thunder_lossfuse._core.query import UNSCALED, Edits, Scaling, is_moderate
 from thunder_lossfuse._core.tasks import DivergenceOptions
 from thunder_lossfuse._core.tensors import (
     Dims,
@@ -82,6 +82,11 @@ class Logits:
     @property
     def is_detached(self) -> bool:
         return True in [known.is_detached for known in self.skipped]
+
+    @property
+    def edits(self) -> Edits | None:
+        """Of the root, if that is a derived head's result."""
+        return self.root.linear.edits if self.root.linear else None
 
     @property
     def obstacle(self) -> str:

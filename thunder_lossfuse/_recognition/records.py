@@ -152,7 +152,7 @@ class Linear:
 
     @property
     def edits(self) -> Edits | None:
-        return self.derivation and self.derivation.edits[0]
+        return self.derivation.edits[0] if self.derivation else None
 
     @property
     def is_joined(self) -> bool:

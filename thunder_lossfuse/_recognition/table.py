@@ -31,7 +31,8 @@ def recognize(
     if not facts:
         return refusal
     step, linear = facts.pop(Step, None), facts.pop(Linear, None)
-    return Known(result, bare.is_detached, bare.obstacle, place, step, linear, tuple(facts.values()))
+    obstacle = bare.obstacle if facts or linear else refusal.reason
+    return Known(result, bare.is_detached, obstacle, place, step, linear, tuple(facts.values()))
 
 
 @cache

@@ -19,7 +19,7 @@ from thunder_lossfuse._recognition.values import Mixture, Part, RowValue, Terms
 
 
 def terms_of(known: object) -> Terms | None:
-    if not isinstance(known, Known) or not (known.is_matrix or known.fact(Terms)):  # as are those of one row
+    if not isinstance(known, Known) or not (known.is_matrix or known.fact(Terms) is not None):  # of one row
         return None
     if log_p := logits_of(known, Kind.LOG_SOFTMAX):
         return Terms((RowValue("log_prob_sum", log_p),))

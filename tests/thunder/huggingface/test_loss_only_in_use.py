@@ -69,6 +69,15 @@ def test_a_mixture_of_experts(device, name, experts, checkpoints):
     assert is_fused(wrapper)
 
 
+def test_a_balancing_loss_that_breaks_the_graph_after_the_head(monkeypatch):
+    """Without a mask, that of transformers 5.17 does so by itself, at a `bincount`."""
+    modeling = transformers.models.mixtral.modeling_mixtral
+    monkeypatch.setattr(modeling, "load_balancing_loss_func", torch.compiler.disable(modeling.load_balancing_loss_func))
+    model = transformers.AutoModelForCausalLM.from_config(MIXTURES["Mixtral"]()).train()
+    assert_trains_alike(wrapper := loss_only(model), model, batch())
+    assert is_fused(wrapper)
+
+
 @torch.library.custom_op("lossfuse_tests::reads_values", mutates_args=())
 def reads_values(x: torch.Tensor) -> torch.Tensor:
     """As the experts of transformers in fp32, whose backward pass reads their sizes on the host."""

@@ -116,9 +116,6 @@ REFUSALS = {
     ),
     "every other class": (_on_logits(lambda z, y: flat_loss(z[..., ::2], y.clamp(max=4))), "Slice the weight"),
     "a bias for each token": (lambda h, w, b, y: flat_loss(F.linear(h, w) + h[..., :1], y), "is added"),
-    "a second bias": (lambda h, w, b, y: flat_loss(F.linear(h, w, b) + b, y), "is added"),
-    "a scaled bias": (lambda h, w, b, y: flat_loss(torch.add(F.linear(h, w), b, alpha=2), y), "is added"),
-    "a wider bias": (lambda h, w, b, y: flat_loss(F.linear(h, w) + b.double(), y), "another dtype"),
     "two temperatures": (lambda h, w, b, y: flat_loss(F.linear(h, w) * b[:1] / b[1:2], y), "a second tensor"),
     "activation": (_on_logits(lambda z, y: flat_loss(z.relu(), y)), "relu stands between"),
 }

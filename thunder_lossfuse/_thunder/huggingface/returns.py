@@ -50,7 +50,7 @@ def _without_outputs(forward: FunctionType) -> FunctionType:
     except (OSError, SyntaxError, ValueError):
         return copied(forward, forward.__globals__)
     definitions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name == code.co_name)
-    starts = {min(own.lineno for own in (node, *node.decorator_list)): node for node in definitions}
+    starts = {min([node.lineno, *(own.lineno for own in node.decorator_list)]): node for node in definitions}
     outputs = _returned_outputs(starts.get(code.co_firstlineno), forward)
     copy = copied(forward, forward.__globals__ | {call.func.id: loss_output for call in outputs})
     if _compiled(tree, like=code) == code:  # or the file has changed since it was imported

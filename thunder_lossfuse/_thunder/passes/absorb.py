@@ -24,7 +24,7 @@ from thunder_lossfuse._core.tensors import (
     reshape,
     same_sizes,
 )
-from thunder_lossfuse._recognition.derived import Derived
+from thunder_lossfuse._recognition.derived import layer_behind
 from thunder_lossfuse._recognition.layers import DETACHED, heads_of, layer_names, why_no_class_loss
 from thunder_lossfuse._recognition.logits import Logits, names_of, read_by
 from thunder_lossfuse._recognition.records import VIEWS, Kind, Known, Step
@@ -97,7 +97,8 @@ def _may_absorb(loss: BoundSymbol, flow: Knowledge, step: Step, earlier: Logits)
         case Kind.RESHAPE:  # nvFuser is half as fast when the logits are reshaped inside its kernel
             return loss.sym in LABEL_LOSSES and are_static(*step.source.shape, *result.shape)
         case Kind.PERMUTE | Kind.FILL:  # the labels of filled rows are ignored
-            return loss.sym in LABEL_LOSSES and not result.fact(Derived)
+            # Of a layer's own matrix, it may yet go into a head of its own, or else give the reason why not.
+            return loss.sym in LABEL_LOSSES and not (result.ndim == 2 and layer_behind(step.source))
         case Kind.SLICE if are_static(*step.source.shape, *result.shape):
             # nvFuser would copy it. The rows that it cuts off are ignored instead, but are still read.
             return (

@@ -19,11 +19,12 @@ from thunder_lossfuse._recognition.readers import GATHER
 from thunder_lossfuse._recognition.records import Kind, Known, Refusal
 from thunder_lossfuse._recognition.values import Reader
 from thunder_lossfuse._thunder.passes import refusals
+from thunder_lossfuse._thunder.passes.refusals import SEPARATE, WHOLE
 from thunder_lossfuse._thunder.traces.dataflow import tensor_inputs, tensor_outputs
 from thunder_lossfuse._thunder.traces.edits import in_place_of, recorded
 from thunder_lossfuse._thunder.traces.knowledge import Knowledge
 from thunder_lossfuse._thunder.traces.registry import DERIVED, is_operator
-from thunder_lossfuse._thunder.traces.sites import own_site
+from thunder_lossfuse._thunder.traces.sites import Site, own_site, site_of
 
 Merge = Callable[[TraceCtx, Sequence[BoundSymbol]], TraceCtx]  # takes the trace, and the operations to put into it
 
@@ -33,21 +34,30 @@ class _Attempt:
     operation: BoundSymbol  # that it replaces
     logits: list[TensorProxy]  # that must all vanish: those of its sources' layers, and then the derived ones
 
+    def first_left_in(self, flow: Knowledge) -> TensorProxy | None:
+        return next((logits for logits in self.logits if flow.producer(logits)), None)
+
 
 def with_heads_derived(trace: TraceCtx, merge: Merge) -> TraceCtx:
     """An operation whose attempt fails gets the reason as a tag, which hides it from the table."""
     sites = {site: copy(site) for bsym in trace.bound_symbols if (site := own_site(bsym))}
+    reasons: dict[Site, str] = {}  # from the attempt that came furthest
     while True:
         for site, before in sites.items():
             vars(site).update(vars(before), fused=before.fused.copy(), notes=before.notes.copy())
         bsyms, attempts = _attempted(trace)
         merged = merge(trace, bsyms if attempts else trace.bound_symbols)
-        flow = Knowledge(merged.bound_symbols) if attempts else None
-        failed = {id(own): reason for own in attempts if flow and (reason := _why_failed(own, flow))}
-        if not failed:
-            return merged
-        for attempt in attempts:
-            attempt.operation.tags.update([Refusal(failed[id(attempt)])] if id(attempt) in failed else [])
+        flow = Knowledge(merged.bound_symbols if attempts else ())
+        if not (failed := [(own, left) for own in attempts if (left := own.first_left_in(flow)) is not None]):
+            break
+        for attempt, left in failed:
+            found = dict(_losses_kept_from(left, flow)) if left is attempt.logits[-1] else {}
+            reasons = found | reasons
+            attempt.operation.tags.add(Refusal(next(iter(found.values()), refusals.of_readers(left, flow, ()))))
+    for site, reason in reasons.items():
+        if "linear" not in site.fused:
+            site.notes = [note for note in site.notes if not note.startswith((SEPARATE, WHOLE))] + [SEPARATE + reason]
+    return merged
 
 
 def _attempted(trace: TraceCtx) -> tuple[list[BoundSymbol], list[_Attempt]]:
@@ -138,16 +148,9 @@ def _gather_by_dot_products(
     flow.replace(position, in_place_of(bsym, traced, [(result, bsym.output)]))
 
 
-def _why_failed(attempt: _Attempt, flow: Knowledge) -> str | None:
-    """Takes the flow of the trace whose heads are merged."""
-    left = next((logits for logits in attempt.logits if flow.producer(logits)), None)
-    if left is None:
-        return None
-    losses = [bsym for bsym in flow.operations() if is_operator(bsym.sym) and own_site(bsym)]
-    for loss in losses if left is attempt.logits[-1] else ():
-        ways = [refusals.way_from_layer(operand, flow) for operand in tensor_inputs(loss)[:2]]
-        if reason := next(
-            (refusals.of_way(way, loss, flow) for way in ways if way and way[0].tensor.name == left.name), None
-        ):
-            return reason
-    return refusals.of_readers(left, flow, ())
+def _losses_kept_from(logits: TensorProxy, flow: Knowledge) -> Iterator[tuple[Site, str]]:
+    """Yields each loss that reads these logits whole, with the reason."""
+    for loss in flow.operations():
+        for operand in tensor_inputs(loss)[:2] if is_operator(loss.sym) else ():
+            if (way := refusals.way_from_layer(operand, flow)) and way[0].tensor.name == logits.name:
+                yield site_of(loss), refusals.of_way(way, loss, flow)

@@ -183,9 +183,9 @@ def _is_worth_a_pass(value: RowValue, flow: Knowledge) -> bool:
     root = value.p.root
     if value.name not in ("argmax", "logit"):
         return True
-    if root.linear is None:
+    if root.linear is None or (producer := flow.producer(root.tensor)) is None:
         return False
-    has_others = refusals.HAS_DERIVED_HEADS in flow.producer(root.tensor).tags
+    has_others = refusals.HAS_DERIVED_HEADS in producer.tags
     return has_others or (_is_vocabulary(root) and bool(value.width or root.linear.derivation))
 
 
