@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
+from operator import itemgetter
+from typing import Any
 
 import thunder
 import torch
@@ -162,6 +164,10 @@ def _contenders(head: Head) -> dict[str, Function]:
         found[KEPT] = partial(ours, memory_budget=2 * head.tokens * head.classes)
         found[f"{KEPT}, fp8"] = partial(found[KEPT], grad_precision="fp8")
     return found | peers.of_cross_entropy(head.reduction, head.classes, head.width)
+
+
+def fastest_liger(figures: Figures) -> dict[str, Any] | None:
+    return min((own for name, own in figures.items() if "Liger" in name), key=itemgetter("wall_ms"), default=None)
 
 
 def measured(names: Sequence[str]) -> Iterator[tuple[str, Figures | None]]:

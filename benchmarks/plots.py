@@ -39,6 +39,21 @@ def _plain_numbers(axis: Axis, steps: Sequence[float]) -> None:
     axis.set_major_formatter(StrMethodFormatter("{x:g}"))
 
 
+def headline() -> Figure:
+    qwen = stored.results("heads")["qwen"]
+    names = "eager", "torch.compile", "Liger", "quack", "lossfuse", "lossfuse, fp8"
+    results = [heads.fastest_liger(qwen) if name == "Liger" else qwen[name] for name in names]
+    figure = Figure(figsize=(9, 2.4), layout="constrained")
+    figure.suptitle(f"Qwen2.5-0.5B's head and loss: 16,384 tokens, forward and backward, on an {stored.gpu('heads')}")
+    measures = ("wall_ms", 1, "{:.1f} ms"), ("peak_mib", 1024, "{:.1f} GiB")
+    for panel, (field, unit, text) in zip(figure.subplots(1, 2, sharey=True), measures, strict=True):
+        bars = panel.barh(names, [own[field] / unit for own in results], color=[_STYLES[name][0] for name in names])
+        panel.bar_label(bars, fmt=text, padding=3)
+        panel.set(xticks=[], ylim=(len(names) - 0.5, -0.5), xmargin=0.2)
+        panel.spines[["top", "right", "bottom"]].set_visible(False)
+    return figure
+
+
 def time_and_memory() -> Figure:
     results, names = stored.results("heads"), ("llama3", "qwen", "gemma-270m", "nanogpt", "logprobs", "logprobs-lora")
     figure = Figure(figsize=(11, 7.4), layout="constrained")
@@ -122,4 +137,4 @@ def held_out_loss() -> Figure:
     return figure
 
 
-PLOTS = {each.__name__: each for each in (time_and_memory, back_ends, bandwidth, held_out_loss)}
+PLOTS = {each.__name__: each for each in (headline, time_and_memory, back_ends, bandwidth, held_out_loss)}

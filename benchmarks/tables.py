@@ -9,7 +9,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from benchmarks import accuracy, convergence, fine_tuning, heads, logits, rewrites, stored
+from benchmarks import accuracy, convergence, fine_tuning, heads, logits, rewrites, softmaxes, stored
 from benchmarks.stored import Figures
 from benchmarks.workloads import PROGRAMS
 
@@ -40,17 +40,46 @@ def _by_contender(results: dict[str, Figures], names: Sequence[str], contenders:
     return _table([row for row in rows if set(row[1:]) != {"-"}], ["", *names])
 
 
-def _headline(results: dict[str, Figures]) -> str:
-    def row(name: str) -> list[str]:
-        own = results[name]
-        liger = min((own[each] for each in own if "Liger" in each), key=lambda each: each["wall_ms"])
-        in_fp8 = own["lossfuse, fp8"] if own.get("lossfuse, fp8", {}).get("is_in_fp8") else None
-        chosen = own["GEMMs"], own["eager"], own["torch.compile"], liger, own.get("quack"), own["lossfuse"], in_fp8
-        return [name, *(_time_and_peak(each) if each else "-" for each in chosen)]
+def _headline() -> str:
+    def row(title: str, own: Figures) -> list[str]:
+        chosen = own.get("eager"), own["torch.compile"], heads.fastest_liger(own), own["lossfuse"]
+        return [title, *(_time_and_peak(each) if each else "-" for each in chosen)]
 
-    names = *LARGE_HEADS[:4], "sft-1b", "mlm", "logprobs", "logprobs-lora", "distill"
-    headers = "", "GEMMs", "eager", "torch.compile", "Liger at its fastest", "quack", "lossfuse", "lossfuse, fp8"
-    return _table(map(row, names), headers)
+    results = stored.results("heads") | stored.results("softmaxes")
+    titles = {
+        "qwen": "Qwen2.5-0.5B",
+        "llama3": "Llama-3-8B",
+        "sft-1b": "Llama-3.2-1B, half the labels ignored",
+        "logprobs": "Log-probabilities for GRPO",
+        "recommender": "A recommender of a million items",
+        "clip": "CLIP, at a batch of 65,536",
+    }
+    rows = [row(title, results[name]) for name, title in titles.items()]
+    return _table(rows, ("", "eager", "torch.compile", "Liger", "lossfuse"))
+
+
+def _gain() -> str:
+    def over(peer: str) -> str:
+        speed, memory = (qwen[peer][field] / qwen["lossfuse"][field] for field in ("wall_ms", "peak_mib"))
+        return f"{speed:.1f}× as fast as {peer} in {1 / memory:.0%} of its memory"
+
+    qwen = stored.results("heads")["qwen"]
+    return textwrap.fill(f"**On Qwen2.5's head and loss: {over('eager')}, and {over('torch.compile')}.**", 120)
+
+
+def _of_softmaxes() -> str:
+    def row(name: str, workload: softmaxes.Workload) -> list[str]:
+        own = stored.results("softmaxes")[name]
+        cells = [_time_and_peak(own["torch.compile"])]
+        if (tokens := own["torch.compile"]["tokens"]) != workload.shape[0]:
+            cells[0] += f" at N = {tokens}"
+        for each in softmaxes.OURS:
+            plain = own.get(each + softmaxes.PLAIN)
+            ratio = f" ({own[each]['wall_ms'] / plain['wall_ms']:.2f})" if plain else ""
+            cells.append(_time_and_peak(own[each]) + ratio)
+        return [name, workload.description, *cells]
+
+    return _table((row(*each) for each in softmaxes.WORKLOADS.items()), ["", "", "torch.compile", *softmaxes.OURS])
 
 
 def _over_the_gemms(results: dict[str, Figures]) -> str:
@@ -82,16 +111,12 @@ def _of_heads() -> dict[str, str]:
         lambda own: " / ".join(f"{100 * error:.2f}" for error in own["errors"][1:]),
     )
     found["heads"] = _table(shapes, ["", "N", "H", "V", ""])
-    return found | {"headline": _headline(results), "over_the_gemms": _over_the_gemms(results)}
+    return found | {"over_the_gemms": _over_the_gemms(results)}
 
 
 def _of_logits() -> dict[str, str]:
-    def by_workload(field: str, show: Callable[[float], str] = _three_digits) -> str:
-        def cell(figures: dict[str, Any] | None) -> str:
-            return "-" if figures is None else show(figures[field]) if figures["correct"] else "wrong"
-
-        rows = [[own.name, *(cell(results[own.name].get(each)) for each in logits.CONTENDERS)] for own in PROGRAMS]
-        return _table(rows, ["", *logits.CONTENDERS])
+    def cell(figures: dict[str, Any] | None) -> str:
+        return "-" if figures is None else _time_and_peak(figures) if figures["correct"] else "wrong"
 
     results = stored.results("logits")
     of_rewrites = [
@@ -99,12 +124,11 @@ def _of_logits() -> dict[str, str]:
         for name in rewrites.PASSES
         for form, own in results[name].items()
     ]
+    measured = [[own.name, *(cell(results[own.name].get(each)) for each in logits.CONTENDERS)] for own in PROGRAMS]
     programs = [[own.name, " × ".join(map(str, own.shape)), own.description] for own in PROGRAMS]
     return {
         "programs": _table(programs, ["", "shape", "program"]),
-        "logits_wall": by_workload("wall_ms"),
-        "logits_gpu": by_workload("gpu_ms"),
-        "logits_memory": by_workload("peak_mib", "{:.0f}".format),
+        "logits": _table(measured, ["", *logits.CONTENDERS]),
         "rewrites": _table(of_rewrites, ["pass", "form", "wall ms", "GPU ms", "peak MiB"]),
     }
 
@@ -142,6 +166,7 @@ def tables() -> dict[str, str]:
         lambda own: f"{_three_digits(own['wall_ms'])} / {own['peak_gib']:.1f}",
     )
     others = {"fine_tuning": loops, "accuracy": _accuracy(), "convergence": _convergence(), "machine": _machine()}
+    others |= {"headline": _headline(), "gain": _gain(), "softmaxes": _of_softmaxes()}
     return _of_heads() | _of_logits() | others
 
 

@@ -11,6 +11,7 @@ import torch
 from accelerate.state import AcceleratorState
 
 from benchmarks import plots, tables
+from tests.support.deferred import NanoGpt, is_fused, tokens
 from tests.support.heads import head_inputs
 from tests.support.helpers import check
 from thunder_lossfuse._recognition.records import RULES
@@ -29,9 +30,9 @@ def test_the_demo():
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("traces", r"(?s)lossfuse_cross_entropy\(.*lossfuse_kl_div\("),
+        ("traces", r"(?s)lossfuse_cross_entropy\(.*lossfuse_kl_div\(.*class vector, replaced entries"),
         ("nvfuser_and_torch_compile", r"(?s)stock Thunder +2.00.*nvFuser +0.00.*nvFuser: \['exp', 'iota', 'where'\]"),
-        pytest.param("fine_tuning", r"(?s)cross_entropy .* linear, .*The curves agree", marks=pytest.mark.slow),
+        pytest.param("fine_tuning", r"(?s)peak memory.*cross_entropy .* linear, .*The curves agree", marks=pytest.mark.slow),
     ],
     ids=lambda value: value if value.isidentifier() else "",
 )
@@ -48,8 +49,8 @@ def snippets(page):
     return "".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
 
 
-def run_snippets(page):
-    names = {"__name__": "example"}
+def run_snippets(page, **given):
+    names = {"__name__": "example", **given}
     exec(compile(snippets(page), "example.py", "exec"), names)
     return names
 
@@ -61,6 +62,8 @@ def test_each_page_with_snippets_has_a_test_below():
         "architecture",
         "deferred",
         "fp8",
+        "linear",
+        "softmaxes",
         "huggingface",
         "distributed",
     }
@@ -76,9 +79,25 @@ def test_the_last_releases_programs_still_run(program, tmp_path):
         assert result.returncode == 0, result.stderr
 
 
-def test_the_readme(capsys):
-    run_snippets("README.md")
-    assert re.search(r"cross_entropy +example.py:\d+ +1 +linear", capsys.readouterr().out)
+def test_the_readme():
+    class Model(NanoGpt):
+        def forward(self, batch):
+            return super().forward(batch, batch)[1]
+
+    names = run_snippets("README.md", model=Model())
+    for ours in (names["compiled"], names["model"]):
+        ours(tokens()).backward()
+        assert is_fused(ours)
+
+
+def test_the_page_on_the_head(capsys):
+    run_snippets("docs/linear.md")
+    assert re.search(r"(?s)cross_entropy +example.py:\d+ +1 +linear.*32 × 64 × 32000", capsys.readouterr().out)
+
+
+def test_the_page_on_other_softmaxes(capsys):
+    run_snippets("docs/softmaxes.md")
+    assert "linear, class vector, replaced entries" in capsys.readouterr().out
 
 
 def test_the_deferred_page(capsys):
@@ -99,10 +118,10 @@ def test_the_page_on_8_bits(capsys):
 def test_the_architecture_page(monkeypatch):
     def program(hidden, weight, bias, labels):
         logits = torch.nn.functional.linear(hidden, weight, bias).reshape_as(labels.view(4, 6, 1).expand(4, 6, 43))
-        return logits.softmax(-1).square().sum(-1)
+        return logits.softmax(-1).sqrt().sum(-1)
 
     check(program, *head_inputs(), uses="softmax")
-    for name in ("reshape_as", "square"):
+    for name in ("reshape_as", "sqrt"):
         monkeypatch.setitem(RULES, name, [])
     run_snippets("docs/architecture.md")
     check(program, *head_inputs(), uses="linear_readout", scale=1.0)
@@ -110,7 +129,8 @@ def test_the_architecture_page(monkeypatch):
 
 def test_the_api_page(capsys):
     names = run_snippets("docs/api.md")
-    assert len(re.findall(r"log_softmax .* 1 +- +(?:torch|Triton)", capsys.readouterr().out)) == 3
+    printed = capsys.readouterr().out
+    assert len(re.findall(r"log_softmax .* 1 +- +(?:torch|Triton)", printed)) == 3 and "peak memory" in printed
     assert names["hidden"].grad[:, :-1].any() and not names["hidden"].grad[:, -1].any()
     assert names["loss"].dtype == torch.float32 and "Eager" in names["loss"].grad_fn.name()
     assert names["logits"].grad[:, :-1].any() and not names["logits"].grad[:, -1].any()
@@ -122,8 +142,8 @@ def test_the_hugging_face_page(tmp_path, monkeypatch, capsys):
     AcceleratorState._reset_state(reset_partial_state=True)
     names = run_snippets("docs/huggingface.md")
     assert len(re.findall(r"cross_entropy .* linear, ", capsys.readouterr().out)) == 2
-    tokens = names["tokens"].to(names["model"].device)
-    assert names["model"].eval()(tokens, labels=tokens).loss < 10.6  # it starts at log(50257) = 10.82
+    batch = names["tokens"].to(names["model"].device)
+    assert names["model"].eval()(batch, labels=batch).loss < 10.6  # it starts at log(50257) = 10.82
 
 
 def test_the_distributed_page(tmp_path):
@@ -151,9 +171,10 @@ def test_the_tables_match_the_stored_results(page):
 
 @pytest.mark.parametrize("name", plots.PLOTS)
 def test_a_plot_draws_each_of_its_contenders(name):
-    lines = plots.PLOTS[name]().axes[0].lines
-    assert len(lines) >= 5 and all(len(line.get_xdata()) for line in lines)
-    assert f"(plots/{name}.png)" in "".join(page.read_text() for page in tables.PAGES)
+    panel = plots.PLOTS[name]().axes[0]
+    drawn = [len(line.get_xdata()) for line in panel.lines] or [bar.get_width() for bar in panel.patches]
+    assert len(drawn) >= 5 and all(drawn)
+    assert f"plots/{name}.png)" in "".join(page.read_text() for page in tables.PAGES)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

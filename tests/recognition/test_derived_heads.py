@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support import deferred
+from tests.support import deferred, edited
 from tests.support.edited import PROGRAMS, inputs
 from tests.support.heads import tune
 from tests.support.helpers import (
@@ -120,3 +120,8 @@ def test_in_several_chunks_of_many_tiles(name, monkeypatch):
         compiled = compiled_with_lossfuse(lambda *given: fn(*given))
         assert_as_accurate_in_half(compiled, fn, inputs(dtype=torch.bfloat16, **sizes))
         assert_no_product_is_left(compiled)
+
+
+def test_a_single_row_whose_label_is_ignored(eager_device):
+    """Eager's mean is NaN on the CPU, and 0 on a GPU."""
+    deferred.check(edited.of_logits(lambda z, y, v: F.cross_entropy(z[0, 1], y[0, 1] * 0 - 100)), *inputs())

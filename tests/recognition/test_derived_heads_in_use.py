@@ -118,6 +118,21 @@ def test_a_step_leaves_no_head_behind(name):
     assert heads() == before
 
 
+def test_a_joined_head_that_is_not_read_gets_zeros(eager_device):
+    head, (hidden, weight, _, labels, _) = deferred.deferred_layer(), inputs()
+    unread = weight.detach().clone().requires_grad_()
+    flat_loss(torch.stack([head(hidden, weight), head(hidden, unread)])[0], labels).backward()
+    assert deferred.is_fused(head) and weight.grad.any() and unread.grad.equal(torch.zeros_like(unread))
+
+
+def test_a_hook_behind_a_detach_does_not_run(eager_device):
+    def program(z, y, v):
+        (z := z - v).register_hook(lambda grad: pytest.fail("eager's backward pass does not come here"))
+        return (z.detach() * v[0]).logsumexp(-1)
+
+    deferred.check(of_logits(program), *inputs())
+
+
 def test_a_vector_that_changes_before_the_loss_counts_as_it_was(eager_device):
     def program(z, y, v):
         z = z - (log_q := v.detach().clone())

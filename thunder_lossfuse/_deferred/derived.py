@@ -3,7 +3,7 @@
 Their operands get a history that leads to the heads behind them, so autograd does the rest.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
@@ -19,6 +19,7 @@ from thunder_lossfuse._deferred.readers import Heads, why_no_head
 from thunder_lossfuse._recognition.derived import Derived, joined_shape
 from thunder_lossfuse._recognition.records import Kind, Known, Linear, Step
 
+Anchors = Mapping[Known, Sequence[Tensor]]
 _SPLIT = "the logits of a split head are edited or joined. Edit the weight or the bias"
 
 
@@ -33,17 +34,16 @@ def why_not_derived(derived: Derived, heads: Heads) -> str | None:
 
 
 def derive(
-    later: Sequence[Tensor], known: Known, derived: Derived, heads: Heads, lineage: Lineage
-) -> tuple[Known, Heads, list[Tensor]]:
-    """Returns what is known of the tensor instead, the new head by its result, and that head's anchors.
-
-    `later` are the tensor with its history, and its operands' anchors.
-    """
-    parents = [heads[source.root] for source in derived.sources]
+    stand_in: Tensor, known: Known, derived: Derived, heads: Heads, anchors: Anchors, lineage: Lineage
+) -> tuple[Known, Heads, Anchors]:
+    """Returns what is known of the stand-in instead, and the new head and its anchors by their result."""
+    roots, edits = [source.root for source in derived.sources], derived.derivation.edits
+    parents = [heads[root] for root in roots]
     with torch.set_grad_enabled(not known.is_detached):
-        made = derived.heads([_with_history(parent, later) for parent in parents])
-        parts = zip(parents * len(made), made, derived.derivation.edits, strict=False)
-        own_heads, anchors = zip(*(_anchored(parent.call, head, edits) for parent, head, edits in parts), strict=True)
+        made = derived.heads([_with_history(heads[root], [stand_in, *anchors.get(root, ())]) for root in roots])
+        parts = zip(parents * len(made), made, edits, strict=False)
+        pairs = [_anchored(parent.call, head, own, is_joined=len(made) > 1) for parent, head, own in parts]
+    own_heads = [head for head, _ in pairs]
     for constant in derived.constants:
         if id(constant.tensor) in lineage.sources:
             lineage.sources[id(constant.tensor)].is_in_head = True
@@ -51,7 +51,7 @@ def derive(
         parent.call.watchers.hooks_count |= source.trains_row_scale
     root = _root(known, derived, [head.operands for head in own_heads])
     head = JoinedHead(own_heads, derived.derivation.dim) if own_heads[1:] else own_heads[0]
-    return _after_steps(root, derived, known), {root: head}, [anchor for anchor in anchors if anchor.requires_grad]
+    return _after_steps(root, derived, known), {root: head}, {root: [own for _, own in pairs if own.requires_grad]}
 
 
 def _with_history(head: DeferredHead, later: Sequence[Tensor]) -> Head:
@@ -69,7 +69,7 @@ def _with_history(head: DeferredHead, later: Sequence[Tensor]) -> Head:
     return Head(*[next(trained) if dtype else own for own, dtype in pairs])
 
 
-def _anchored(call: HeadCall, operands: Head, edits: Edits | None) -> tuple[DeferredHead, Tensor]:
+def _anchored(call: HeadCall, operands: Head, edits: Edits | None, is_joined: bool) -> tuple[DeferredHead, Tensor]:
     """Returns the head, and a tensor whose node hands the operands that head's gradients."""
     wanted = [own is not None and own.requires_grad for own in operands]
     own = (
@@ -77,11 +77,14 @@ def _anchored(call: HeadCall, operands: Head, edits: Edits | None) -> tuple[Defe
         operands.grad_dtypes(operands.hidden.dtype, wanted),
     )
     head = DeferredHead(call, derived=own, edits=edits, own_forecast=call.derived_forecast())
-    return head, Deferred.apply(partial(operands.hidden.new_empty, 0), lambda _: _total_of(head), *operands)
+    return head, Deferred.apply(partial(operands.hidden.new_empty, 0), lambda _: _total_of(head, is_joined), *operands)
 
 
-def _total_of(head: DeferredHead) -> Head:
-    return total(parts) if (parts := head.grads()) else Head()
+def _total_of(head: DeferredHead, is_joined: bool) -> Head:
+    """As in eager, a joined head of which no row is read gets zeros."""
+    if parts := head.grads():
+        return total(parts)
+    return head.operands.empty_like(head.grad_dtypes, lambda like, _: torch.zeros_like(like)) if is_joined else Head()
 
 
 def _root(result: Known, derived: Derived, heads: Sequence[Head]) -> Known:

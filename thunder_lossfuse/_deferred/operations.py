@@ -28,7 +28,7 @@ from thunder_lossfuse._ops import checks
 from thunder_lossfuse._platform import torch_internals
 from thunder_lossfuse._recognition.derived import Derived, with_scalar_in_hidden
 from thunder_lossfuse._recognition.layers import why_no_class_loss
-from thunder_lossfuse._recognition.logits import read_by
+from thunder_lossfuse._recognition.logits import Logits, read_by
 from thunder_lossfuse._recognition.readers import GATHER
 from thunder_lossfuse._recognition.records import CAPS, Chosen, Kind, Known, Refusal, stands_between
 from thunder_lossfuse._recognition.signatures import Function
@@ -43,6 +43,7 @@ class Operation:
 
     def __init__(self, function: Callable[..., Any], args: Sequence[object], kwargs: dict[str, Any]) -> None:
         self._function, self._heads = function, dict[Known, Any]()
+        self._anchors: dict[Known, Sequence[Tensor]] = {}
         self._known: dict[int, Known] = {}  # of each argument, and of each stand-in's meta tensor
         self._sources: dict[int, Lineage] = {}  # of each stand-in's meta tensor, and of each other tensor that trains
         tensors = leaves(Tensor, (*args, *kwargs.values()))
@@ -50,8 +51,8 @@ class Operation:
         for operand in self._operands:
             self._known[id(operand)] = self._known[id(operand.meta)] = operand.facts()
             self._heads |= operand.heads
+            self._anchors |= operand.anchors
             self._sources[id(operand.meta)] = operand.lineage
-        self._anchors = [*{id(own): own for operand in self._operands for own in operand.anchors}.values()]
         if len(tensors) > len(self._operands):
             args, kwargs = map_arguments(Tensor, self._as_constant, args, kwargs)
         self._args: Sequence[Any] = args
@@ -190,8 +191,8 @@ class Operation:
         return result.track(known, self._heads, lineage)
 
     def _derived(self, stand_in: Tracked, known: Known, derived: Derived, lineage: Lineage) -> Known:
-        known, heads, anchors = derive([stand_in, *self._anchors], known, derived, self._heads, lineage)
-        self._heads, self._anchors = {**self._heads, **heads}, [*self._anchors, *anchors]
+        known, heads, anchors = derive(stand_in, known, derived, self._heads, self._anchors, lineage)
+        self._heads, self._anchors = {**self._heads, **heads}, {**self._anchors, **anchors}
         return known
 
     def _other_loss(self, result: Tracked, name: str, *given: Any) -> Tensor:
@@ -245,11 +246,12 @@ class Operation:
             if reading := as_reading():
                 return self._read(reading, self._lineage)
             raise Needed(reason)
+        anchors = self._anchors_of([logits] if trains else [])
         if isinstance(head, JoinedHead):
             joined = JoinedLoss(logits, head, target, weight, options)
             result = joined.result(trains)
             note_fused(name, [logits], self._heads)
-            return self._differentiable(joined, self._lineage, result, joined.share if trains else None)
+            return self._differentiable(joined, self._lineage, result, anchors, joined.share if trains else None)
         if head.split:
             ranks.meet(head.split)
         is_first_class_loss = trains and not head.has_class_loss
@@ -261,22 +263,31 @@ class Operation:
         share = partial(loss.share, as_reading, is_first_class_loss) if trains else None
         result = loss.result(trains)
         note_fused(name, [logits], self._heads)
-        return self._differentiable(loss, self._lineage, result, share)
+        return self._differentiable(loss, self._lineage, result, anchors, share)
 
     def _read(self, reading: Reading, lineage: Lineage, is_first_class_loss: bool = False) -> Tensor:
-        result = reading.result([*self._operands, *self._anchors], is_first_class_loss)
-        return self._differentiable(reading, lineage, result)
+        anchors = self._anchors_of(reading.trained)
+        result = reading.result([*self._operands, *anchors], is_first_class_loss)
+        return self._differentiable(reading, lineage, result, anchors)
+
+    def _anchors_of(self, trained: Sequence[Logits]) -> list[Tensor]:
+        """Those of any other head would run nodes and hooks that eager's backward pass does not reach."""
+        return [own for root in dict.fromkeys(logits.root for logits in trained) for own in self._anchors.get(root, ())]
 
     def _differentiable(
-        self, reader: object, lineage: Lineage, result: Tensor, share: Callable[[Tensor], None] | None = None
+        self,
+        reader: object,
+        lineage: Lineage,
+        result: Tensor,
+        anchors: Sequence[Tensor],
+        share: Callable[[Tensor], None] | None = None,
     ) -> Tensor:
         """Adds the node that chooses between the fused gradient and eager's. `share` serves for a history."""
         # A view that is made under no_grad claims a gradient, and so does eager's result of it.
         is_claimed = torch.is_grad_enabled() and any(map(_REQUIRES_GRAD, self._operands))
         if not result.is_floating_point() or not (share or result.requires_grad or is_claimed):
             return result
-        calls, count = [head.call for head in self._heads.values()], len(self._operands) + len(self._anchors)
-        anchors = [None] * len(self._anchors)
+        calls, count = [head.call for head in self._heads.values()], len(self._operands) + len(anchors)
         replay = Replay(self._function, self._on_meta, self._autocast, self._operands)
 
         def differentiate(grad_output: Tensor | None) -> list[Tensor | None]:
@@ -284,7 +295,7 @@ class Operation:
                 return [None] * (1 + count)
             if any(map(HeadCall.wants_dense_gradient, calls)) or torch_internals.is_beyond_kernels(grad_output):
                 reason = next(filter(None, [call.watchers.reason for call in calls]), None)
-                return [None, *replay.gradients(grad_output, reason), *anchors]
+                return [None, *replay.gradients(grad_output, reason), *[None] * len(anchors)]
             if any(map(_HAS_HOOKS, calls)):
                 gradients.add_reader(reader, lineage, grad_output)
             return [share(grad_output) if share else grad_output, *[None] * count]
@@ -293,7 +304,7 @@ class Operation:
             call.backward_passes.add(differentiate)
         # The caller may change the result, which its history may have saved.
         make = result.detach if share else result.clone
-        return Deferred.apply(make, differentiate, result, *self._operands, *self._anchors)
+        return Deferred.apply(make, differentiate, result, *self._operands, *anchors)
 
 
 def _on_a_copy(write: Callable[..., object], target: Tensor, *args: object, **kwargs: object) -> Tensor:

@@ -96,6 +96,10 @@ class Reading(Requester):
     def trains(self, logits: Logits) -> bool:
         return not (self._reader.result.is_detached or logits.is_detached or logits.root.is_detached)
 
+    @property
+    def trained(self) -> list[Logits]:
+        return list(filter(self.trains, self._reader.logits))
+
     def teacher_of(self, logits: Logits, value: RowValue) -> DeferredHead | GivenTeacher | None:
         student = self._students[value]
         if _is_of_head(logits, student):

@@ -27,8 +27,8 @@ class Tracked(Lazy):
     known: Known | None = None
     heads: Mapping[Known, DeferredHead] = {}  # that it is made from, by what is known of their results
     calls: Sequence[weakref.ref[HeadCall]] = ()  # of those heads, which it lets go once it has its values
-    # Results of the nodes that collect the gradients of derived heads. A reader's node takes them, so as to run first.
-    anchors: Sequence[Tensor] = ()
+    # For each derived head, the results of the nodes that collect its gradients. A reader's node takes them as inputs.
+    anchors: Mapping[Known, Sequence[Tensor]] = {}
     lineage: Any = None
     refusal: str | None = None  # why the table knows nothing of it, if there is more to say than its origin
     node: Any = None  # the `grad_fn` for which `known` holds
@@ -103,7 +103,7 @@ class Tracked(Lazy):
     def fill(self, reason: str) -> None:
         super().fill(reason)
         self.known, self.heads, self.lineage, self.node, self.recipe = None, {}, None, None, None
-        self.anchors = ()
+        self.anchors = {}
 
 
 def _same(tensor: Tensor, *_: object) -> Tensor:

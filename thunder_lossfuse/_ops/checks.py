@@ -178,7 +178,9 @@ def cast_dtype(tensor: Tensor) -> torch.dtype:
 def cross_entropy_dtype(input: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> torch.dtype | None:
     """Returns the result's dtype, or None if the call is left to torch."""
     suits = suit_kernels(input, target, *(() if weight is None else (weight,)))
-    return dtype_if_valid(input, target, weight, ignore_index) if suits else None
+    if not suits or (input.is_cuda and not target.ndim):  # there eager's mean of one ignored label is 0
+        return None
+    return dtype_if_valid(input, target, weight, ignore_index)
 
 
 def dtype_if_valid(input: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> torch.dtype | None:
@@ -189,7 +191,7 @@ def dtype_if_valid(input: Tensor, target: Tensor, weight: Tensor | None, ignore_
     ):
         return None
     if target.dtype is torch.int64 and target.shape == row_shape(input.shape, (dim,)):
-        return None if input.ndim == 1 and input.is_cuda else dtype  # there eager's mean of an ignored label is 0
+        return dtype
     if target.dtype in FLOATS and target.shape == input.shape and ignore_index < 0 and not target.requires_grad:
         return torch.promote_types(dtype, cast_dtype(target))
     return None

@@ -127,9 +127,8 @@ def of_operand(head: Head, logits: Logits) -> Head:
 
 
 def times(operand: Tensor, factors: Tensor) -> Tensor:
-    """Rounds only the product."""
-    dtype = torch_dtype(operand)
-    return cast(cast(operand, compute_dtype(dtype)) * cast(factors, compute_dtype(dtype)), dtype)
+    """The factors are wide, and no scalar, so only the product is rounded."""
+    return cast(operand * factors, torch_dtype(operand))
 
 
 def logits_at(head: Head, labels: Tensor, scaling: Scaling, dtype: torch.dtype) -> Tensor:

@@ -55,7 +55,7 @@ def _cross_entropy(
         options = ClassOptions(min(1, input.ndim - 1), dtype, reduction, int(ignore_index), smoothing)
         loss = apply(name, input, labels, flat_weight, options)
         # On a GPU, eager's mean of one ignored label is 0 unless it is smoothed. Any other mean of none is NaN.
-        if input.device.type == "cuda" and not labels.ndim and reduction == "mean" and not smoothing:
+        if labels.device.type == "cuda" and not labels.ndim and reduction == "mean" and not smoothing:
             return loss.masked_fill(cast(labels, torch.int64) == options.ignore_index, 0.0)
         return loss
 
