@@ -32,7 +32,9 @@ def test_the_demo():
     [
         ("traces", r"(?s)lossfuse_cross_entropy\(.*lossfuse_kl_div\(.*class vector, replaced entries"),
         ("nvfuser_and_torch_compile", r"(?s)stock Thunder +2.00.*nvFuser +0.00.*nvFuser: \['exp', 'iota', 'where'\]"),
-        pytest.param("fine_tuning", r"(?s)peak memory.*cross_entropy .* linear, .*The curves agree", marks=pytest.mark.slow),
+        pytest.param(
+            "fine_tuning", r"(?s)peak memory.*cross_entropy .* linear, .*The curves agree", marks=pytest.mark.slow
+        ),
     ],
     ids=lambda value: value if value.isidentifier() else "",
 )
@@ -160,7 +162,9 @@ def test_the_distributed_page(tmp_path):
     torch.manual_seed(0)
     hidden, labels, head = torch.randn(8, 64), torch.randint(1000, (8,)), torch.nn.Linear(64, 1000)
     expected = torch.nn.functional.cross_entropy(head(hidden), labels).item()
-    assert [float(each) for each in re.findall(r"\d\.\d{4}", result.stdout)] == pytest.approx([expected] * 6, abs=1e-4)
+    assert [float(each) for each in re.findall(r"\d\.\d{4}(?!\d* MiB)", result.stdout)] == pytest.approx(
+        [expected] * 6, abs=1e-4
+    )
 
 
 @pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)

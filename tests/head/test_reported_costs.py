@@ -36,7 +36,7 @@ def built(front_end, reduction, **options):
     ("reduction", "ignored", "trains_weight"), [("mean", 0, True), ("mean", 0.5, False), ("none", 0, True)]
 )
 def test_on_the_cpu(front_end, reduction, ignored, trains_weight, monkeypatch):
-    tune(monkeypatch, chunk_rows=128)
+    tune(monkeypatch, chunk_rows=256)
     hidden, weight, _, labels = head_inputs((512,), 8, 2048, ignored=ignored)
     (fn, explained), args = built(front_end, reduction), (hidden, weight.requires_grad_(trains_weight), labels)
     step(fn, *args)

@@ -147,3 +147,8 @@ def test_any_budget_holds_the_tiles_and_gives_each_gradient_once(shape, budget, 
         assert 0 < walk.rows <= shape.rows and 2 * walk.buffer_rows * round_up(walk.classes) <= budget + spare
         roundings = math.ceil(shape.rows / walk.rows)
         assert roundings <= 3 or FP32 in (walk.block_sum_dtype, walk.grad_dtypes.weight or FP32)
+
+
+@pytest.mark.parametrize(("width", "classes", "rows"), [(128, 2**18, 4096), (128, 10**6, 1024), (4096, 10**6, 4096)])
+def test_a_chunk_of_very_many_classes_has_fewer_rows_unless_the_head_is_wide(width, classes, rows):
+    assert [walk.rows for walk in walks(loss(), HeadShape(65536, width, classes, BF16))] == [rows]

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from tests.support import deferred, edited
 from tests.support.edited import PROGRAMS, inputs
-from tests.support.heads import tune
+from tests.support.heads import flat_loss, tune
 from tests.support.helpers import (
     FloatMeansDouble,
     assert_matches_eager,
@@ -120,6 +120,13 @@ def test_in_several_chunks_of_many_tiles(name, monkeypatch):
         compiled = compiled_with_lossfuse(lambda *given: fn(*given))
         assert_as_accurate_in_half(compiled, fn, inputs(dtype=torch.bfloat16, **sizes))
         assert_no_product_is_left(compiled)
+
+
+def test_a_steep_cap_before_a_vector_does_not_overflow_fp16(eager_device):
+    program = edited.of_logits(lambda z, y, v: flat_loss((64 * z).tanh() - v.detach(), y))
+    hidden, weight, bias, *others = inputs(dtype=torch.float16)
+    args = *((own.detach() / 16).requires_grad_() for own in (hidden, weight, bias / 16)), *others
+    assert_as_accurate_in_half(partial(program, deferred.deferred_layer()), partial(program, F.linear), args)
 
 
 def test_a_single_row_whose_label_is_ignored(eager_device):

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from tests.support import deferred
 from tests.support.edited import PROGRAMS, capped, class_mask, inputs, of_logits, of_matrix, seen
 from tests.support.heads import flat_loss, gemm_count, peak_bytes, step, tune
-from tests.support.helpers import assert_matches_eager, compiled_with_lossfuse
+from tests.support.helpers import assert_matches_eager, compiled_with_lossfuse, extended
 from tests.support.readers import temperatures
 from thunder_lossfuse import explain
 from thunder_lossfuse._deferred.head import DeferredHead
@@ -34,7 +34,11 @@ def on_front_end(request):
 
 
 @pytest.mark.parametrize(
-    "name", [*ONE_OF_EACH[:3], "a vector after a cap", "a diagonal filled", "MusicGen", "a sigmoid cap"]
+    "name",
+    [
+        "seen items",
+        *map(extended, ["ArcFace", "a vector after a cap", "a diagonal filled", "MusicGen", "a sigmoid cap"]),
+    ],
 )
 def test_the_peak_is_far_below_the_logits(on_front_end, name, monkeypatch):
     tune(monkeypatch, chunk_rows=32)

@@ -94,10 +94,10 @@ def is_fused_and_right(seed, front_end):
 @pytest.mark.parametrize(
     ("front_end", "start", "count"),
     [
-        ("deferred", 0, 200),
-        ("thunder", 0, 20),
-        pytest.param("deferred", 200, 2000, marks=pytest.mark.extended),
-        *(pytest.param("thunder", start, 70, marks=pytest.mark.extended) for start in range(20, 300, 70)),
+        ("deferred", 0, 100),
+        ("thunder", 0, 6),
+        pytest.param("deferred", 100, 2100, marks=pytest.mark.extended),
+        *(pytest.param("thunder", start, 49, marks=pytest.mark.extended) for start in range(6, 300, 49)),
     ],
 )
 def test_random_chains(front_end, start, count):

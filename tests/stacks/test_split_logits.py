@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import loss_parallel
 
-from tests.support import ranks, readers
+from tests.support import edited, ranks, readers
 from tests.support.deferred import Halved, Layer, is_fused
 from tests.support.heads import flat_loss, head_inputs, step
 from tests.support.helpers import assert_matches_eager, extended, leaf
@@ -47,6 +47,15 @@ def _on(program):
 def each_reader(mesh):
     for at, program in enumerate((readers.WITH_LABELS | readers.ONLY_FROM_HIDDEN).values()):
         check(deferred(mesh, memory_budget=[None, 4000][at % 2]), _on(program), *readers.inputs()[:4])
+
+
+def edited_logits(mesh):
+    """A split head has the rank, but no derived head."""
+    y, *operands = readers.inputs()[:4]
+    check(deferred(mesh), _on(lambda z, y: edited.ranks(z, y, None)), y.clamp(min=0), *operands)
+    for edit in (lambda z: z / 2 - torch.arange(43), lambda z: edited.assigned(z, (..., 0), -5.0)):
+        program = _on(lambda z, y: flat_loss(edit(z), y))  # noqa: B023
+        check(deferred(mesh), program, y, *operands, whole="of a split head are edited", steps=1)
 
 
 def each_divergence(mesh):
@@ -186,7 +195,7 @@ def quietly(scenario, mesh):
 
 SCENARIOS = [each_reader, each_divergence, beside_operands_with_all_classes, no_logit_crosses_ranks]
 SCENARIOS += [kept_split_under_loss_parallel, made_whole, other_dtensors_are_left_to_eager]
-SCENARIOS += [pieces_that_a_loop_collects_hold_no_operands, a_read_on_one_rank_alone_raises]
+SCENARIOS += [edited_logits, pieces_that_a_loop_collects_hold_no_operands, a_read_on_one_rank_alone_raises]
 
 
 @pytest.mark.parametrize("count", [2, extended(3)])

@@ -132,6 +132,7 @@ def assert_trains_alike(case, device, tmp_path):
     assert patch_trl()
     trainer, logs, updates = trained(case, tmp_path, device)
     assert "linear" in explain(trainer) and "fallback" not in explain(trainer)
+    assert "logits spared" in explain(trainer)
     assert len(logs) == 3 and max(each.abs().max() for each in expected_updates) > 1e-3
     torch.testing.assert_close(logs, expected_logs, rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(updates, expected_updates, rtol=1e-3, atol=2e-6)

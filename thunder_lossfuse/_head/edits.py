@@ -1,5 +1,7 @@
 """Applies a head's edits to a tile of logits in memory, and takes the tile's gradient back through them."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -14,7 +16,8 @@ class TileEditor:
 
     def __init__(self, edits: Edits, head: Head, rows: ActiveRows, wanted: Head) -> None:
         self._edits, self._head, self._rows, self._wanted = edits, head, rows, wanted
-        self._grad_offset, self._grad_replacements = torch.zeros(()), list[Tensor]()
+        self._grad_offset: Any = 0
+        self._grad_replacements = list[Tensor]()
         self._slopes: Tensor | None = None  # these two are the current tile's
         self._columns: Tensor | None = None
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from thunder_lossfuse import _kernels
 from thunder_lossfuse._core import ownership
-from thunder_lossfuse._core.query import NO_GRADS, STUDENT, Head, Query, Readout
+from thunder_lossfuse._core.query import NO_GRADS, STUDENT, Edits, Head, Query, Readout
 from thunder_lossfuse._core.tensors import Shape, look_up
 from thunder_lossfuse._head import driver, gemms
 from thunder_lossfuse._head.backend import Kept, RowResults
@@ -203,7 +203,8 @@ def _fp16_scale(readout: Readout) -> Tensor:
     """Returns the power of two that takes the largest possible gradient of a logit close to `_FP16_PEAK`."""
     query, scaling = readout.query, readout.query.scalings[STUDENT]
     new = partial(readout.logits.hidden.new_full, (), dtype=query.dtype)
-    room = _FP16_PEAK / abs(scaling.scale * (scaling.cap or 1))
+    edits = query.edits or Edits()
+    room = _FP16_PEAK / abs(scaling.scale * (scaling.cap or 1) * (edits.tanh_scale or 1))
     if readout.class_weights is None:
         return new(2.0 ** math.floor(math.log2(min(room, _LARGEST_SCALE))))
     weights = readout.class_weights if query.loss and query.loss.smoothing else readout.weights[0]

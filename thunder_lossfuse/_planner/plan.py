@@ -182,7 +182,8 @@ def _for_classes_of(shape: HeadShape, hardware: Hardware) -> Hardware:
 
 @lru_cache(1024)
 def make_plan(query: Query, shape: HeadShape, teacher: HeadShape | None, hardware: Hardware) -> Plan:
-    has_kernels, hardware = hardware.has_kernels or query.forces_kernels, _for_classes_of(shape, hardware)
-    plan = Plan(query, shape, teacher, hardware, has_kernels, has_kernels and shape.work < hardware.least_work_for_sync)
+    has_kernels = hardware.has_kernels or query.forces_kernels
+    is_small = has_kernels and shape.work < hardware.least_work_for_sync
+    plan = Plan(query, shape, teacher, _for_classes_of(shape, hardware), has_kernels, is_small)
     preparing = preparing_query(query, shape, hardware)
     return replace(plan, preparing=replace(plan, query=preparing, prepares=True) if preparing else None)

@@ -13,8 +13,9 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, from_trace
 
 from thunder_lossfuse._core.tensors import cast, detached, reshape
-from thunder_lossfuse._recognition.derived import Derived, Later, logits_at, of_operand
+from thunder_lossfuse._recognition.derived import Derived, Later, layer_behind, logits_at, of_operand
 from thunder_lossfuse._recognition.layers import heads_of, why_not_in_chunks
+from thunder_lossfuse._recognition.logits import Logits
 from thunder_lossfuse._recognition.readers import GATHER
 from thunder_lossfuse._recognition.records import Kind, Known, Refusal
 from thunder_lossfuse._recognition.values import Reader
@@ -61,33 +62,45 @@ def with_heads_derived(trace: TraceCtx, merge: Merge) -> TraceCtx:
 
 
 def _attempted(trace: TraceCtx) -> tuple[list[BoundSymbol], list[_Attempt]]:
-    flow, attempts, replaces = Knowledge(trace.bound_symbols), list[_Attempt](), set[str]()
-    wanted = set(_before_readers(trace.bound_symbols, flow))
-    for position, bsym in enumerate(trace.bound_symbols):
+    bsyms, flow = trace.bound_symbols, Knowledge(trace.bound_symbols)
+    wanted = _before_readers(bsyms, flow)
+    results = (result for bsym in bsyms for result in tensor_outputs(bsym) if result.name in wanted)
+    if not any(flow.known(result).fact(Derived) for result in results):
+        return bsyms, []
+    attempts, with_entries_replaced = list[_Attempt](), set[str]()
+    for position, bsym in enumerate(bsyms):
         flow.replace(position, [bsym])  # what is known of its operands may have changed
-        known = flow.known(bsym.output) if isinstance(bsym.output, TensorProxy) else None
-        if known is None or bsym.output.name not in wanted or not (derived := _usable(known, flow)):
+        if getattr(bsym.output, "name", None) not in wanted or not (derived := _usable(flow.known(bsym.output), flow)):
             continue
-        roots = [source.root for source in derived.sources]
-        with recorded(from_trace(trace)) as traced:
-            heads = derived.heads([heads_of(root.linear)[0] for root in roots if root.linear])
-            result = logits = DERIVED(tuple(map(tuple, heads)), derived.derivation)
-            for step in derived.steps:
-                result = _after(step, result, known)
-            # An operation of its own, which can take the name and leave the derived logits theirs.
-            result = detached(result) if known.is_detached else ltorch.contiguous(result)
-        flow.replace(position, in_place_of(bsym, traced, [(result, bsym.output)]))
-        for root in roots:
-            producer = flow.producer(root.tensor)
-            assert producer
+        roots = [source.root.tensor for source in derived.sources]
+        for producer in filter(None, map(flow.producer, roots)):
             producer.tags.add(refusals.HAS_DERIVED_HEADS)
-        attempts.append(_Attempt(bsym, [*(root.tensor for root in roots), logits]))
-        replaces.update(
-            root.tensor.name for root in roots if any(own and own.replaces for own in derived.derivation.edits)
-        )
-    for position, bsym in enumerate(trace.bound_symbols) if replaces else ():
-        _gather_by_dot_products(trace, position, bsym, replaces, flow)
+        with recorded(from_trace(trace)) as traced:
+            logits, result = _traced(derived, flow.known(bsym.output))
+        flow.replace(position, in_place_of(bsym, traced, [(result, bsym.output)]))
+        attempts.append(_Attempt(bsym, [*roots, logits]))
+        if any(edits and edits.replaces for edits in derived.derivation.edits):
+            with_entries_replaced.update(root.name for root in roots)
+    for position, bsym in enumerate(bsyms):
+        if reader := _gather_of(with_entries_replaced, bsym, flow):
+            with recorded(from_trace(trace)) as traced:
+                result = _by_dot_products(reader)
+            flow.replace(position, in_place_of(bsym, traced, [(result, bsym.output)]))
     return flow.operations(), attempts
+
+
+def _traced(derived: Derived, result: Known) -> tuple[TensorProxy, TensorProxy]:
+    """Returns the derived logits, and what stands for the result."""
+    heads = derived.heads([heads_of(source.root.linear)[0] for source in derived.sources if source.root.linear])
+    value = logits = DERIVED(tuple(map(tuple, heads)), derived.derivation)
+    for step in derived.steps:
+        value = _after(step, value, result)
+    return logits, _as_result(value, result)
+
+
+def _as_result(value: TensorProxy, result: Known) -> TensorProxy:
+    """It is an operation of its own, which can take the result's name."""
+    return detached(value) if result.is_detached else ltorch.contiguous(value)
 
 
 def _after(step: Later, logits: TensorProxy, result: Known) -> TensorProxy:
@@ -101,7 +114,7 @@ def _after(step: Later, logits: TensorProxy, result: Known) -> TensorProxy:
     return ltorch.tanh(logits) if step.kind is Kind.TANH else ltorch.sigmoid(logits)
 
 
-def _before_readers(bsyms: Sequence[BoundSymbol], flow: Knowledge) -> Iterator[str]:
+def _before_readers(bsyms: Sequence[BoundSymbol], flow: Knowledge) -> set[str]:
     """Names the tensors from which a loss or another reader gets its logits."""
     found = set[str]()
     for bsym in reversed(bsyms):
@@ -109,7 +122,7 @@ def _before_readers(bsyms: Sequence[BoundSymbol], flow: Knowledge) -> Iterator[s
         is_reader = is_operator(bsym.sym) or any(flow.known(result).fact(Reader) for result in results)
         if is_reader or any(result.name in found for result in results):
             found.update(tensor.name for tensor in refusals.sources_of_logits(bsym))
-    return iter(found)
+    return found
 
 
 def _usable(known: Known, flow: Knowledge) -> Derived | None:
@@ -122,30 +135,22 @@ def _usable(known: Known, flow: Knowledge) -> Derived | None:
     return None if any(refusals.of_layer(source.root, flow) for source in derived.sources) else derived
 
 
-def _gather_by_dot_products(
-    trace: TraceCtx, position: int, bsym: BoundSymbol, roots: set[str], flow: Knowledge
-) -> None:
-    """A margin is computed from the label's logit, which alone is not worth a pass over a head."""
-    known = flow.known(bsym.output) if isinstance(bsym.output, TensorProxy) else None
-    if known is None or not (reader := known.fact(Reader)) or reader.name != GATHER or reader.values[1:]:
-        return
-    (value,), (logits,) = reader.values, reader.logits
-    if (
-        value.name != "logit"
-        or value.width
-        or logits.root.tensor.name not in roots
-        or not (linear := logits.root.linear)
-    ):
-        return
-    if (logits.row_scale and (logits.scaling.cap or linear.bias)) or not linear.may_teach:
-        return
-    with recorded(from_trace(trace)) as traced:
-        bound = reader.bind()
-        head = of_operand(heads_of(linear)[0], logits)
-        found = bound.finish(value.of_operand(logits_at(head, bound.label, logits.scaling, reader.dtype)))
-        result = reshape(cast(found, known.dtype), known.shape)
-        result = detached(result) if known.is_detached else ltorch.contiguous(result)
-    flow.replace(position, in_place_of(bsym, traced, [(result, bsym.output)]))
+def _gather_of(roots: set[str], bsym: BoundSymbol, flow: Knowledge) -> Reader | None:
+    """Finds the label's logit from which a margin is computed. Alone, it is not worth a pass over a head."""
+    reader = flow.known(bsym.output).fact(Reader) if isinstance(bsym.output, TensorProxy) else None
+    if reader is None or reader.name != GATHER or (reader.values[0].name, reader.values[0].width) != ("logit", None):
+        return None
+    (logits,) = reader.logits
+    is_product = logits.root.tensor.name in roots and (logits.edits is None or logits.edits.are_linear)
+    return reader if is_product and isinstance(layer_behind(logits.operand), Logits) else None
+
+
+def _by_dot_products(gather: Reader) -> TensorProxy:
+    (value,), bound, result = gather.values, gather.bind(), gather.result
+    assert value.p.root.linear
+    head = of_operand(heads_of(value.p.root.linear)[0], value.p)
+    found = bound.finish(value.of_operand(logits_at(head, bound.label, value.p.scaling, gather.dtype)))
+    return _as_result(reshape(cast(found, result.dtype), result.shape), result)
 
 
 def _losses_kept_from(logits: TensorProxy, flow: Knowledge) -> Iterator[tuple[Site, str]]:
