@@ -211,3 +211,12 @@ def test_logits_that_are_returned_are_computed_once(returned):
     assert_matches_eager(compiled, program, *args, scale=1.0)
     assert "are returned" in explain(compiled), explain(compiled)
     assert gemm_count(lambda: compiled(*args), 20, args[1]) == 1
+
+
+@pytest.mark.parametrize("edit", [lambda z, v: z, lambda z, v: z - v], ids=["plain", "edited"])
+def test_a_loss_for_each_token_of_a_view_under_no_grad(edit):
+    program = partial(of_logits(lambda z, y, v: flat_loss(edit(z, v), y, reduction="none")), F.linear)
+    compiled, args = compiled_with_lossfuse(lambda *args: program(*args)), inputs()
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(*args), program(*args))
+    assert "logits spared" in explain(compiled), explain(compiled)

@@ -81,6 +81,8 @@ def absorb_steps(trains: bool, loss: BoundSymbol, flow: Knowledge) -> TensorProx
     if options == loss.args[-1] and not any(logits.skipped for logits in found):
         return None
     result = operator(*operands, options)
+    if is_detached(loss.output):  # which a view of the result would otherwise hide from the later passes
+        result.tags.add(ProxyTag.DETACHED_AUTOGRAD_GRAPH)
     return found[0].to_operand_rows(result) if found[0].row_maps and options.reduction == "none" else result
 
 
