@@ -60,6 +60,7 @@ def test_the_memory_budget(eager_device):
             lambda: step(lambda *own: flat_loss(deferred_linear(*own, **options), labels), hidden, weight, bias)
         )
 
+    peak()  # a first GEMM allocates cuBLAS's workspace
     assert peak(memory_budget=200_000) < peak() / 3
 
 

@@ -53,7 +53,7 @@ def test_a_head_that_is_named(head):
     model.add_module("2", model[1][1])
     defer_logits(defer_logits(model, head=model[1][1] if head == "module" else head))
     flat_loss(model[:2](tokens()), tokens())
-    assert is_fused(model) and len(explain(model).splitlines()) == 3
+    assert is_fused(model) and explain(model).count("linear") == 1
 
 
 @pytest.mark.parametrize(

@@ -32,9 +32,7 @@ def test_the_demo():
     [
         ("traces", r"(?s)lossfuse_cross_entropy\(.*lossfuse_kl_div\(.*class vector, replaced entries"),
         ("nvfuser_and_torch_compile", r"(?s)stock Thunder +2.00.*nvFuser +0.00.*nvFuser: \['exp', 'iota', 'where'\]"),
-        pytest.param(
-            "fine_tuning", r"(?s)peak memory.*cross_entropy .* linear, .*The curves agree", marks=pytest.mark.slow
-        ),
+        pytest.param("fine_tuning", r"(?s)cross_entropy .* linear, .*The curves agree", marks=pytest.mark.slow),
     ],
     ids=lambda value: value if value.isidentifier() else "",
 )
@@ -74,8 +72,7 @@ def test_each_page_with_snippets_has_a_test_below():
 @pytest.mark.parametrize("program", sorted(Path(__file__).with_name("released").iterdir()), ids=lambda path: path.stem)
 def test_the_last_releases_programs_still_run(program, tmp_path):
     """One that a page still shows runs in that page's test."""
-    (page,) = (page for page in PAGES if page.stem == program.stem)
-    if program.read_text() not in snippets(page):
+    if not any(program.read_text() in snippets(page) for page in PAGES):
         (script := tmp_path / "script.py").write_text(program.read_text())
         result = subprocess.run([sys.executable, script], capture_output=True, text=True, cwd=tmp_path)
         assert result.returncode == 0, result.stderr

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from tests.support.deferred import deferred_layer
 from tests.support.heads import ANY_SIZE_IN_FP8, flat_loss, gemm_count, head_inputs, peak_bytes, step, tune
-from tests.support.helpers import compiled_with_lossfuse
+from tests.support.helpers import compiled_with_lossfuse, extended
 from thunder_lossfuse import explain
 
 
@@ -33,7 +33,8 @@ def built(front_end, reduction, **options):
 
 @pytest.mark.parametrize("front_end", ["thunder", "deferred"])
 @pytest.mark.parametrize(
-    ("reduction", "ignored", "trains_weight"), [("mean", 0, True), ("mean", 0.5, False), ("none", 0, True)]
+    ("reduction", "ignored", "trains_weight"),
+    [extended("mean", 0, True), ("mean", 0.5, False), extended("none", 0, True)],
 )
 def test_on_the_cpu(front_end, reduction, ignored, trains_weight, monkeypatch):
     tune(monkeypatch, chunk_rows=256)

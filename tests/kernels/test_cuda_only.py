@@ -167,11 +167,11 @@ def test_a_head_of_more_than_two_billion_elements(classes, width):
 
 @pytest.mark.gpu
 def test_scratch_memory_that_does_not_fit_names_the_budget():
-    hidden, weight = torch.randn(4096, 8, device="cuda"), torch.randn(20_000_000, 8, device="cuda")
+    hidden, weight = torch.randn(4096, 4, device="cuda"), torch.randn(200_000_000, 4, device="cuda")
     labels = torch.zeros(4096, dtype=torch.int64, device="cuda")
     with pytest.raises(torch.OutOfMemoryError, match=r"memory_budget \(now None\)"):
         functional.linear_cross_entropy(hidden, weight, labels)
-    assert functional.linear_cross_entropy(hidden[:64], weight, labels[:64], memory_budget=2**30).isfinite()
+    assert functional.linear_cross_entropy(hidden[:8], weight, labels[:8], memory_budget=2**30).isfinite()
 
 
 def test_the_error_of_either_pass_names_the_budget(monkeypatch):

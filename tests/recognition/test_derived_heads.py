@@ -75,7 +75,7 @@ def test_deferred(eager_device, name):
     deferred.check(PROGRAMS[name], *inputs(), steps=2)
 
 
-@pytest.mark.parametrize("budget", [None, 3000])
+@pytest.mark.parametrize("budget", [3000, extended(None)])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_in_bf16(eager_device, name, budget):
     check_deferred_in_half(name, budget, rows=(8, 12))

@@ -13,7 +13,7 @@ from tests.support import deferred
 from tests.support.edited import PROGRAMS, capped, class_mask, inputs, of_logits, of_matrix, seen
 from tests.support.heads import flat_loss, gemm_count, peak_bytes, step, tune
 from tests.support.helpers import assert_matches_eager, compiled_with_lossfuse, extended
-from tests.support.readers import temperatures
+from tests.support.readers import entropy, temperatures
 from thunder_lossfuse import explain
 from thunder_lossfuse._deferred.head import DeferredHead
 
@@ -120,6 +120,13 @@ def test_a_step_leaves_no_head_behind(name):
     PROGRAMS[name](deferred.deferred_layer(), *inputs()).backward()
     gc.collect()
     assert heads() == before
+
+
+def test_a_loss_at_a_learned_temperature_goes_on_sharing_its_gemms():
+    program = of_logits(lambda z, y, v: flat_loss(z := z * v[0].exp(), y) + entropy(z).mean(), has_bias=False)
+    fn, args = partial(program, deferred.deferred_layer()), inputs()
+    counts = [gemm_count(lambda: fn(*args).backward(), 20, args[1]) for _ in range(4)]
+    assert counts[0] == 7 and counts[-1] <= 4
 
 
 def test_a_joined_head_that_is_not_read_gets_zeros(eager_device):

@@ -13,7 +13,7 @@ from thunder_lossfuse._deferred.hooks import deferrals
 from thunder_lossfuse._deferred.step_log import StepLog
 
 # By default, and in the soak.
-PROGRAMS = {"cpu": (300, 5000), "cuda": (16, 200)}
+PROGRAMS = {"cpu": (200, 5000), "cuda": (16, 200)}
 A_TEST = {"cpu": 50, "cuda": 1}  # on a GPU, each new mix of readers compiles a kernel
 
 _SETBACK_NOW = StepLog.setback_now

@@ -155,7 +155,14 @@ def _is_gpu_float(value):
 
 
 def _is_not_matrix_work(bsym):
-    if bsym.sym.name.removeprefix("lossfuse_") in ("view_as_blocks", "split_weight", "is_valid", "total", "pad"):
+    if bsym.sym.name.removeprefix("lossfuse_") in (
+        "view_as_blocks",
+        "split_weight",
+        "is_valid",
+        "total",
+        "pad",
+        "cast",
+    ):
         return True
     return bsym.sym is prims.shape or prims.OpTags.SHAPE_OP in (bsym.sym.tags or ())
 

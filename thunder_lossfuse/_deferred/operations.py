@@ -224,8 +224,10 @@ class Operation:
         operand = self._known_of(input)
         logits = read_by(name, [operand], options)[0].unwound()
         if logits.row_scale and (derived := with_scalar_in_hidden(operand)):
-            has_hooks = any(head.call.watchers.has_hooks for head in self._heads.values())
-            if not has_hooks and not why_not_derived(derived, self._heads):
+            # Other readers that train could not share its GEMMs, and a hook would make the logits whole.
+            calls = [head.call for head in self._heads.values()]
+            is_alone = not any(call.watchers.has_hooks or call.forecast.shares_backward for call in calls)
+            if is_alone and not why_not_derived(derived, self._heads):
                 operand = self._derived(self._operands[0], operand, derived, self._lineage)
                 logits = read_by(name, [operand], options)[0].unwound()
         head = self._heads.get(logits.root)

@@ -87,7 +87,7 @@ def with_scalar_in_hidden(known: Known) -> Derived | None:
     logits = layer_behind(known)
     if not isinstance(logits, Logits) or not logits.row_scale or not (linear := logits.root.linear) or linear.bias:
         return None
-    if not is_scalar(logits.row_scale.factor):
+    if not is_scalar(logits.row_scale.factor) or not logits.rows.are_all:
         return None
     derivation = derivation_of("temperature", [logits], edits=(linear.edits,))
     return Derived(derivation, (logits,), lambda head: [head], steps_after(known, logits))

@@ -108,7 +108,7 @@ def test_a_checkpoint(default_device, via):
 
 def test_explain_lists_the_readers():
     compiled = check(from_hidden(readers.z_loss), *inputs()[:4], uses="linear_readout", scale=1.0)
-    assert re.search(r"cross_entropy +heads.py:\d+ +1 +linear, view, logsumexp, argmax +torch\n?$", explain(compiled))
+    assert re.search(r"cross_entropy +heads.py:\d+ +1 +linear, view, logsumexp, argmax +torch\n", explain(compiled))
 
 
 def test_readers_before_and_after_a_change_in_place(default_device):
