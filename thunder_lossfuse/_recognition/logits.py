@@ -39,7 +39,10 @@ _OBSTACLES = {
     Kind.SLICE: _CUT,
     Kind.INDEX: _CUT,
     Kind.SCALE: "the logits' scale is no ordinary constant. Scale the hidden states",
-    Kind.ROW_SCALE: "a second tensor scales the logits, or one does before a soft cap. Multiply the factors first",
+    Kind.ROW_SCALE: (
+        "a second tensor scales the logits, or one does before a soft cap or where the classes are not last. "
+        "Multiply the factors first, and keep the classes last"
+    ),
     Kind.DOWNCAST: stands_between("a downcast").reason,
 }
 # If a step's result is the second of these, its source is the first.

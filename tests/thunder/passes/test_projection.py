@@ -117,6 +117,10 @@ REFUSALS = {
     "every other class": (_on_logits(lambda z, y: flat_loss(z[..., ::2], y.clamp(max=4))), "Slice the weight"),
     "a bias for each token": (lambda h, w, b, y: flat_loss(F.linear(h, w) + h[..., :1], y), "is added"),
     "two temperatures": (lambda h, w, b, y: flat_loss(F.linear(h, w) * b[:1] / b[1:2], y), "a second tensor"),
+    "a temperature after a transpose": (
+        lambda h, w, b, y: F.cross_entropy(F.linear(h, w).transpose(1, 2) * b[:1], y),
+        "where the classes are not last",
+    ),
     "activation": (_on_logits(lambda z, y: flat_loss(z.relu(), y)), "relu stands between"),
 }
 
