@@ -41,10 +41,10 @@ class Edits:
     are_several: bool = False  # so that an index may repeat
     filler: float | None = None  # of those, if the head has no replacements
 
-    @property
-    def are_linear(self) -> bool:
-        """Whether they have all gone into the operands of the GEMM."""
-        return not (self.tanh_scale or self.replaces)
+
+def are_linear(edits: Edits | None) -> bool:
+    """Whether a head's edits, if it has any, have all gone into the operands of the GEMM."""
+    return edits is None or not (edits.tanh_scale or edits.replaces)
 
 
 class Head(NamedTuple):

@@ -29,9 +29,8 @@ class Watchers:
 
     reason: str | None = None  # if the program has asked a stand-in for its gradient
     has_hooks: bool = False  # on stand-ins, which get a stand-in for the gradient and so do not count here
-    hooks_count: bool = (
-        False  # as a learned factor has gone into a head's operands, where no hook's share can follow it
-    )
+    # They do once a learned factor has gone into a head's operands, where no hook's share can follow it.
+    hooks_count: bool = False
     _hooks: dict[int, Mapping[int, object]] = field(default_factory=dict)
     _tensors: list[weakref.ref[Tensor]] = field(default_factory=list)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from thunder_lossfuse import _kernels
 from thunder_lossfuse._core import formulas
-from thunder_lossfuse._core.query import FIRST_VALUE_COLUMN, STUDENT, Head, Readout
+from thunder_lossfuse._core.query import FIRST_VALUE_COLUMN, STUDENT, Head, Readout, are_linear
 from thunder_lossfuse._core.tasks import CrossEntropy
 from thunder_lossfuse._head import gemms, picks, shards
 from thunder_lossfuse._head.backend import Backend, RowResults, Tile
@@ -60,7 +60,7 @@ class AfterGemm(Backend):
                 dtype = torch.float32 if is_wide else source.hidden.dtype
                 self._inner_buffers[name] = head.hidden.new_empty(walk.inner_rows * columns + 1, dtype=dtype)
         self._editor = None
-        if query.edits and not query.edits.are_linear:
+        if query.edits and not are_linear(query.edits):
             self._editor = TileEditor(query.edits, head, self.rows, walk.grad_dtypes)
         if isinstance(self.grad_output, float):
             self.grad_output = head.hidden.new_full((), self.grad_output, dtype=query.dtype)

@@ -15,6 +15,7 @@ from thunder_lossfuse._core.query import (
     Query,
     Scaling,
     Statistic,
+    are_linear,
 )
 from thunder_lossfuse._core.tensors import compute_dtype
 from thunder_lossfuse._planner.hardware import LARGEST_CAP, LARGEST_CHUNK, MOST_SMOOTHING, TILE_CLASSES, Hardware
@@ -118,7 +119,7 @@ class Plan:
             return "8 bits need a GPU of compute capability 9.0"
         if self.shape.vocab_size >= MOST_CLASSES_FOR_ARGMAX:  # a pick's class is kept as a float too
             return f"8 bits need fewer than {MOST_CLASSES_FOR_ARGMAX} classes"
-        if self.query.edits and not self.query.edits.are_linear:
+        if not are_linear(self.query.edits):
             return _EDITED
         return self._why_no_epilogue() or self.why_too_small_for_fp8(self.shape.rows)
 
@@ -138,7 +139,7 @@ class Plan:
             return "8 bits need operands in bf16, and logits that are not cast to a narrower dtype"
         if abs(scaling.cap or 0) > LARGEST_CAP:
             return f"8 bits need a cap of at most {LARGEST_CAP:g}"
-        is_edited = query.edits is not None and not query.edits.are_linear
+        is_edited = not are_linear(query.edits)
         if is_edited and not _has_edits_in_epilogue(query):
             return _EDITED
         if query.loss:  # under a cap, a smoothed target is not linear in the operands

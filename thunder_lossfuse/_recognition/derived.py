@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from thunder_lossfuse._core.query import Head, Scaling
+from thunder_lossfuse._core.query import Head, Scaling, are_linear
 from thunder_lossfuse._core.statistics import scaled
 from thunder_lossfuse._core.tensors import (
     Shape,
@@ -74,7 +74,7 @@ def layer_behind(known: object) -> Logits | Refusal | None:
     if linear.is_joined:
         return Refusal(_JOINED)
     if logits.row_scale:
-        is_linear = logits.scaling.cap is None and (linear.edits is None or linear.edits.are_linear)
+        is_linear = logits.scaling.cap is None and are_linear(linear.edits)
         suits_bias = linear.bias is None or is_scalar(logits.row_scale.factor)
         may_overflow = logits.root.dtype is torch.float16 is not logits.row_scale.result.dtype
         if may_overflow or not (is_linear and suits_bias):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from thunder_lossfuse._core.query import UNSCALED, Edits, Head, Scaling
+from thunder_lossfuse._core.query import UNSCALED, Edits, Head, Scaling, are_linear
 from thunder_lossfuse._core.tensors import (
     FLOATS,
     Tensor,
@@ -105,7 +105,7 @@ def _editor(result: Known, input: object) -> _Editor | Refusal | None:
     edits, scaling = logits.edits or Edits(), logits.scaling
     if scaling.cap is None:
         return _Editor(result, logits, edits, scaling.scale)
-    if not edits.are_linear:
+    if not are_linear(edits):
         return Refusal(_TWO_CAPS)
     return _Editor(result, logits, Edits(tanh_scale=scaling.scale), scaling.cap)
 
@@ -156,7 +156,7 @@ def _by_class(divides: bool, result: Known, input: object, other: object) -> Fou
         return None
     if not isinstance(editor := _editor(result, input), _Editor):
         return editor
-    if not editor.edits.are_linear:
+    if not are_linear(editor.edits):
         return Refusal(_LATE_FACTOR)
 
     def change(head: Head) -> Head:
@@ -256,7 +256,7 @@ def _replaced(
 ) -> Found:
     if not isinstance(editor := _editor(result, input), _Editor):
         return editor
-    if editor.edits.replaces or (adds and not editor.edits.are_linear):
+    if editor.edits.replaces or (adds and not are_linear(editor.edits)):
         return Refusal(_TWICE_REPLACED if editor.edits.replaces else _TWO_CAPS)
 
     def change(head: Head) -> Head:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from thunder_lossfuse._core.query import Head
+from thunder_lossfuse._core.query import Head, are_linear
 from thunder_lossfuse._core.tensors import are_static
 from thunder_lossfuse._recognition.derived import Derived, Later, derivation_of, layer_behind, steps_after
 from thunder_lossfuse._recognition.layers import of_classes
@@ -23,7 +23,7 @@ def _transposed(name: str, result: Known, input: Known, *args: object, **kwargs:
     step = permutation(name, result, input, *args, **kwargs) if input.ndim == 2 else None
     if step is None or step.dims != (1, 0) or not isinstance(logits := layer_behind(input), Logits):
         return None
-    if not (linear := logits.root.linear) or linear.bias or (linear.edits and not linear.edits.are_linear):
+    if not (linear := logits.root.linear) or linear.bias or not are_linear(linear.edits):
         return Refusal(_EDITED)
 
     def make(head: Head) -> list[Head]:

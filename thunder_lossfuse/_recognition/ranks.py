@@ -43,8 +43,8 @@ def _compared(is_below: bool, is_negated: bool, result: Known, input: object, ot
 
 
 # Whether each counts the logits below the label's, and whether it gives the others.
-COMPARISONS = {"gt": (False, False), "lt": (True, False), "ge": (True, True), "le": (False, True)}
-for _name, _settings in COMPARISONS.items():
+_COMPARISONS = {"gt": (False, False), "lt": (True, False), "ge": (True, True), "le": (False, True)}
+for _name, _settings in _COMPARISONS.items():
     rule(_name, f"__{_name}__")(partial(_compared, *_settings))
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from thunder_lossfuse._core.query import UNSCALED, Edits, Head, Scaling
+from thunder_lossfuse._core.query import UNSCALED, Edits, Head, Scaling, are_linear
 from thunder_lossfuse._core.tensors import FLOATS, Bounds, Dims, Shape, Tensor, is_detached, is_empty, torch_dtype
 
 _Fact = TypeVar("_Fact")
@@ -161,7 +161,7 @@ class Linear:
     @property
     def may_teach(self) -> bool:
         """A teacher's logits come from one GEMM, and nothing else."""
-        return not self.is_joined and (self.edits is None or self.edits.are_linear)
+        return not self.is_joined and are_linear(self.edits)
 
 
 class RowNumbers:

@@ -88,8 +88,8 @@ def trace(readout: Readout) -> tuple[Any, Backward]:
     forces_kernels = requested_backend() == "triton" and not _kernels.why_unavailable(
         to_torch_device(head.hidden.device)
     )
-    query = replace(query, grad_dtypes=head.grad_dtypes(query.operand_dtype), forces_kernels=forces_kernels)
-    query = replace(query, log=WalkLog())
+    grad_dtypes = head.grad_dtypes(query.operand_dtype)
+    query = replace(query, grad_dtypes=grad_dtypes, forces_kernels=forces_kernels, log=WalkLog())
     readout = readout._replace(query=query).with_heads_cast(_cast)
     result, saved, heads, *prepared = FORWARD(**keywords(readout))
     readout = readout._replace(logits=Head(*heads[0]), teacher=Head(*heads[1]) if heads[1:] else readout.teacher)

@@ -12,6 +12,7 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, from_trace
 
+from thunder_lossfuse._core.query import are_linear
 from thunder_lossfuse._core.tensors import cast, detached, reshape
 from thunder_lossfuse._recognition.derived import Derived, Later, layer_behind, logits_at, of_operand
 from thunder_lossfuse._recognition.layers import heads_of, why_not_in_chunks
@@ -141,7 +142,7 @@ def _gather_of(roots: set[str], bsym: BoundSymbol, flow: Knowledge) -> Reader | 
     if reader is None or reader.name != GATHER or (reader.values[0].name, reader.values[0].width) != ("logit", None):
         return None
     (logits,) = reader.logits
-    is_product = logits.root.tensor.name in roots and (logits.edits is None or logits.edits.are_linear)
+    is_product = logits.root.tensor.name in roots and are_linear(logits.edits)
     return reader if is_product and isinstance(layer_behind(logits.operand), Logits) else None
 
 
